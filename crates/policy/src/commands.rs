@@ -1,0 +1,284 @@
+//! Command rules: which programs may start, with which arguments, at which depth.
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use regex::bytes::{Regex, RegexBuilder};
+
+use crate::document::{self, Either};
+use crate::environment::{EnvOverride, Variables, check_names};
+use crate::glob::Wildcard;
+use crate::load::{Compiler, Context};
+use crate::paths::{self, basename};
+use crate::rule::{Decision, Notice, Rule};
+use crate::tree::PathTree;
+use crate::yaml::{LoadError, keyword};
+
+/// A program about to start.
+#[derive(Debug, Clone, Copy)]
+pub struct Invocation<'a> {
+    /// The path as the caller named it.
+    pub typed: &'a [u8],
+    /// The file that will run.
+    pub resolved: &'a [u8],
+    /// The arguments after the program's name.
+    pub args: &'a [Vec<u8>],
+    /// How many programs stand between it and the caller of agentsh.
+    pub depth: u32,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct ArgsPattern(Regex);
+
+impl FromStr for ArgsPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // A newline inside an argument must not hide what follows it from `.*`.
+        let built = RegexBuilder::new(text).dot_matches_new_line(true).size_limit(1 << 20).build();
+        built.map(Self).map_err(|error| {
+            let report = error.to_string();
+            let cause = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            format!("bad regular expression `{text}`: {cause}")
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Nesting {
+    Direct,
+    Nested,
+}
+
+impl FromStr for Nesting {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        keyword("context", word, &[("direct", Self::Direct), ("nested", Self::Nested)])
+    }
+}
+
+#[derive(Debug)]
+enum Program {
+    Name(Vec<Wildcard>),
+    Path(PathTree<()>),
+}
+
+/// One entry of `commands`: a program, then words to find in order among its arguments.
+#[derive(Debug)]
+pub(crate) struct Entry {
+    program: Program,
+    words: Vec<Vec<Wildcard>>,
+}
+
+impl Entry {
+    pub(crate) fn compile(text: &str, refuses: bool, context: &Context<'_>) -> Result<Self, String> {
+        let mut words = text.split_whitespace();
+        let first = words.next().ok_or("an entry of `commands` is empty")?;
+        let program = if first.contains('/') {
+            Program::Path(paths::compile(first, refuses, context)?.into_iter().collect())
+        } else {
+            Program::Name(Wildcard::parse_all(&first.to_ascii_lowercase())?)
+        };
+        Ok(Self { program, words: words.map(Wildcard::parse_all).collect::<Result<_, _>>()? })
+    }
+
+    pub(crate) fn matches(&self, path: &[u8], args: &[Vec<u8>]) -> bool {
+        // Installing the shim moves a shell to NAME.real, and rules go on calling it NAME.
+        let plain = path.strip_suffix(b".real").unwrap_or(path);
+        let named = match &self.program {
+            Program::Name(names) => {
+                let name = basename(plain).to_ascii_lowercase();
+                names.iter().any(|wildcard| wildcard.matches(&name))
+            }
+            Program::Path(tree) => path.starts_with(b"/") && (tree.contains(path) || tree.contains(plain)),
+        };
+        let mut rest = args.iter();
+        named
+            && self.words.iter().all(|word| rest.any(|arg| word.iter().any(|wildcard| wildcard.matches(arg))))
+    }
+
+    fn names_every_program(&self) -> bool {
+        matches!(&self.program, Program::Name(names) if names.iter().any(Wildcard::matches_everything))
+    }
+}
+
+/// What runs in place of a redirected command.
+#[derive(Debug, Clone)]
+pub struct Redirect {
+    command: String,
+    before: Vec<String>,
+    keep_args: bool,
+    after: Vec<String>,
+    pub environment: Variables,
+}
+
+impl Redirect {
+    /// The new argv, whose first word is looked up in `PATH` unless it has a slash.
+    pub fn argv(&self, args: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        let bytes = |word: &String| word.clone().into_bytes();
+        let kept = if self.keep_args { args } else { &[] };
+        let head = std::iter::once(&self.command).chain(&self.before).map(bytes);
+        head.chain(kept.iter().cloned()).chain(self.after.iter().map(bytes)).collect()
+    }
+
+    fn compile(written: &Either<String, document::RedirectTarget>) -> Result<Self, String> {
+        let redirect = match written {
+            Either::Short(line) => {
+                let mut words = line.split_whitespace().map(str::to_owned);
+                let command = words.next().unwrap_or_default();
+                Self {
+                    command,
+                    before: words.collect(),
+                    keep_args: false,
+                    after: Vec::new(),
+                    environment: Vec::new(),
+                }
+            }
+            Either::Long(target) => Self {
+                command: target.command.clone(),
+                before: target.args.values().cloned().collect(),
+                keep_args: target.keep_args.0.0,
+                after: target.args_append.values().cloned().collect(),
+                environment: check_names(&target.environment)?,
+            },
+        };
+        if redirect.command.is_empty() || redirect.argv(&[]).iter().any(|word| word.contains(&0)) {
+            return Err("`redirect_to` needs a command, and no NUL in any word".to_owned());
+        }
+        Ok(redirect)
+    }
+}
+
+#[derive(Debug)]
+pub struct CommandRule {
+    pub rule: Rule,
+    pub redirect: Option<Redirect>,
+    pub(crate) environment: Option<EnvOverride>,
+    entries: Option<Vec<Entry>>,
+    patterns: Vec<ArgsPattern>,
+    depths: RangeInclusive<u32>,
+}
+
+impl CommandRule {
+    fn matches(&self, path: &[u8], invocation: &Invocation<'_>) -> bool {
+        // Text that is not UTF-8 would otherwise stop `.` and so slip past a pattern.
+        let patterns_match = || {
+            let joined = invocation.args.join(&b' ');
+            let text = String::from_utf8_lossy(&joined);
+            self.patterns.iter().any(|pattern| pattern.0.is_match(text.as_bytes()))
+        };
+        self.depths.contains(&invocation.depth)
+            && self
+                .entries
+                .as_ref()
+                .is_none_or(|entries| entries.iter().any(|entry| entry.matches(path, invocation.args)))
+            && (self.patterns.is_empty() || patterns_match())
+    }
+
+    pub(crate) fn names(&self, path: &[u8], invocation: &Invocation<'_>) -> bool {
+        self.entries.is_some() && self.matches(path, invocation)
+    }
+
+    /// It does not tell one program from another.
+    fn is_catch_all(&self) -> bool {
+        self.entries.as_ref().is_none_or(|entries| entries.iter().any(Entry::names_every_program))
+    }
+}
+
+#[derive(Debug)]
+pub struct CommandRules {
+    rules: Vec<CommandRule>,
+    default: CommandRule,
+}
+
+impl CommandRules {
+    /// Judges both names: a refusal of either wins, and otherwise a rule for either is enough.
+    /// A catch-all refusal only says that one name is unlisted, so it yields to an earlier rule.
+    pub fn decide(&self, invocation: &Invocation<'_>, redirects: bool) -> &CommandRule {
+        let mut verdicts =
+            [invocation.typed, invocation.resolved].map(|name| self.first(name, invocation, redirects));
+        verdicts.sort_by_key(|verdict| verdict.rule.rank);
+        let [earlier, later] = verdicts;
+        let overrules = !earlier.rule.refuses() && later.rule.refuses() && !later.is_catch_all();
+        if overrules { later } else { earlier }
+    }
+
+    /// The rule, if any, that refuses this program by name. For programs that the caller did not
+    /// choose, such as a script's interpreter, being unlisted is no objection.
+    pub fn objection(&self, invocation: &Invocation<'_>) -> Option<&Rule> {
+        let verdict = self.decide(invocation, false);
+        (verdict.rule.refuses() && !verdict.is_catch_all()).then_some(&verdict.rule)
+    }
+
+    fn first(&self, name: &[u8], invocation: &Invocation<'_>, redirects: bool) -> &CommandRule {
+        let mut eligible = self.rules.iter().filter(|rule| redirects || rule.redirect.is_none());
+        eligible.find(|rule| rule.matches(name, invocation)).unwrap_or(&self.default)
+    }
+
+    pub(crate) fn compile(compiler: &mut Compiler<'_>) -> Result<Self, LoadError> {
+        let section = ("command_rules", [Decision::Redirect].as_slice());
+        let rules = compiler.section(section, |document| &document.command_rules, compile_rule)?;
+        let from_session = |rule: &Rule| {
+            compiler.layers.iter().any(|layer| !layer.system && layer.source.label == rule.origin.file)
+        };
+        let lists_allowed =
+            rules.iter().any(|it| it.rule.decision == Decision::Allow && from_session(&it.rule));
+        let implied = if lists_allowed { Decision::Deny } else { Decision::Allow };
+        let decision = compiler.default(|defaults| defaults.command).unwrap_or(implied);
+        let default = CommandRule {
+            rule: Rule::fallback("commands", decision, compiler.file),
+            redirect: None,
+            environment: None,
+            entries: None,
+            patterns: Vec::new(),
+            depths: 0..=u32::MAX,
+        };
+        Ok(Self { rules, default })
+    }
+}
+
+fn compile_rule(
+    compiler: &mut Compiler<'_>,
+    written: &document::CommandRule,
+    rule: Rule,
+) -> Result<CommandRule, String> {
+    if (rule.decision == Decision::Redirect) != written.redirect_to.is_some() {
+        return Err("`decision: redirect` and `redirect_to` go together".to_owned());
+    }
+    if written.env_block_iteration.is_some_and(|flag| flag.0.0) {
+        compiler
+            .notices
+            .push(Notice::about(&rule, "`env_block_iteration` has no effect; hide the variables instead"));
+    }
+    let entries = compiler.selector(&rule, "commands", &written.commands).map(|entries| {
+        entries.iter().map(|text| Entry::compile(text, rule.refuses(), compiler.context)).collect()
+    });
+    let depths = match &written.context {
+        None => 0..=u32::MAX,
+        Some(Either::Short(kinds)) => {
+            let has = |kind: Nesting| kinds.0.is_empty() || kinds.values().any(|listed| *listed == kind);
+            u32::from(!has(Nesting::Direct))..=if has(Nesting::Nested) { u32::MAX } else { 0 }
+        }
+        Some(Either::Long(depths)) => {
+            depths.min_depth.map_or(0, |count| count.0.0)
+                ..=depths.max_depth.map_or(u32::MAX, |count| count.0.0)
+        }
+    };
+    if depths.is_empty() {
+        return Err("`min_depth` is above `max_depth`".to_owned());
+    }
+    Ok(CommandRule {
+        redirect: written.redirect_to.as_ref().map(Redirect::compile).transpose()?,
+        environment: EnvOverride::new(
+            &written.env_allow,
+            &written.env_deny,
+            written.env_max_bytes,
+            written.env_max_keys,
+        ),
+        entries: entries.transpose()?,
+        patterns: written.args_patterns.values().cloned().collect(),
+        depths,
+        rule,
+    })
+}

@@ -1,0 +1,334 @@
+//! A policy file as it is written.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, Deserializer, IgnoredAny, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+
+use crate::commands::{ArgsPattern, Nesting};
+use crate::environment::NamePattern;
+use crate::files::Ops;
+use crate::network::{Cidr, DomainPattern, Ports, Registry};
+use crate::rule::Decision;
+use crate::signals::{SignalSet, TargetKind};
+use crate::sockets::SocketOps;
+use crate::yaml::{Count, Flag, List, Span, Spanned, Word, Words, present};
+
+/// A section of the format that this build cannot enforce. Only an empty one loads.
+pub type Unenforced = Option<Spanned<List<IgnoredAny>>>;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Document {
+    pub version: Spanned<Word<Count>>,
+    pub name: String,
+    #[serde(rename = "description")]
+    _description: Option<IgnoredAny>,
+    #[serde(rename = "metadata")]
+    _metadata: Option<IgnoredAny>,
+    pub extends: Option<Spanned<Words<String>>>,
+    pub defaults: Option<Spanned<Defaults>>,
+    #[serde(default)]
+    pub file_rules: List<FileRule>,
+    #[serde(default)]
+    pub command_rules: List<CommandRule>,
+    #[serde(default)]
+    pub network_rules: List<NetworkRule>,
+    #[serde(default)]
+    pub unix_socket_rules: List<SocketRule>,
+    #[serde(default)]
+    pub signal_rules: List<SignalRule>,
+    pub env_policy: Option<Spanned<EnvSection>>,
+    pub env_inject: Option<Spanned<BTreeMap<String, String>>>,
+    #[serde(default)]
+    pub env_rules: List<EnvRule>,
+    pub resource_limits: Option<Spanned<Limits>>,
+    pub audit: Option<Spanned<AuditSection>>,
+
+    dns_redirects: Unenforced,
+    connect_redirects: Unenforced,
+    package_rules: Unenforced,
+    providers: Unenforced,
+    http_services: Unenforced,
+    db_services: Unenforced,
+    database_rules: Unenforced,
+    database_connection_rules: Unenforced,
+    registry_rules: Unenforced,
+    mcp_rules: Unenforced,
+    process_contexts: Unenforced,
+    process_identities: Unenforced,
+    policies: Unenforced,
+    transparent_commands: Unenforced,
+}
+
+impl Document {
+    /// The name and line of the first section that asks for something we do not do.
+    pub fn unenforced(&self) -> Option<(&'static str, u64)> {
+        let sections = [
+            ("dns_redirects", &self.dns_redirects),
+            ("connect_redirects", &self.connect_redirects),
+            ("package_rules", &self.package_rules),
+            ("providers", &self.providers),
+            ("http_services", &self.http_services),
+            ("db_services", &self.db_services),
+            ("database_rules", &self.database_rules),
+            ("database_connection_rules", &self.database_connection_rules),
+            ("registry_rules", &self.registry_rules),
+            ("mcp_rules", &self.mcp_rules),
+            ("process_contexts", &self.process_contexts),
+            ("process_identities", &self.process_identities),
+            ("policies", &self.policies),
+            ("transparent_commands", &self.transparent_commands),
+        ];
+        sections.into_iter().find_map(|(name, section)| {
+            let filled = section.as_ref().filter(|section| !section.value.0.is_empty())?;
+            Some((name, filled.referenced.line()))
+        })
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Defaults {
+    pub file: Option<Word<Decision>>,
+    pub network: Option<Word<Decision>>,
+    pub command: Option<Word<Decision>>,
+}
+
+/// The keys that every rule has.
+pub struct Header<'a> {
+    pub name: Option<&'a Spanned<String>>,
+    pub decision: &'a Spanned<Word<Decision>>,
+    pub message: Option<&'a str>,
+    pub enabled: bool,
+}
+
+pub trait Written {
+    fn header(&self) -> Header<'_>;
+}
+
+/// Declares a rule with the common keys. `serde(flatten)` would lose lines and unknown keys.
+macro_rules! rule {
+    ($name:ident { $($fields:tt)* }) => {
+        #[derive(Debug, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            name: Option<Spanned<String>>,
+            #[serde(rename = "description")]
+            _description: Option<IgnoredAny>,
+            decision: Spanned<Word<Decision>>,
+            message: Option<String>,
+            enabled: Option<Word<Flag>>,
+            /// How long `approve` waits. With no approver it refuses at once.
+            #[serde(rename = "timeout")]
+            _timeout: Option<Word<Span>>,
+            $($fields)*
+        }
+
+        impl Written for $name {
+            fn header(&self) -> Header<'_> {
+                Header {
+                    name: self.name.as_ref(),
+                    decision: &self.decision,
+                    message: self.message.as_deref(),
+                    enabled: self.enabled.is_none_or(|flag| flag.0.0),
+                }
+            }
+        }
+    };
+}
+
+rule!(FileRule {
+    pub paths: Words<String>,
+    #[serde(default)]
+    pub except: Words<String>,
+    #[serde(default, deserialize_with = "present")]
+    pub operations: Option<Words<Ops>>,
+    #[serde(default, deserialize_with = "present")]
+    pub programs: Option<Words<String>>,
+    pub redirect_to: Option<String>,
+    pub preserve_tree: Option<Word<Flag>>,
+});
+
+rule!(CommandRule {
+    #[serde(default, deserialize_with = "present")]
+    pub commands: Option<Words<String>>,
+    #[serde(default)]
+    pub args_patterns: Words<ArgsPattern>,
+    pub context: Option<Either<Words<Nesting>, Depths>>,
+    pub redirect_to: Option<Either<String, RedirectTarget>>,
+    #[serde(default, deserialize_with = "present")]
+    pub env_allow: Option<Words<NamePattern>>,
+    #[serde(default, deserialize_with = "present")]
+    pub env_deny: Option<Words<NamePattern>>,
+    pub env_max_bytes: Option<Word<Count>>,
+    pub env_max_keys: Option<Word<Count>>,
+    pub env_block_iteration: Option<Word<Flag>>,
+});
+
+rule!(NetworkRule {
+    #[serde(default, deserialize_with = "present")]
+    pub domains: Option<Words<DomainPattern>>,
+    #[serde(default, deserialize_with = "present")]
+    pub registries: Option<Words<Registry>>,
+    #[serde(default, deserialize_with = "present")]
+    pub cidrs: Option<Words<Cidr>>,
+    #[serde(default, deserialize_with = "present")]
+    pub ports: Option<Words<Ports>>,
+});
+
+rule!(SocketRule {
+    pub paths: Words<String>,
+    #[serde(default, deserialize_with = "present")]
+    pub operations: Option<Words<SocketOps>>,
+});
+
+rule!(SignalRule {
+    #[serde(default, deserialize_with = "present")]
+    pub signals: Option<Words<SignalSet>>,
+    pub target: Option<SignalTarget>,
+    pub redirect_to: Option<Word<SignalSet>>,
+    /// What to do where signals cannot be intercepted. No session starts on such a host.
+    #[serde(rename = "fallback")]
+    _fallback: Option<Word<Decision>>,
+});
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Depths {
+    pub min_depth: Option<Word<Count>>,
+    pub max_depth: Option<Word<Count>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RedirectTarget {
+    pub command: String,
+    #[serde(default)]
+    pub args: Words<String>,
+    #[serde(default)]
+    pub keep_args: Word<Flag>,
+    #[serde(default)]
+    pub args_append: Words<String>,
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SignalTarget {
+    #[serde(rename = "type")]
+    pub kind: Word<TargetKind>,
+    pub pattern: Option<Word<NamePattern>>,
+    pub min: Option<Word<Count>>,
+    pub max: Option<Word<Count>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EnvSection {
+    #[serde(default, deserialize_with = "present")]
+    pub allow: Option<Words<NamePattern>>,
+    #[serde(default)]
+    pub deny: Words<NamePattern>,
+    #[serde(default)]
+    pub except: Words<NamePattern>,
+    pub max_bytes: Option<Word<Count>>,
+    pub max_keys: Option<Word<Count>>,
+    #[serde(default)]
+    pub block_iteration: Word<Flag>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EnvRule {
+    pub name: Option<String>,
+    pub commands: Spanned<Words<String>>,
+    #[serde(default, deserialize_with = "present")]
+    pub allow: Option<Words<NamePattern>>,
+    #[serde(default, deserialize_with = "present")]
+    pub deny: Option<Words<NamePattern>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub command_timeout: Option<Word<Span>>,
+    session_timeout: Option<Word<Span>>,
+    idle_timeout: Option<Word<Span>>,
+    max_memory_mb: Option<Word<Count>>,
+    memory_swap_max_mb: Option<Word<Count>>,
+    cpu_quota_percent: Option<Word<Count>>,
+    pids_max: Option<Word<Count>>,
+    disk_read_bps_max: Option<Word<Count>>,
+    disk_write_bps_max: Option<Word<Count>>,
+    net_bandwidth_mbps: Option<Word<Count>>,
+}
+
+impl Limits {
+    /// The limits that are set and that this build does not apply.
+    pub fn unapplied(&self) -> Vec<&'static str> {
+        let span = |limit: Option<Word<Span>>| limit.is_some_and(|span| !span.0.0.is_zero());
+        let count = |limit: Option<Word<Count>>| limit.is_some_and(|count| count.0.0 > 0);
+        let limits = [
+            ("session_timeout", span(self.session_timeout)),
+            ("idle_timeout", span(self.idle_timeout)),
+            ("max_memory_mb", count(self.max_memory_mb)),
+            ("memory_swap_max_mb", count(self.memory_swap_max_mb)),
+            ("cpu_quota_percent", count(self.cpu_quota_percent)),
+            ("pids_max", count(self.pids_max)),
+            ("disk_read_bps_max", count(self.disk_read_bps_max)),
+            ("disk_write_bps_max", count(self.disk_write_bps_max)),
+            ("net_bandwidth_mbps", count(self.net_bandwidth_mbps)),
+        ];
+        limits.into_iter().filter_map(|(name, set)| set.then_some(name)).collect()
+    }
+}
+
+/// Checked for spelling, then reported as having no effect.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[expect(dead_code)]
+pub struct AuditSection {
+    log_allowed: Option<Word<Flag>>,
+    log_denied: Option<Word<Flag>>,
+    log_approved: Option<Word<Flag>>,
+    include_stdout: Option<Word<Flag>>,
+    include_stderr: Option<Word<Flag>>,
+    include_file_content: Option<Word<Flag>>,
+    retention_days: Option<Word<Count>>,
+}
+
+/// A key with a short form (a word or a list) and a long one (a mapping).
+#[derive(Debug)]
+pub enum Either<S, L> {
+    Short(S),
+    Long(L),
+}
+
+impl<'de, S: Deserialize<'de>, L: Deserialize<'de>> Deserialize<'de> for Either<S, L> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Form<S, L>(std::marker::PhantomData<(S, L)>);
+        impl<'de, S: Deserialize<'de>, L: Deserialize<'de>> Visitor<'de> for Form<S, L> {
+            type Value = Either<S, L>;
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a word, a list or a mapping")
+            }
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                S::deserialize(text.into_deserializer()).map(Either::Short)
+            }
+            fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
+                self.visit_str(&value.to_string())
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+                S::deserialize(SeqAccessDeserializer::new(items)).map(Either::Short)
+            }
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                L::deserialize(MapAccessDeserializer::new(map)).map(Either::Long)
+            }
+        }
+        deserializer.deserialize_any(Form(std::marker::PhantomData))
+    }
+}

@@ -1,0 +1,164 @@
+//! Builds the file rules: our own protections, the policy's rules, then what programs need to start.
+
+use super::{FileRule, FileRules, Match, Ops};
+use crate::document;
+use crate::load::{Compiler, Context};
+use crate::paths::{self, PathPattern, Segment};
+use crate::rule::{Decision, Notice, Rule};
+use crate::tree::PathTree;
+use crate::yaml::{LoadError, Words};
+
+/// Writing here would let a root session freeze the daemon or have the kernel run a program.
+const KERNEL_CONTROLS: [&str; 4] = ["/sys", "/proc/sys", "/proc/sysrq-trigger", "/proc/kcore"];
+
+/// Readable when no rule says otherwise, so that programs start under `defaults: {file: deny}`.
+const RUNTIME: &str = "{{,/usr}/{bin,sbin,lib,lib32,lib64}/**,/etc/ld.so.{cache,preload}}";
+
+impl FileRules {
+    pub(crate) fn compile(compiler: &mut Compiler<'_>) -> Result<Self, LoadError> {
+        let mut rules = self_protection(compiler);
+        let section = ("file_rules", [Decision::SoftDelete].as_slice());
+        rules.extend(compiler.section(section, |document| &document.file_rules, compile_rule)?);
+
+        let default = compiler.default(|defaults| defaults.file);
+        let mut essentials = vec![("null-device", "/dev/null", Ops::READ | Ops::MODIFY | Ops::TRUNCATE)];
+        essentials.extend(default.is_some_and(Decision::refuses).then_some((
+            "program-loading",
+            RUNTIME,
+            Ops::READ,
+        )));
+        for (name, text, ops) in essentials {
+            let patterns = paths::compile(text, false, compiler.context);
+            let patterns = patterns.map_err(|cause| LoadError::new(compiler.file, None, cause))?;
+            let rule = Rule { rank: usize::MAX, ..Rule::built_in(name, Decision::Allow, "") };
+            rules.push(FileRule { rule, ops, patterns, exceptions: Vec::new(), programs: None });
+        }
+
+        let mut compiled = Self {
+            rules: Vec::new(),
+            index: PathTree::default(),
+            above_protected: PathTree::default(),
+            granted_roots: PathTree::default(),
+            redirected_grant: Rule::built_in(
+                "self-protection",
+                Decision::Deny,
+                "The policy grants this path by name, and a symlink here would move the grant.",
+            ),
+            default_read: match default {
+                Some(decision) => Rule::fallback("files", decision, compiler.file),
+                None => Rule::fallback("reads", Decision::Allow, compiler.file),
+            },
+            default_change: Rule::fallback("files", default.unwrap_or(Decision::Deny), compiler.file),
+        };
+        rules.into_iter().for_each(|rule| compiled.add(rule));
+        Ok(compiled)
+    }
+
+    fn add(&mut self, rule: FileRule) {
+        let is_literal = |segment: &Segment| matches!(segment, Segment::Literal(_));
+        let granted = if rule.rule.permits() { &rule.patterns } else { &rule.exceptions };
+        for PathPattern(segments) in granted {
+            let literals = segments.iter().take_while(|segment| is_literal(segment)).count();
+            (1..=literals).for_each(|end| self.granted_roots.insert(&segments[..end], ()));
+        }
+        let guards_content = rule.rule.refuses() && rule.ops.intersects(Ops::MKFILE | Ops::MODIFY);
+        for PathPattern(segments) in &rule.patterns {
+            self.index.insert(segments, Match::Rule(self.rules.len()));
+            if guards_content {
+                for end in (1..segments.len()).filter(|end| is_literal(&segments[end - 1])) {
+                    self.above_protected.insert(&segments[..end], example(&segments[end..]));
+                }
+            }
+        }
+        for PathPattern(segments) in &rule.exceptions {
+            self.index.insert(segments, Match::Exception(self.rules.len()));
+        }
+        self.rules.push(rule);
+    }
+}
+
+fn example(segments: &[Segment]) -> Vec<u8> {
+    let names = segments.iter().filter_map(|segment| match segment {
+        Segment::Literal(name) => Some(name.clone()),
+        Segment::Wild(wildcard) => Some(wildcard.example()),
+        Segment::AnyDepth => None,
+    });
+    names.flat_map(|name| std::iter::once(b'/').chain(name)).collect()
+}
+
+fn self_protection(compiler: &Compiler<'_>) -> Vec<FileRule> {
+    let Context { protected, host, .. } = compiler.context;
+    let policies = compiler.layers.iter().filter(|layer| !layer.source.built_in);
+    let read_only = (protected.read_only.iter().map(Vec::as_slice))
+        .chain(policies.map(|layer| layer.source.label.as_bytes()))
+        .chain(KERNEL_CONTROLS.map(str::as_bytes));
+    let hidden = protected.hidden.iter().map(Vec::as_slice);
+    let protect = |roots: Vec<&[u8]>, ops: Ops, message: &str| FileRule {
+        rule: Rule::built_in("self-protection", Decision::Deny, message),
+        ops,
+        patterns: roots.into_iter().flat_map(|root| PathPattern::tree(root).with_target(*host)).collect(),
+        exceptions: Vec::new(),
+        programs: None,
+    };
+    vec![
+        protect(
+            hidden.collect(),
+            Ops::all(),
+            "A session cannot read or change the audit log or the daemon's state.",
+        ),
+        protect(
+            read_only.collect(),
+            !Ops::READ,
+            "A session cannot change agentsh, its shells, its policies or the kernel's settings.",
+        ),
+    ]
+}
+
+fn compile_rule(
+    compiler: &mut Compiler<'_>,
+    written: &document::FileRule,
+    rule: Rule,
+) -> Result<FileRule, String> {
+    if written.redirect_to.is_some() || written.preserve_tree.is_some() {
+        return Err("this build cannot redirect files; remove `redirect_to` and `preserve_tree`".to_owned());
+    }
+    let listed = compiler.selector(&rule, "operations", &written.operations);
+    let mut ops = listed.as_ref().map_or(Ops::all(), |listed| listed.iter().copied().collect());
+    if rule.refuses() && ops.is_empty() {
+        compiler
+            .notices
+            .push(Notice::about(&rule, "`stat` and `readlink` always pass, so it refuses nothing"));
+    }
+    if rule.decision == Decision::SoftDelete {
+        ops &= Ops::DELETE;
+        compiler.notices.push(Notice::about(&rule, "this build has no trash, so these deletes are refused"));
+    }
+    if written.paths.0.is_empty() {
+        compiler.notices.push(Notice::about(&rule, "`paths` is empty, so it matches nothing"));
+    }
+
+    let context = compiler.context;
+    let compile = |list: &Words<String>, refuses: bool| -> Result<Vec<PathPattern>, String> {
+        let compiled: Result<Vec<_>, _> =
+            list.values().map(|text| paths::compile(text, refuses, context)).collect();
+        Ok(compiled?.concat())
+    };
+    let patterns = compile(&written.paths, rule.refuses())?;
+    if rule.permits() && !rule.origin.built_in {
+        let mut roots: Vec<Vec<u8>> = patterns.iter().map(|pattern| pattern.split().0).collect();
+        roots.dedup();
+        // A path that the rule itself lets the session make is not a mistake.
+        let may_appear = |root: &[u8]| ops.intersects(Ops::CREATE) && root.starts_with(&context.workspace);
+        for root in roots.iter().filter(|root| !context.host.exists(root) && !may_appear(root)) {
+            let text = format!("{} does not exist on this host", String::from_utf8_lossy(root));
+            compiler.notices.push(Notice::about(&rule, text));
+        }
+    }
+    let exceptions = compile(&written.except, !rule.refuses())?;
+    let programs =
+        match compiler.selector(&rule, "programs", &written.programs).and(written.programs.as_ref()) {
+            Some(programs) => Some(compile(programs, rule.refuses())?.into_iter().collect()),
+            None => None,
+        };
+    Ok(FileRule { rule, ops, patterns, exceptions, programs })
+}

@@ -1,0 +1,126 @@
+//! File rules. Every path given here is absolute and free of symlinks.
+
+mod compile;
+mod moves;
+mod ops;
+
+use smallvec::SmallVec;
+
+pub use self::moves::{Kind, Move};
+pub use self::ops::Ops;
+use crate::paths::{PathPattern, Segment};
+use crate::rule::Rule;
+use crate::tree::PathTree;
+
+/// The process that asks. It is consulted only for a rule that has `programs`.
+pub trait Actor {
+    fn program(&self) -> Option<&[u8]>;
+}
+
+/// No process in particular: rules with `programs` refuse it and grant it nothing.
+pub struct Anyone;
+
+impl Actor for Anyone {
+    fn program(&self) -> Option<&[u8]> {
+        None
+    }
+}
+
+#[derive(Debug)]
+struct FileRule {
+    rule: Rule,
+    ops: Ops,
+    patterns: Vec<PathPattern>,
+    exceptions: Vec<PathPattern>,
+    programs: Option<PathTree<()>>,
+}
+
+impl FileRule {
+    fn binds(&self, actor: &dyn Actor) -> bool {
+        let Some(programs) = &self.programs else { return true };
+        actor.program().map_or(self.rule.refuses(), |program| programs.contains(program))
+    }
+}
+
+/// A pattern from the `paths` or the `except` of the rule with this index.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Match {
+    Rule(usize),
+    Exception(usize),
+}
+
+#[derive(Debug)]
+pub struct FileRules {
+    rules: Vec<FileRule>,
+    index: PathTree<Match>,
+    /// For each folder that a refusing rule names on the way to its files, the rest of such a path.
+    above_protected: PathTree<Vec<u8>>,
+    /// The paths at which a granting rule would follow a symlink when it is next compiled.
+    granted_roots: PathTree<()>,
+    redirected_grant: Rule,
+    default_read: Rule,
+    default_change: Rule,
+}
+
+/// The part of the file system that one pattern of one rule reaches.
+#[derive(Debug)]
+pub struct Reach<'a> {
+    pub rule: &'a Rule,
+    pub ops: Ops,
+    /// Everything that matches is this path or lies beneath it.
+    pub root: Vec<u8>,
+    /// Only `root` itself matches.
+    pub single: bool,
+    /// The rule covers `root` and all beneath it, for every program.
+    pub whole: bool,
+}
+
+impl FileRules {
+    /// The first rule that covers `op` on `path`.
+    pub fn decide(&self, path: &[u8], op: Ops, actor: &dyn Actor) -> &Rule {
+        // A new file is also written, so a refusal to write it that stands earlier counts too.
+        let implied = match op {
+            Ops::MKFILE | Ops::LINK | Ops::SYMLINK | Ops::MKNOD => Ops::MODIFY,
+            _ => Ops::empty(),
+        };
+        self.first(path, op, implied, actor)
+    }
+
+    /// What `access(2)` should answer when it asks about `op`.
+    pub fn probe(&self, path: &[u8], op: Ops, actor: &dyn Actor) -> &Rule {
+        let verdict = self.decide(path, op, actor);
+        if Ops::READ.contains(op) {
+            verdict.unless_preceded_by(self.decide(path, Ops::ACCESS, actor))
+        } else {
+            verdict
+        }
+    }
+
+    /// The first rule that covers `op`, or that refuses one of `vetoes`.
+    fn first(&self, path: &[u8], op: Ops, vetoes: Ops, actor: &dyn Actor) -> &Rule {
+        let mut matches: SmallVec<[Match; 8]> = self.index.matches(path).copied().collect();
+        matches.sort_unstable();
+        let found = matches.iter().find_map(|found| {
+            let &Match::Rule(index) = found else { return None };
+            let rule = &self.rules[index];
+            let covers = rule.ops.intersects(op) || (rule.rule.refuses() && rule.ops.intersects(vetoes));
+            (covers && !matches.contains(&Match::Exception(index)) && rule.binds(actor)).then_some(rule)
+        });
+        found.map_or_else(|| self.default_for(op), |found| &found.rule)
+    }
+
+    pub fn default_for(&self, op: Ops) -> &Rule {
+        if Ops::READ.contains(op) { &self.default_read } else { &self.default_change }
+    }
+
+    /// Every pattern of every rule, in the order they apply.
+    pub fn reaches(&self) -> impl Iterator<Item = Reach<'_>> {
+        self.rules.iter().flat_map(|FileRule { rule, ops, patterns, exceptions, programs }| {
+            patterns.iter().map(move |pattern| {
+                let (root, rest) = pattern.split();
+                let whole = rest == [Segment::AnyDepth] && exceptions.is_empty() && programs.is_none();
+                Reach { rule, ops: *ops, root, single: rest.is_empty(), whole }
+            })
+        })
+    }
+}

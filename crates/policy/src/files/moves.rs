@@ -1,0 +1,89 @@
+//! Renames and links: a new name must not lift the protection of an old one, nor take the place
+//! of a protected file.
+
+use super::{Actor, FileRules, Ops};
+use crate::rule::Rule;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Directory,
+    Symlink,
+}
+
+/// One object getting a new name.
+#[derive(Debug, Clone, Copy)]
+pub struct Move<'a> {
+    pub from: &'a [u8],
+    pub to: &'a [u8],
+    pub kind: Kind,
+}
+
+impl FileRules {
+    /// Judges the rename of the object itself. What lies beneath a folder goes to [`Self::carry`].
+    pub fn rename(&self, object: Move<'_>, replaces: bool, actor: &dyn Actor) -> &Rule {
+        let arrival = match (replaces, object.kind) {
+            (true, _) => Ops::MODIFY,
+            (false, Kind::Directory) => Ops::MKDIR,
+            (false, Kind::Symlink) => Ops::SYMLINK,
+            (false, Kind::File) => Ops::MKFILE,
+        };
+        let ends = self.decide(object.from, Ops::RENAME, actor).and(self.first(
+            object.to,
+            Ops::RENAME,
+            arrival,
+            actor,
+        ));
+        self.loosened(object, actor).map_or(ends, |refusal| ends.and(refusal))
+    }
+
+    /// The rule, if any, that stops `object` from moving along with a folder above it.
+    /// A protection that holds under both names does not.
+    pub fn carry(&self, object: Move<'_>, actor: &dyn Actor) -> Option<&Rule> {
+        let backwards = Move { from: object.to, to: object.from, ..object };
+        self.loosened(object, actor)
+            .or_else(|| self.lifted(object, Ops::RENAME, actor))
+            .or_else(|| self.lifted(object, Ops::MODIFY, actor))
+            .or_else(|| self.lifted(backwards, Ops::RENAME, actor))
+            .or_else(|| self.lifted(backwards, Ops::MKFILE, actor))
+    }
+
+    /// Judges a hard link, through which the file could be read and changed under its new name.
+    pub fn link(&self, object: Move<'_>, actor: &dyn Actor) -> &Rule {
+        let made = self.decide(object.to, Ops::LINK, actor);
+        let refusal = [Ops::OPEN, Ops::MODIFY, Ops::TRUNCATE, Ops::CHMOD, Ops::CHOWN]
+            .into_iter()
+            .find_map(|op| self.lifted(object, op, actor))
+            .or_else(|| (object.kind == Kind::Symlink).then(|| self.diverted(object.to, actor))?);
+        refusal.map_or(made, |refusal| made.and(refusal))
+    }
+
+    pub fn symlink(&self, path: &[u8], actor: &dyn Actor) -> &Rule {
+        let made = self.decide(path, Ops::SYMLINK, actor);
+        self.diverted(path, actor).map_or(made, |refusal| made.and(refusal))
+    }
+
+    fn loosened(&self, object: Move<'_>, actor: &dyn Actor) -> Option<&Rule> {
+        let (read, delete) =
+            if object.kind == Kind::Directory { (Ops::LIST, Ops::RMDIR) } else { (Ops::OPEN, Ops::UNLINK) };
+        self.lifted(object, read, actor)
+            .or_else(|| self.lifted(object, delete, actor).filter(|rule| !rule.is_default()))
+            .or_else(|| (object.kind == Kind::Symlink).then(|| self.diverted(object.to, actor))?)
+    }
+
+    /// The rule that refuses `op` under the old name, if the new name escapes it.
+    fn lifted(&self, object: Move<'_>, op: Ops, actor: &dyn Actor) -> Option<&Rule> {
+        let before = self.decide(object.from, op, actor);
+        (before.refuses() && !self.decide(object.to, op, actor).refuses()).then_some(before)
+    }
+
+    /// The rule that a symlink at `path` would get around: by standing in for a folder of
+    /// protected files, or by pointing a later session's grant somewhere else.
+    fn diverted(&self, path: &[u8], actor: &dyn Actor) -> Option<&Rule> {
+        let mut beneath = self.above_protected.matches(path).map(|rest| [path, rest].concat());
+        let protected = beneath.find_map(|file| {
+            Some(self.decide(&file, Ops::MKFILE, actor)).filter(|rule| rule.refuses() && !rule.is_default())
+        });
+        protected.or_else(|| self.granted_roots.contains(path).then_some(&self.redirected_grant))
+    }
+}

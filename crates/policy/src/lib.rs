@@ -1,0 +1,41 @@
+//! Policies: parsed from YAML, compiled once per session, then asked for verdicts.
+//!
+//! This crate does no I/O. What it needs to know about the machine comes through [`Host`].
+#![forbid(unsafe_code)]
+
+pub mod commands;
+mod document;
+pub mod environment;
+pub mod files;
+mod glob;
+mod load;
+pub mod network;
+mod paths;
+pub mod presets;
+mod rule;
+pub mod signals;
+pub mod sockets;
+mod tree;
+pub mod wrappers;
+pub mod yaml;
+
+use std::time::Duration;
+
+pub use load::{Context, Host, Protected, Source};
+pub use rule::{Decision, Notice, Origin, Rule};
+pub use yaml::LoadError;
+
+/// Everything one session may and may not do.
+#[derive(Debug)]
+pub struct Policy {
+    pub name: String,
+    pub files: files::FileRules,
+    pub commands: commands::CommandRules,
+    pub network: network::NetworkRules,
+    pub sockets: sockets::SocketRules,
+    pub signals: signals::SignalRules,
+    pub environment: environment::EnvPolicy,
+    pub command_timeout: Option<Duration>,
+    /// What the user should hear when a session starts.
+    pub notices: Vec<Notice>,
+}

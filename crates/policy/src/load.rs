@@ -1,0 +1,241 @@
+//! From policy text to a [`Policy`]: follows `extends`, orders the layers and compiles each section.
+
+use std::borrow::Cow;
+
+use crate::Policy;
+use crate::commands::CommandRules;
+use crate::document::{Defaults, Document, Written};
+use crate::environment::EnvPolicy;
+use crate::files::FileRules;
+use crate::network::NetworkRules;
+use crate::rule::{Decision, Notice, Origin, Rule};
+use crate::signals::SignalRules;
+use crate::sockets::SocketRules;
+use crate::yaml::{self, List, LoadError, Word, Words};
+
+const MAX_EXTENDS_DEPTH: usize = 16;
+
+/// The text of one policy.
+#[derive(Debug, Clone)]
+pub struct Source {
+    /// The file's absolute path, or `preset:NAME`.
+    pub label: String,
+    pub text: Cow<'static, [u8]>,
+    pub built_in: bool,
+}
+
+/// What compiling needs to know about the machine.
+pub trait Host {
+    /// The policy that `from` means by `extends: name`.
+    fn find(&self, name: &str, from: &Source) -> Result<Source, String>;
+    /// `path` with its symlinks followed as far as it exists, and never into `/proc`.
+    fn resolve(&self, path: &[u8]) -> Vec<u8>;
+    fn exists(&self, path: &[u8]) -> bool;
+    fn variable(&self, name: &str) -> Option<Vec<u8>>;
+}
+
+/// The engine's own files, which no policy can open up. Each path covers what lies beneath it.
+#[derive(Debug, Clone, Default)]
+pub struct Protected {
+    pub read_only: Vec<Vec<u8>>,
+    pub hidden: Vec<Vec<u8>>,
+}
+
+/// The session that a policy is compiled for.
+pub struct Context<'a> {
+    pub workspace: Vec<u8>,
+    /// The session's `HOME` first, then the account's home if that differs. Never empty.
+    pub homes: Vec<Vec<u8>>,
+    pub protected: Protected,
+    /// The operator's policies, whose rules come before the session's.
+    pub system: Vec<Source>,
+    pub host: &'a dyn Host,
+}
+
+pub(crate) struct Layer {
+    pub source: Source,
+    pub document: Document,
+    pub system: bool,
+}
+
+impl Layer {
+    pub fn origin(&self, line: u64) -> Origin {
+        Origin { file: self.source.label.clone(), line: Some(line), built_in: self.source.built_in }
+    }
+
+    pub fn error(&self, line: u64, cause: impl std::fmt::Display) -> LoadError {
+        LoadError::new(&self.source.label, Some(line), cause)
+    }
+}
+
+/// The state that the sections share while they compile.
+pub(crate) struct Compiler<'a> {
+    pub context: &'a Context<'a>,
+    pub layers: &'a [Layer],
+    /// The label of the session's own policy.
+    pub file: &'a str,
+    pub notices: Vec<Notice>,
+}
+
+impl Policy {
+    pub fn compile(source: Source, context: &Context<'_>) -> Result<Self, LoadError> {
+        let mut layers = Vec::new();
+        for system in &context.system {
+            gather(system.clone(), true, context, &mut Vec::new(), &mut layers)?;
+        }
+        let own = layers.len();
+        gather(source, false, context, &mut Vec::new(), &mut layers)?;
+
+        let mut compiler =
+            Compiler { context, layers: &layers, file: &layers[own].source.label, notices: Vec::new() };
+        compiler.note_unapplied();
+        let timeouts =
+            layers.iter().filter_map(|layer| layer.document.resource_limits.as_ref()?.value.command_timeout);
+        Ok(Self {
+            name: layers[own].document.name.clone(),
+            files: FileRules::compile(&mut compiler)?,
+            commands: CommandRules::compile(&mut compiler)?,
+            network: NetworkRules::compile(&mut compiler)?,
+            sockets: SocketRules::compile(&mut compiler)?,
+            signals: SignalRules::compile(&mut compiler)?,
+            environment: EnvPolicy::compile(&mut compiler)?,
+            command_timeout: timeouts.map(|span| span.0.0).find(|limit| !limit.is_zero()),
+            notices: compiler.notices,
+        })
+    }
+}
+
+/// Appends `source`, then whatever it extends. `trail` holds the policies that led here.
+fn gather(
+    source: Source,
+    system: bool,
+    context: &Context<'_>,
+    trail: &mut Vec<String>,
+    layers: &mut Vec<Layer>,
+) -> Result<(), LoadError> {
+    let mut document: Document = yaml::parse(&source.label, &source.text)?;
+    let extends = document.extends.take();
+    let layer = Layer { source: source.clone(), document, system };
+    check(&layer)?;
+    layers.push(layer);
+
+    let Some(extends) = extends else { return Ok(()) };
+    let error = |cause: String| LoadError::new(&source.label, Some(extends.referenced.line()), cause);
+    trail.push(source.label.clone());
+    for name in extends.value.values() {
+        let parent = context.host.find(name, &source).map_err(error)?;
+        if trail.contains(&parent.label) {
+            return Err(error(format!(
+                "`extends` goes in a circle: {} -> {}",
+                trail.join(" -> "),
+                parent.label
+            )));
+        }
+        if trail.len() > MAX_EXTENDS_DEPTH {
+            return Err(error(format!("`extends` goes more than {MAX_EXTENDS_DEPTH} deep")));
+        }
+        if !layers.iter().any(|layer| layer.system == system && layer.source.label == parent.label) {
+            gather(parent, system, context, trail, layers)?;
+        }
+    }
+    trail.pop();
+    Ok(())
+}
+
+fn check(layer: &Layer) -> Result<(), LoadError> {
+    let document = &layer.document;
+    if document.version.value.0.0 == 0 {
+        return Err(layer.error(document.version.referenced.line(), "`version` must be 1 or more"));
+    }
+    if let Some((section, line)) = document.unenforced() {
+        return Err(layer.error(line, format!("this build cannot enforce `{section}`; remove the section")));
+    }
+    let Some(defaults) = &document.defaults else { return Ok(()) };
+    let line = defaults.referenced.line();
+    if layer.system {
+        return Err(layer.error(line, "a system policy cannot set `defaults`; write a rule instead"));
+    }
+    let Defaults { file, network, command } = defaults.value;
+    match [file, network, command].into_iter().flatten().find(|default| !PLAIN.contains(&default.0)) {
+        Some(odd) => Err(layer.error(line, format!("`{}` cannot be a default", odd.0.as_str()))),
+        None => Ok(()),
+    }
+}
+
+/// The decisions that every section takes.
+const PLAIN: [Decision; 4] = [Decision::Allow, Decision::Deny, Decision::Audit, Decision::Approve];
+
+impl<'a> Compiler<'a> {
+    /// Compiles the enabled rules of one section, across all layers, in the order they apply.
+    pub fn section<W: Written + 'a, T>(
+        &mut self,
+        (title, extra_decisions): (&str, &[Decision]),
+        select: fn(&Document) -> &List<W>,
+        mut compile: impl FnMut(&mut Self, &W, Rule) -> Result<T, String>,
+    ) -> Result<Vec<T>, LoadError> {
+        let mut compiled = Vec::new();
+        for layer in self.layers {
+            for (index, written) in select(&layer.document).0.iter().enumerate() {
+                let header = written.header();
+                let line = header.name.map_or(header.decision.referenced, |name| name.referenced).line();
+                let name = header.name.map_or_else(|| format!("{title}[{index}]"), |name| name.value.clone());
+                let decision = header.decision.value.0;
+                if !PLAIN.contains(&decision) && !extra_decisions.contains(&decision) {
+                    let cause = format!("rule {name}: this build has no `{}` for {title}", decision.as_str());
+                    return Err(layer.error(header.decision.referenced.line(), cause));
+                }
+                if !header.enabled {
+                    continue;
+                }
+                let message = header.message.unwrap_or_default().trim().to_owned();
+                let rank = compiled.len() + 1;
+                let rule = Rule { name: name.clone(), decision, message, origin: layer.origin(line), rank };
+                if decision == Decision::Approve {
+                    self.notices.push(Notice::about(&rule, "there is no approver, so `approve` denies"));
+                }
+                let outcome = compile(self, written, rule);
+                compiled.push(outcome.map_err(|cause| layer.error(line, format!("rule {name}: {cause}")))?);
+            }
+        }
+        Ok(compiled)
+    }
+
+    /// What a selector selects: `None` is everything. An empty list grants nothing, and in a rule
+    /// that refuses it refuses everything, so that neither reading opens a hole.
+    pub fn selector<T: Clone>(&mut self, rule: &Rule, key: &str, list: &Option<Words<T>>) -> Option<Vec<T>> {
+        let values: Vec<T> = list.as_ref()?.values().cloned().collect();
+        if values.is_empty() && rule.refuses() {
+            return None;
+        }
+        if values.is_empty() {
+            self.notices.push(Notice::about(rule, format!("`{key}` is empty, so it allows nothing")));
+        }
+        Some(values)
+    }
+
+    /// The nearest layer's choice of a default.
+    pub fn default(&self, select: fn(&Defaults) -> Option<Word<Decision>>) -> Option<Decision> {
+        self.layers
+            .iter()
+            .find_map(|layer| select(&layer.document.defaults.as_ref()?.value))
+            .map(|word| word.0)
+    }
+
+    fn note_unapplied(&mut self) {
+        for layer in self.layers {
+            if let Some(limits) = &layer.document.resource_limits
+                && let names @ [_, ..] = limits.value.unapplied().as_slice()
+            {
+                let origin = layer.origin(limits.referenced.line());
+                self.notices
+                    .push(Notice::gap(format!("{origin}: this build does not apply {}", names.join(", "))));
+            }
+            if let Some(audit) = &layer.document.audit {
+                self.notices.push(Notice::warning(format!(
+                    "{}: `audit` has no effect: commands and all decisions but a plain allow are always logged",
+                    layer.origin(audit.referenced.line())
+                )));
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Turns a path as a rule writes it into patterns over resolved paths.
+
+use crate::glob::{Wildcard, escape, expand_braces};
+use crate::load::{Context, Host};
+
+/// Each `**` inside a name doubles the patterns.
+const MAX_INNER_RUNS: usize = 6;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Segment {
+    Literal(Vec<u8>),
+    Wild(Wildcard),
+    /// `**`: any number of names, or none.
+    AnyDepth,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PathPattern(pub Vec<Segment>);
+
+pub fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
+}
+
+pub fn basename(path: &[u8]) -> &[u8] {
+    components(path).last().unwrap_or_default()
+}
+
+impl PathPattern {
+    pub fn exactly(path: &[u8]) -> Self {
+        Self(components(path).map(|name| Segment::Literal(name.to_vec())).collect())
+    }
+
+    pub fn tree(path: &[u8]) -> Self {
+        let mut pattern = Self::exactly(path);
+        pattern.0.push(Segment::AnyDepth);
+        pattern
+    }
+
+    /// The path before the first wildcard, and the segments from there on.
+    pub fn split(&self) -> (Vec<u8>, &[Segment]) {
+        let mut root = Vec::new();
+        let mut rest = self.0.as_slice();
+        while let [Segment::Literal(name), tail @ ..] = rest {
+            root.push(b'/');
+            root.extend(name);
+            rest = tail;
+        }
+        (if root.is_empty() { b"/".to_vec() } else { root }, rest)
+    }
+
+    /// This pattern and, where it starts with a symlink, its twin that starts with the target.
+    pub fn with_target(self, host: &dyn Host) -> Vec<Self> {
+        let (root, rest) = self.split();
+        let target = host.resolve(&root);
+        if target == root {
+            return vec![self];
+        }
+        let mut twin = Self::exactly(&target);
+        twin.0.extend_from_slice(rest);
+        vec![self, twin]
+    }
+}
+
+/// Compiles one entry of a rule. A rule that refuses covers every home that the user has.
+pub fn compile(text: &str, refuses: bool, context: &Context<'_>) -> Result<Vec<PathPattern>, String> {
+    let compile_all = || {
+        let homes = if refuses { &context.homes[..] } else { &context.homes[..context.homes.len().min(1)] };
+        let mut patterns = Vec::new();
+        for alternative in expand_braces(text)? {
+            let mut expansions = Vec::new();
+            for home in homes {
+                expansions.push(substitute(&alternative, home, context)?);
+            }
+            expansions.dedup();
+            for expanded in expansions {
+                patterns.extend(parse(&expanded)?.into_iter().flat_map(|one| one.with_target(context.host)));
+            }
+        }
+        Ok(patterns)
+    };
+    compile_all().map_err(|cause: String| format!("bad path `{text}`: {cause}"))
+}
+
+fn substitute(text: &str, home: &[u8], context: &Context<'_>) -> Result<Vec<u8>, String> {
+    let beneath =
+        |prefix: &str| text.strip_prefix(prefix).filter(|rest| rest.is_empty() || rest.starts_with('/'));
+    let (mut expanded, mut rest) = if let Some(rest) = beneath("~") {
+        (escape(home), rest)
+    } else if let Some(rest) = beneath("/workspace") {
+        (escape(&context.workspace), rest)
+    } else if let Some(rest) = beneath("/proc/thread-self") {
+        (b"/proc/self/task/*".to_vec(), rest)
+    } else {
+        (Vec::new(), text)
+    };
+    while let Some((before, after)) = rest.split_once("${") {
+        let (reference, tail) = after.split_once('}').ok_or("a `${` is never closed")?;
+        let (name, fallback) = reference.split_once(":-").map_or((reference, None), |(a, b)| (a, Some(b)));
+        let value = match name {
+            "HOME" => Some(home.to_vec()),
+            "WORKSPACE" => Some(context.workspace.clone()),
+            _ => context.host.variable(name).filter(|value| !value.is_empty()),
+        };
+        let value = value.map(|value| escape(&value)).or(fallback.map(|text| text.as_bytes().to_vec()));
+        expanded.extend(before.as_bytes());
+        expanded.extend(value.ok_or_else(|| format!("the variable {name} is not set"))?);
+        rest = tail;
+    }
+    expanded.extend(rest.as_bytes());
+    Ok(expanded)
+}
+
+pub(crate) fn parse(text: &[u8]) -> Result<Vec<PathPattern>, String> {
+    if !text.starts_with(b"/") && !text.starts_with(b"**") {
+        return Err(
+            "it must start with `/`, `~/` or `**` (write `**/NAME` for a name in any folder)".to_owned()
+        );
+    }
+    let mut patterns = vec![Vec::new()];
+    for name in components(text).filter(|name| *name != b".") {
+        if name == b".." {
+            return Err("rules see resolved paths, which never hold `..`".to_owned());
+        }
+        let readings = parse_name(name)?;
+        patterns = patterns
+            .iter()
+            .flat_map(|head| readings.iter().map(move |tail| [head.as_slice(), tail].concat()))
+            .collect();
+        if patterns.len() > 1 << MAX_INNER_RUNS {
+            return Err("it has too many `**` inside names".to_owned());
+        }
+    }
+    Ok(patterns.into_iter().map(PathPattern).collect())
+}
+
+/// `a**b` crosses folders, so it reads as `a*b` or as `a*/**/*b`.
+fn parse_name(name: &[u8]) -> Result<Vec<Vec<Segment>>, String> {
+    if name.len() > 1 && name.iter().all(|&byte| byte == b'*') {
+        return Ok(vec![vec![Segment::AnyDepth]]);
+    }
+    let is_run = |at: &usize| name[*at..].starts_with(b"**") && !name[..*at].ends_with(b"\\");
+    let runs: Vec<usize> = (0..name.len()).filter(is_run).collect();
+    if runs.len() > MAX_INNER_RUNS {
+        return Err("it has too many `**` inside names".to_owned());
+    }
+    let whole = Wildcard::parse(name)?;
+    let mut readings = vec![vec![whole.literal().map_or(Segment::Wild(whole), Segment::Literal)]];
+    for at in runs {
+        let head = [Segment::Wild(Wildcard::parse(&name[..=at])?), Segment::AnyDepth];
+        readings.extend(parse_name(&name[at + 1..])?.iter().map(|tail| [&head, tail.as_slice()].concat()));
+    }
+    Ok(readings)
+}

@@ -1,0 +1,145 @@
+//! What all kinds of rule share: a name, a decision and a place in a file.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use crate::yaml::keyword;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Decision {
+    Allow,
+    Deny,
+    Audit,
+    Approve,
+    Redirect,
+    SoftDelete,
+    Absorb,
+}
+
+const DECISIONS: [(&str, Decision); 7] = [
+    ("allow", Decision::Allow),
+    ("deny", Decision::Deny),
+    ("audit", Decision::Audit),
+    ("approve", Decision::Approve),
+    ("redirect", Decision::Redirect),
+    ("soft_delete", Decision::SoftDelete),
+    ("absorb", Decision::Absorb),
+];
+
+impl Decision {
+    pub fn as_str(self) -> &'static str {
+        DECISIONS.iter().find(|&&(_, decision)| decision == self).map_or("deny", |&(name, _)| name)
+    }
+
+    /// The operation goes ahead as it was asked.
+    pub fn permits(self) -> bool {
+        matches!(self, Self::Allow | Self::Audit)
+    }
+
+    /// The operation fails. `approve` has no approver and `soft_delete` no trash, so both refuse.
+    pub fn refuses(self) -> bool {
+        matches!(self, Self::Deny | Self::Approve | Self::SoftDelete)
+    }
+}
+
+impl FromStr for Decision {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        keyword("decision", word, &DECISIONS)
+    }
+}
+
+/// Where a rule was written.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Origin {
+    pub file: String,
+    pub line: Option<u64>,
+    /// It came with the program, so its author is not the user.
+    pub built_in: bool,
+}
+
+impl Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.file)?;
+        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Rule {
+    pub name: String,
+    pub decision: Decision,
+    pub message: String,
+    pub origin: Origin,
+    /// Position in its section; the lower rank wins.
+    pub(crate) rank: usize,
+}
+
+impl Rule {
+    /// A rule that no policy file holds, such as one of our own protections.
+    pub fn built_in(name: &str, decision: Decision, message: &str) -> Self {
+        let origin = Origin { file: "built-in".to_owned(), line: None, built_in: true };
+        Self { name: name.to_owned(), decision, message: message.to_owned(), origin, rank: 0 }
+    }
+
+    /// The rule that decides what no other rule of `policy_file` matches.
+    pub(crate) fn fallback(subject: &str, decision: Decision, policy_file: &str) -> Self {
+        let message = if decision.refuses() { "No rule in the policy allows this." } else { "" };
+        Self {
+            name: format!("default-{}-{subject}", decision.as_str()),
+            decision,
+            message: message.to_owned(),
+            origin: Origin { file: policy_file.to_owned(), line: None, built_in: true },
+            rank: usize::MAX,
+        }
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.rank == usize::MAX
+    }
+
+    pub fn permits(&self) -> bool {
+        self.decision.permits()
+    }
+
+    pub fn refuses(&self) -> bool {
+        self.decision.refuses()
+    }
+
+    /// Of two verdicts that both had to pass, the one to act on: a refusal, else an audit.
+    pub fn and<'a>(&'a self, other: &'a Rule) -> &'a Rule {
+        let outweighed = !self.refuses() && (other.refuses() || other.decision == Decision::Audit);
+        if outweighed { other } else { self }
+    }
+
+    /// This verdict, unless `other` is a refusal by a rule that stands earlier.
+    pub fn unless_preceded_by<'a>(&'a self, other: &'a Rule) -> &'a Rule {
+        if other.refuses() && other.rank < self.rank { other } else { self }
+    }
+}
+
+/// Something about a policy or a host that its user should know.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Notice {
+    pub text: String,
+    /// A protection was asked for and is not in force.
+    pub degrades: bool,
+    /// It concerns a preset, and leaves the session stricter than written, never laxer.
+    pub routine: bool,
+}
+
+impl Notice {
+    pub fn warning(text: impl Into<String>) -> Self {
+        Self { text: text.into(), degrades: false, routine: false }
+    }
+
+    pub fn gap(text: impl Into<String>) -> Self {
+        Self { text: text.into(), degrades: true, routine: false }
+    }
+
+    pub(crate) fn about(rule: &Rule, text: impl Display) -> Self {
+        let text = format!("{}: rule {}: {text}", rule.origin, rule.name);
+        Self { text, degrades: false, routine: rule.origin.built_in }
+    }
+}

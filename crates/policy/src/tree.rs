@@ -1,0 +1,144 @@
+//! Many path patterns merged into one tree of names, so that a look-up costs the depth of the
+//! path and not the number of rules.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::glob::Wildcard;
+use crate::paths::{PathPattern, Segment, components};
+
+type States = SmallVec<[usize; 16]>;
+
+#[derive(Debug)]
+struct Node<T> {
+    literal: FxHashMap<Vec<u8>, usize>,
+    wild: Vec<(Wildcard, usize)>,
+    any_depth: Option<usize>,
+    /// This node is a `**`, and stays live whatever name comes next.
+    repeats: bool,
+    values: Vec<T>,
+}
+
+#[derive(Debug)]
+pub struct PathTree<T>(Vec<Node<T>>);
+
+impl<T> Default for PathTree<T> {
+    fn default() -> Self {
+        let mut tree = Self(Vec::new());
+        tree.grow(false);
+        tree
+    }
+}
+
+impl<T> PathTree<T> {
+    fn grow(&mut self, repeats: bool) {
+        let literal = FxHashMap::default();
+        self.0.push(Node { literal, wild: Vec::new(), any_depth: None, repeats, values: Vec::new() });
+    }
+
+    pub fn insert(&mut self, segments: &[Segment], value: T) {
+        let mut at = 0;
+        for segment in segments {
+            let fresh = self.0.len();
+            let node = &mut self.0[at];
+            at = match segment {
+                Segment::Literal(name) => *node.literal.entry(name.clone()).or_insert(fresh),
+                Segment::AnyDepth => *node.any_depth.get_or_insert(fresh),
+                Segment::Wild(wildcard) => match node.wild.iter().find(|(known, _)| known == wildcard) {
+                    Some(&(_, child)) => child,
+                    None => {
+                        node.wild.push((wildcard.clone(), fresh));
+                        fresh
+                    }
+                },
+            };
+            if at == fresh {
+                self.grow(*segment == Segment::AnyDepth);
+            }
+        }
+        self.0[at].values.push(value);
+    }
+
+    /// The values of all patterns that match `path`, in no particular order.
+    pub fn matches(&self, path: &[u8]) -> impl Iterator<Item = &T> + use<'_, T> {
+        let mut live = States::new();
+        self.enter(0, &mut live);
+        for name in components(path) {
+            let mut next = States::new();
+            for at in live {
+                let node = &self.0[at];
+                let wild =
+                    node.wild.iter().filter(|(wildcard, _)| wildcard.matches(name)).map(|&(_, child)| child);
+                for child in wild.chain(node.literal.get(name).copied()).chain(node.repeats.then_some(at)) {
+                    self.enter(child, &mut next);
+                }
+            }
+            live = next;
+        }
+        live.into_iter().flat_map(|at| &self.0[at].values)
+    }
+
+    fn enter(&self, node: usize, states: &mut States) {
+        let mut next = Some(node);
+        while let Some(at) = next.filter(|at| !states.contains(at)) {
+            states.push(at);
+            next = self.0[at].any_depth;
+        }
+    }
+}
+
+impl PathTree<()> {
+    pub fn contains(&self, path: &[u8]) -> bool {
+        self.matches(path).next().is_some()
+    }
+}
+
+impl FromIterator<PathPattern> for PathTree<()> {
+    fn from_iter<I: IntoIterator<Item = PathPattern>>(patterns: I) -> Self {
+        let mut tree = Self::default();
+        patterns.into_iter().for_each(|pattern| tree.insert(&pattern.0, ()));
+        tree
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn tree(pattern: &str) -> PathTree<()> {
+        let alternatives = crate::glob::expand_braces(pattern).unwrap();
+        alternatives.iter().flat_map(|text| crate::paths::parse(text.as_bytes()).unwrap()).collect()
+    }
+
+    #[test]
+    fn a_tree_covers_its_own_root() {
+        assert!(tree("/a/**").contains(b"/a"));
+        assert!(!tree("/a/**").contains(b"/ab"));
+    }
+
+    #[test]
+    fn a_double_star_inside_a_name_crosses_folders() {
+        assert!(tree("/a/**.pem").contains(b"/a/key.pem"));
+        assert!(tree("/a/**.pem").contains(b"/a/b/c/key.pem"));
+        assert!(!tree("/a/*.pem").contains(b"/a/b/key.pem"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        // The last name is never `**`, the one place where the two are meant to differ.
+        #[test]
+        fn agrees_with_globset(
+            pattern in r"(/(\*\*|a|b|\*|a\*|\*b|\?|\{a,bb\}|[ab]\*[ab])){0,3}/(a|\*|\*a\*b|\[ab\]|\{a,b\*\})",
+            path in "(/[ab]{1,3}){1,4}",
+        ) {
+            let glob = globset::GlobBuilder::new(&pattern).literal_separator(true).build().unwrap();
+            prop_assert_eq!(tree(&pattern).contains(path.as_bytes()), glob.compile_matcher().is_match(&path));
+        }
+    }
+}

@@ -1,0 +1,100 @@
+# The refusals that every preset shares. It grants nothing, so it is extended ahead of the grants.
+version: 1
+name: parts/guards
+description: Refuses secrets, privilege tools, and changes that would run code outside the session.
+
+file_rules:
+  - name: deny-credentials
+    paths:
+      - "{~,/root,/home/*}/.{ssh,gnupg,aws,azure,kube,oci,password-store,mozilla}/**"
+      - "{~,/root,/home/*}/.{netrc,git-credentials,pypirc,pgpass,vault-token,my.cnf}"
+      - "~/.config/{gcloud,gh,hub,glab-cli,op,rclone,sops,git/credentials,google-chrome,chromium}/**"
+      - "~/.{docker/config.json,cargo/credentials,cargo/credentials.toml,gem/credentials}"
+      - "~/.{terraform.d/credentials.tfrc.json,claude/.credentials.json,codex/auth.json}"
+      - "~/.{local/share/keyrings,cache/huggingface/token,cache/huggingface/stored_tokens}/**"
+      - "{/run,/var/run}/secrets/**"
+      - "/etc/{ssh/ssh_host_*_key,ssl/private/**}"
+    decision: deny
+    message: Credentials stay out of the session. Ask the user to run the step that needs them.
+
+  - name: deny-shadow
+    paths: ["/etc/{shadow,gshadow}{,-}", /etc/security/opasswd]
+    decision: deny
+    message: Password hashes stay out of the session.
+
+  - name: deny-process-environments
+    paths: ["/proc/*/environ", "/proc/*/task/*/environ"]
+    except: ["/proc/self/**"]
+    decision: deny
+    message: Another process's environment can hold secrets.
+
+  # `open` leaves folders alone, so a virtual environment may be called .env.
+  - name: deny-env-files
+    paths: ["/workspace/.env", "**/.env", "**/.env.*"]
+    except:
+      - "**/.env.{example,sample,template,dist,defaults}"
+      - "**/.env.*.{example,sample,template,dist}"
+      - "**/{node_modules,site-packages,dist-packages}/**"
+      - "~/{.cargo/registry,.cargo/git,go/pkg/mod,.cache/uv,.cache/yarn}/**"
+      - "/tmp/pip-*/**"
+    operations: [open]
+    decision: deny
+    message: A .env file holds secrets. Read .env.example, or ask the user for the names you need.
+
+  - name: deny-git-hooks
+    paths: ["**/.git/hooks/*/**", "**/.git/modules/**/hooks/*/**"]
+    except: ["**/hooks/*.sample"]
+    operations: [write, create]
+    decision: deny
+    message: A hook would run outside the session. Ask the user to install it.
+
+  - name: deny-shell-startup
+    paths:
+      - "{~,/root,/home/*}/.{bashrc,bash_profile,bash_login,bash_logout,bash_aliases,profile}"
+      - "~/.{zshrc,zshenv,zprofile,zlogin,zlogout,kshrc,cshrc,tcshrc,login,inputrc}"
+      - "~/.{xprofile,xinitrc,xsession,xsessionrc,pam_environment,cargo/env}"
+      - "~/.{bashrc.d,config/fish,config/autostart,config/systemd,config/environment.d}/**"
+      - "/etc/{profile,bash.bashrc,environment,profile.d/**,zsh/**}"
+    operations: [write, create, delete]
+    decision: deny
+    message: Start-up files run outside the session. Set variables in the command itself.
+
+  - name: deny-home-client-settings
+    paths:
+      - "~/.{npmrc,yarnrc,yarnrc.yml,bunfig.toml,condarc,gemrc,cargo/config,cargo/config.toml}"
+      - "~/.{pip,config/pip,config/pnpm/rc,config/uv/uv.toml,config/go/env,m2/settings.xml,gradle/init.d}/**"
+    operations: [write, create, delete]
+    decision: deny
+    message: These settings choose where packages come from. Pass an option to the command instead.
+
+  - name: deny-home-agent-config
+    paths:
+      - "~/.claude/{CLAUDE.md,settings.json,settings.local.json,agents,commands,hooks,skills,rules}/**"
+      - "~/.{codex/AGENTS.md,codex/config.toml,gemini/GEMINI.md,gemini/settings.json,cursor/mcp.json,mcp.json}"
+      - "~/.{claude.json,codeium/windsurf/mcp_config.json,config/Claude/claude_desktop_config.json}"
+    operations: [write, create, delete]
+    decision: deny
+    message: An agent's instructions and tools are the user's to change. Propose the edit instead.
+
+command_rules:
+  - name: deny-privilege-tools
+    commands: [sudo, sudo-rs, sudoedit, su, doas, pkexec, run0, runuser, setpriv, chroot, nsenter, unshare]
+    decision: deny
+    message: A session cannot change its privileges. Ask the user to run this step.
+
+  - name: deny-raw-network-tools
+    commands: [nc, "nc.*", ncat, netcat, socat, "socat[0-9]", telnet, "telnet.*", inetutils-telnet, nmap]
+    decision: deny
+    message: Raw network tools are off. Use curl, or the protocol's own client.
+
+  - name: deny-env-dumps
+    commands: [env, printenv]
+    decision: deny
+    message: Listing the environment can leak secrets. Use echo "$NAME" for one variable.
+
+env_policy:
+  deny:
+    - "*_{TOKEN,SECRET,PASSWORD,PASSWD,PASSPHRASE,API_KEY,APIKEY,ACCESS_KEY,PRIVATE_KEY,CREDENTIALS}"
+    - "{*_SECRET_*,SECRET_*,TOKEN,SECRET,PASSWORD,API_KEY,PGPASSWORD,MYSQL_PWD}"
+  # Builds need these, and the rules hold whatever code they load.
+  except: [LD_LIBRARY_PATH, PYTHONPATH, NODE_OPTIONS]

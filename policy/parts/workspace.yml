@@ -1,0 +1,58 @@
+# A writable workspace, with the files that steer an agent or a package client kept as they are.
+version: 1
+name: parts/workspace
+description: Grants the workspace, except for agent instructions, client settings and existing .env files.
+
+file_rules:
+  # A checkout removes and makes anew whatever the repository holds, so git may do both.
+  - name: allow-git-checkout
+    paths: ["/workspace/**"]
+    programs: ["{/usr,/usr/local}/{bin,lib/git-core,libexec/git-core}/git"]
+    operations: [create, delete]
+    decision: allow
+
+  - name: allow-new-env-files
+    paths: ["/workspace/**/.env", "/workspace/**/.env.*"]
+    operations: [create]
+    decision: allow
+
+  - name: deny-env-file-changes
+    paths: ["/workspace/.env", "/workspace/**/.env", "/workspace/**/.env.*"]
+    except:
+      - "**/.env.{example,sample,template,dist,defaults}"
+      - "**/.env.*.{example,sample,template,dist}"
+      - "/workspace/**/{node_modules,site-packages}/**"
+    operations: [write]
+    decision: deny
+    message: This .env file holds the user's secrets. Tell the user which line to add.
+
+  - name: deny-agent-config
+    paths:
+      - "/workspace/{,**/}{CLAUDE.md,CLAUDE.local.md,AGENTS.md,GEMINI.md,.mcp.json}"
+      - "/workspace/**/.{cursorrules,windsurfrules,clinerules/**,aider.conf.yml,vscode/mcp.json}"
+      - "/workspace/**/.{claude,cursor,codex,gemini,windsurf}/**"
+      - "/workspace/**/.github/{copilot-instructions.md,instructions/**}"
+    except: &packages ["/workspace/**/{node_modules,site-packages,vendor,target,build/lib*,build/bdist*}/**"]
+    operations: [write, create]
+    decision: deny
+    message: An agent's instructions and tools are the user's to change. Propose the edit instead.
+
+  # Further down, these go with the folder that holds them: `rm -rf clone` must work.
+  - name: deny-agent-config-removal
+    paths:
+      - "/workspace/{CLAUDE.md,CLAUDE.local.md,AGENTS.md,GEMINI.md,.mcp.json,.cursorrules,.windsurfrules}"
+      - "/workspace/.{claude,cursor,codex,gemini,windsurf}/**"
+    operations: [delete]
+    decision: deny
+    message: An agent's instructions and tools are the user's to remove.
+
+  - name: deny-client-settings
+    paths: ["/workspace/**/{.npmrc,.yarnrc,.yarnrc.yml,pip.conf,uv.toml,.cargo/config,.cargo/config.toml}"]
+    except: *packages
+    operations: [write, create]
+    decision: deny
+    message: These settings choose where packages come from. Pass an option to the command instead.
+
+  - name: allow-workspace
+    paths: ["/workspace/**"]
+    decision: allow
