@@ -82,6 +82,10 @@ impl SocketRules {
         self.rules.iter().find(matches).map_or(default, |found| &found.rule)
     }
 
+    pub fn mentions(&self, op: SocketOps) -> bool {
+        self.rules.iter().any(|rule| rule.ops.intersects(op))
+    }
+
     pub(crate) fn compile(compiler: &mut Compiler<'_>) -> Result<Self, LoadError> {
         Ok(Self {
             rules: compiler.section(

@@ -69,8 +69,6 @@ pub struct Reach<'a> {
     pub ops: Ops,
     /// Everything that matches is this path or lies beneath it.
     pub root: Vec<u8>,
-    /// Only `root` itself matches.
-    pub single: bool,
     /// The rule covers `root` and all beneath it, for every program.
     pub whole: bool,
 }
@@ -119,7 +117,7 @@ impl FileRules {
             patterns.iter().map(move |pattern| {
                 let (root, rest) = pattern.split();
                 let whole = rest == [Segment::AnyDepth] && exceptions.is_empty() && programs.is_none();
-                Reach { rule, ops: *ops, root, single: rest.is_empty(), whole }
+                Reach { rule, ops: *ops, root, whole }
             })
         })
     }

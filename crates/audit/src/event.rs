@@ -1,0 +1,80 @@
+//! One audit event, in the JSON shape that the API and `agentsh events` print.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// The rule behind an event.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Verdict {
+    /// What the rule says.
+    pub decision: String,
+    /// What was done: `approve` with no approver ends as `deny`.
+    pub effective_decision: String,
+    pub rule: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// The policy file and line.
+    pub source: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Event {
+    pub id: String,
+    /// RFC 3339 in UTC, always with microseconds, so that text order is time order.
+    pub timestamp: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub session_id: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub command_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<u32>,
+    /// The program that was started, or that made the call.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub filename: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub argv: Vec<String>,
+    /// `argv` is cut short here. It was judged in full.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub truncated: bool,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub operation: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub path: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub domain: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub remote: String,
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub fields: Map<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Verdict>,
+}
+
+impl Event {
+    pub fn new(kind: impl Into<String>, session_id: &str) -> Self {
+        Self {
+            id: uuid::Uuid::new_v4().to_string(),
+            timestamp: Self::time(SystemTime::now()),
+            kind: kind.into(),
+            session_id: session_id.to_owned(),
+            ..Self::default()
+        }
+    }
+
+    /// `time` as events spell it.
+    pub fn time(time: SystemTime) -> String {
+        humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string()
+    }
+
+    pub fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.fields.insert(field.to_owned(), value.into());
+        self
+    }
+}

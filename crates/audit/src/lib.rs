@@ -1,0 +1,10 @@
+//! The audit log: events in an embedded SQLite database, written off the path of any system call.
+#![forbid(unsafe_code)]
+
+mod event;
+mod store;
+mod writer;
+
+pub use event::{Event, Verdict};
+pub use store::{Error, FORMAT_VERSION, Query, Store, Stored};
+pub use writer::Log;

@@ -1,0 +1,185 @@
+//! The database. Several processes may write it at once: a daemon, and any number of `run`s.
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, TransactionBehavior, named_params, params};
+
+use crate::event::Event;
+
+/// Kept in SQLite's `user_version`.
+pub const FORMAT_VERSION: i64 = 1;
+
+const LOCK_WAIT: Duration = Duration::from_secs(10);
+
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS events (
+        sequence   INTEGER PRIMARY KEY,
+        owner      INTEGER NOT NULL,
+        timestamp  TEXT NOT NULL,
+        session_id TEXT NOT NULL,
+        type       TEXT NOT NULL,
+        event      TEXT NOT NULL
+    );
+    CREATE INDEX IF NOT EXISTS events_by_session ON events (session_id);";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot create the audit log {path:?}: {cause}")]
+    Create { path: PathBuf, cause: std::io::Error },
+    #[error("cannot use the audit log {path:?}: {cause}")]
+    Database { path: PathBuf, cause: rusqlite::Error },
+    #[error(
+        "the audit log {path:?} has format {found}, newer than this build's {FORMAT_VERSION}; upgrade agentsh"
+    )]
+    Newer { path: PathBuf, found: i64 },
+}
+
+/// Which events to read. Unset fields select everything.
+#[derive(Debug, Clone, Default)]
+pub struct Query {
+    pub owner: Option<u32>,
+    pub session_id: Option<String>,
+    pub command_id: Option<String>,
+    pub types: Vec<String>,
+    pub decision: Option<String>,
+    /// As [`Event::time`] spells times.
+    pub since: Option<String>,
+    pub until: Option<String>,
+    pub path_like: Option<String>,
+    pub domain_like: Option<String>,
+    pub text_like: Option<String>,
+    /// Only events stored after the one with this sequence number.
+    pub after: i64,
+    pub limit: u32,
+    pub offset: u32,
+    pub ascending: bool,
+}
+
+/// An event as it is stored.
+#[derive(Debug, Clone)]
+pub struct Stored {
+    pub sequence: i64,
+    pub json: String,
+}
+
+#[derive(Debug)]
+pub struct Store {
+    connection: Connection,
+    path: PathBuf,
+}
+
+impl Store {
+    /// Opens the log, creating it for its owner's eyes only if it is missing.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        // Closing any descriptor of a database drops this process's locks on it, so an existing
+        // one is left to SQLite.
+        let create = || {
+            path.parent()
+                .map_or(Ok(()), |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
+            match File::options().write(true).create_new(true).mode(0o600).open(path) {
+                Err(cause) if cause.kind() != std::io::ErrorKind::AlreadyExists => Err(cause),
+                _ => Ok(()),
+            }
+        };
+        create().map_err(|cause| Error::Create { path: path.to_owned(), cause })?;
+        let database = |cause| Error::Database { path: path.to_owned(), cause };
+        let connection = Connection::open(path).map_err(database)?;
+        let started = Instant::now();
+        let found = loop {
+            // The switch to WAL does not wait for a lock, and two first runs can meet there.
+            match prepare(&connection) {
+                Err(cause)
+                    if cause.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
+                        && started.elapsed() < LOCK_WAIT =>
+                {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                outcome => break outcome.map_err(database)?,
+            }
+        };
+        if found > FORMAT_VERSION {
+            return Err(Error::Newer { path: path.to_owned(), found });
+        }
+        Ok(Self { connection, path: path.to_owned() })
+    }
+
+    /// Stores all of `events`, each with the user who owns its session, or none.
+    pub fn append(&mut self, events: &[(u32, Event)]) -> Result<(), Error> {
+        let append = |connection: &mut Connection| {
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let mut insert = transaction.prepare_cached(
+                "INSERT INTO events (owner, timestamp, session_id, type, event) VALUES (?, ?, ?, ?, ?)",
+            )?;
+            for (owner, event) in events {
+                let json = serde_json::to_string(event)
+                    .map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))?;
+                insert.execute(params![owner, event.timestamp, event.session_id, event.kind, json])?;
+            }
+            drop(insert);
+            transaction.commit()
+        };
+        append(&mut self.connection).map_err(|cause| Error::Database { path: self.path.clone(), cause })
+    }
+
+    pub fn query(&self, query: &Query) -> Result<Vec<Stored>, Error> {
+        // Spelled out when it is set, so that SQLite uses the index.
+        let session = if query.session_id.is_some() { "session_id = :session" } else { ":session IS NULL" };
+        let order = if query.ascending { "ASC" } else { "DESC" };
+        let sql = format!(
+            "SELECT sequence, event FROM events
+             WHERE sequence > :after AND {session}
+               AND (:owner IS NULL OR owner = :owner)
+               AND (:types = '[]' OR type IN (SELECT value FROM json_each(:types)))
+               AND (:since IS NULL OR timestamp >= :since)
+               AND (:until IS NULL OR timestamp <= :until)
+               AND (:command IS NULL OR event ->> 'command_id' = :command)
+               AND (:decision IS NULL
+                    OR :decision IN (event ->> '$.policy.decision', event ->> '$.policy.effective_decision'))
+               AND (:path IS NULL OR event ->> 'path' LIKE :path)
+               AND (:domain IS NULL OR event ->> 'domain' LIKE :domain)
+               AND (:text IS NULL OR event LIKE :text)
+             ORDER BY sequence {order} LIMIT :limit OFFSET :offset"
+        );
+        let read = || {
+            let parameters = named_params! {
+                ":after": query.after,
+                ":session": query.session_id,
+                ":owner": query.owner,
+                ":types": serde_json::Value::from(query.types.as_slice()).to_string(),
+                ":since": query.since,
+                ":until": query.until,
+                ":command": query.command_id,
+                ":decision": query.decision,
+                ":path": query.path_like,
+                ":domain": query.domain_like,
+                ":text": query.text_like,
+                ":limit": query.limit,
+                ":offset": query.offset,
+            };
+            let mut statement = self.connection.prepare_cached(&sql)?;
+            let rows = statement
+                .query_map(parameters, |row| Ok(Stored { sequence: row.get(0)?, json: row.get(1)? }));
+            rows?.collect::<Result<_, _>>()
+        };
+        read().map_err(|cause| Error::Database { path: self.path.clone(), cause })
+    }
+}
+
+/// Sets the connection up, and returns the format version that the file had.
+fn prepare(connection: &Connection) -> rusqlite::Result<i64> {
+    connection.busy_timeout(LOCK_WAIT)?;
+    // A checkpoint syncs the disk, which would add its latency to the end of every `run`.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 256")?;
+    let found = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if found == 0 {
+        connection.execute_batch(&format!(
+            "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
+        ))?;
+    }
+    Ok(found)
+}

@@ -1,0 +1,68 @@
+#![allow(clippy::unwrap_used)]
+
+use agentsh_audit::{Error, Event, Log, Query, Store, Verdict};
+
+fn flush(log: &Log) -> Result<(), String> {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    log.flush(move |outcome| sender.send(outcome).unwrap());
+    receiver.recv().unwrap()
+}
+
+fn kinds(store: &Store, query: Query) -> Vec<String> {
+    let found = store.query(&Query { limit: 100, ..query }).unwrap();
+    found.iter().map(|stored| serde_json::from_str::<Event>(&stored.json).unwrap().kind).collect()
+}
+
+#[test]
+fn each_filter_selects_its_events() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("new/events.db");
+    let log = Log::open(&path, 0).unwrap();
+    let policy =
+        Some(Verdict { decision: "approve".into(), effective_decision: "deny".into(), ..Verdict::default() });
+    log.record(1, Event { timestamp: "2020-01-01T00:00:00.000000Z".into(), ..Event::new("a", "s1") });
+    log.record(2, Event { path: "/w/.env".into(), policy, ..Event::new("b", "s2") });
+    flush(&log).unwrap();
+
+    let store = Store::open(&path).unwrap();
+    assert_eq!(kinds(&store, Query::default()), ["b", "a"]);
+    assert_eq!(kinds(&store, Query { ascending: true, ..Query::default() }), ["a", "b"]);
+    for query in [
+        Query { owner: Some(2), ..Query::default() },
+        Query { session_id: Some("s2".into()), ..Query::default() },
+        Query { types: vec!["b".into(), "c".into()], ..Query::default() },
+        Query { decision: Some("deny".into()), ..Query::default() },
+        Query { path_like: Some("%.env".into()), ..Query::default() },
+        Query { since: Some("2021-01-01T00:00:00.000000Z".into()), ..Query::default() },
+        Query { after: 1, ..Query::default() },
+    ] {
+        assert_eq!(kinds(&store, query.clone()), ["b"], "{query:?}");
+    }
+}
+
+#[test]
+fn events_that_could_not_be_written_are_counted_in_the_log() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("events.db");
+    let log = Log::open(&path, 0).unwrap();
+    let other = rusqlite::Connection::open(&path).unwrap();
+    other
+        .execute_batch("CREATE TRIGGER full BEFORE INSERT ON events BEGIN SELECT RAISE(FAIL, 'full'); END")
+        .unwrap();
+    log.record(0, Event::new("dropped", "s"));
+    // The write may fail before the flush asks, and the record of loss then fails in its place.
+    assert!(flush(&log).unwrap_err().contains("full"));
+
+    other.execute_batch("DROP TRIGGER full").unwrap();
+    log.record(0, Event::new("kept", "s"));
+    flush(&log).unwrap();
+    assert_eq!(kinds(&Store::open(&path).unwrap(), Query::default()), ["audit_events_lost", "kept"]);
+}
+
+#[test]
+fn a_log_from_a_later_format_is_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("events.db");
+    rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 2).unwrap();
+    assert!(matches!(Store::open(&path), Err(Error::Newer { found: 2, .. })));
+}

@@ -1,0 +1,140 @@
+//! Reaching the daemon.
+
+use std::ffi::OsStr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::{Path, PathBuf};
+
+use agentsh_server::config::Config;
+use agentsh_server::places::SYSTEM_CONFIG_DIR;
+use agentsh_server::proto::sessions_client::SessionsClient;
+use agentsh_shell_shim::{inside_session, locate};
+use anyhow::{Context, Result, anyhow, bail};
+use hyper_util::rt::TokioIo;
+use rustix::process::geteuid;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::args::DaemonArgs;
+
+/// Room for the longest list of events.
+const MAX_REPLY_BYTES: usize = 512 << 20;
+
+pub type Client = SessionsClient<Channel>;
+
+pub fn creates_on_demand() -> bool {
+    std::env::var_os("AGENTSH_NO_AUTO").is_none_or(|value| value != "1")
+}
+
+fn runtime_folder() -> Option<Vec<u8>> {
+    std::env::var_os("XDG_RUNTIME_DIR").map(|folder| folder.into_encoded_bytes())
+}
+
+fn path(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
+}
+
+impl DaemonArgs {
+    fn named_socket(&self) -> Option<PathBuf> {
+        self.server.as_deref()?.strip_prefix("unix://").map(PathBuf::from)
+    }
+
+    /// Where a daemon started with these arguments and this config listens.
+    pub fn own_socket(&self, config: &Config) -> PathBuf {
+        self.named_socket()
+            .or(config.socket.clone())
+            .unwrap_or_else(|| path(&locate::own_socket(runtime_folder().as_deref())))
+    }
+
+    fn sockets(&self) -> Result<Vec<PathBuf>> {
+        let usual =
+            locate::candidates(self.server.as_deref().map(str::as_bytes), runtime_folder().as_deref());
+        let usual = usual
+            .context("this build reaches only the daemon on this machine; give --server as unix:///PATH")?;
+        let file = std::env::var_os("AGENTSH_CONFIG").map(PathBuf::from).or_else(Config::discover);
+        // A config that does not load is the daemon's to complain about.
+        let configured = file
+            .filter(|_| self.named_socket().is_none())
+            .and_then(|file| Config::load(Some(&file)).ok()?.socket);
+        Ok(configured.into_iter().chain(usual.iter().map(|socket| path(socket))).collect())
+    }
+
+    /// `None` if no daemon is running.
+    pub fn try_connect(&self) -> Result<Option<UnixStream>> {
+        if inside_session() {
+            let address = SocketAddr::from_abstract_name(agentsh_supervisor::SESSION_API_NAME)?;
+            return UnixStream::connect_addr(&address)
+                .map(Some)
+                .context("cannot reach this session's daemon");
+        }
+        for socket in self.sockets()? {
+            let stream = match UnixStream::connect(&socket) {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        std::io::ErrorKind::NotFound | std::io::ErrorKind::ConnectionRefused
+                    ) =>
+                {
+                    continue;
+                }
+                outcome => {
+                    outcome.with_context(|| format!("cannot reach the daemon at {}", socket.display()))?
+                }
+            };
+            if !locate::is_trusted(std::os::fd::AsRawFd::as_raw_fd(&stream)) {
+                bail!("{} is served by another user, who is not root", socket.display());
+            }
+            return Ok(Some(stream));
+        }
+        Ok(None)
+    }
+
+    pub fn connect(&self) -> Result<UnixStream> {
+        let sockets = self.sockets()?;
+        self.try_connect()?.with_context(|| {
+            format!("no daemon is running at {}; start one with `agentsh server`", sockets[0].display())
+        })
+    }
+
+    /// Starts the daemon if it is down. Where root runs one, a user does not get a laxer stand-in.
+    pub fn connect_or_start(&self) -> Result<UnixStream> {
+        if let Some(stream) = self.try_connect()? {
+            return Ok(stream);
+        }
+        let is_roots = [SYSTEM_CONFIG_DIR, "/run/agentsh"].iter().any(|folder| Path::new(folder).exists());
+        if creates_on_demand() && (geteuid().is_root() || !is_roots || self.named_socket().is_some()) {
+            crate::server::detach(self, std::env::var_os("AGENTSH_CONFIG").map(PathBuf::from))?;
+        }
+        self.connect()
+    }
+
+    /// Makes one call that is expected to answer promptly.
+    pub fn call<T>(
+        &self,
+        stream: UnixStream,
+        call: impl AsyncFnOnce(Client) -> Result<tonic::Response<T>, tonic::Status>,
+    ) -> Result<T> {
+        crate::runtime()?.block_on(async {
+            let reply = tokio::time::timeout(self.client_timeout, async {
+                call(over(stream).await?).await.map_err(explain)
+            })
+            .await;
+            Ok(reply.context("the daemon did not answer in time")??.into_inner())
+        })
+    }
+}
+
+pub fn explain(status: tonic::Status) -> anyhow::Error {
+    anyhow!("{}", status.message())
+}
+
+/// A client on a connection that is already made. It never reconnects, so no call is sent twice.
+pub async fn over(stream: UnixStream) -> Result<Client> {
+    stream.set_nonblocking(true)?;
+    let mut stream = Some(tokio::net::UnixStream::from_std(stream)?);
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(stream.take().map(TokioIo::new).ok_or("the daemon has gone"))
+    });
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await?;
+    Ok(SessionsClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES))
+}

@@ -1,0 +1,178 @@
+//! `agentsh exec`.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use agentsh_server::proto::exec_input::Input;
+use agentsh_server::proto::exec_output::Output;
+use agentsh_server::proto::{self, Outcome};
+use agentsh_shell_shim::{Caller, Ending, sys};
+use anyhow::{Context, Result, anyhow, bail};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use crate::args::{DaemonArgs, EventDetail, ExecArgs, Format};
+use crate::{client, envelope, session};
+
+/// How much of each stream the JSON holds.
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+
+/// A command as `--json` gives it, and as the reply repeats it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    command: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    args: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    argv0: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timeout: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    working_dir: Option<String>,
+    #[serde(skip_serializing)]
+    env: BTreeMap<String, String>,
+    #[serde(skip_serializing)]
+    stdin: Option<String>,
+    #[serde(skip_serializing)]
+    include_events: Option<String>,
+}
+
+/// What a command would inherit from this process. With no `directory` it gets the session's.
+pub fn describe(caller: &Caller, directory: Option<&Path>) -> Result<proto::Caller> {
+    let directory = directory.map_or(&[][..], |directory| directory.as_os_str().as_encoded_bytes());
+    Ok(proto::Caller::decode(
+        caller.describe(crate::environment().iter().map(Vec::as_slice), directory).as_slice(),
+    )?)
+}
+
+/// Runs the command on this process's own descriptors.
+pub fn attach(daemon: UnixStream, start: &proto::Start, caller: &Caller, quiet: bool) -> Result<Ending> {
+    agentsh_shell_shim::attach(daemon.as_raw_fd(), &start.encode_to_vec(), caller, quiet)
+        .map_err(|_| anyhow!("lost the daemon"))
+}
+
+/// The status to exit with. After Ctrl-C we die of it too, so that a script around us stops.
+pub fn status(ending: Ending) -> i32 {
+    if ending.interrupted {
+        ending.imitate();
+    }
+    if ending.outcome == Outcome::NoSession as u64 { 1 } else { ending.code }
+}
+
+pub fn exec(daemon: &DaemonArgs, args: ExecArgs, caller: &Caller) -> Result<i32> {
+    let request = match &args.json {
+        Some(text) => serde_json::from_str(text).context("--json is not a valid request")?,
+        None => {
+            let mut words = args.command.iter().map(|word| word.to_string_lossy().into_owned());
+            Request { command: words.next().unwrap_or_default(), args: words.collect(), ..Request::default() }
+        }
+    };
+    let asked = request.include_events.as_deref().map(|word| {
+        clap::ValueEnum::from_str(word, true).map_err(|cause| anyhow!("include_events: {cause}"))
+    });
+    let detail = args.events.or(asked.transpose()?).unwrap_or(EventDetail::Summary);
+    let mut start = start(&args, &request, caller)?;
+    let stream = daemon.connect_or_start()?;
+    if args.output == Format::Shell && request.stdin.is_none() {
+        return attach(stream, &start, caller, false).map(status);
+    }
+
+    // With no descriptors to follow, a signal ends us, and our going ends the command.
+    sys::set_mask(0);
+    if args.output == Format::Json {
+        (start.max_output_bytes, start.include_events) = (MAX_OUTPUT_BYTES, detail != EventDetail::None);
+    }
+    let mut captured = [Vec::new(), Vec::new()];
+    let exit = crate::runtime()?.block_on(follow(stream, start, |stream, data| match args.output {
+        Format::Json => captured[usize::from(stream == 2)].extend(data),
+        Format::Shell => drop(sys::write_all(stream.cast_signed(), data)),
+    }))?;
+    if exit.outcome() == Outcome::NoSession {
+        bail!("{}", exit.error.trim_start_matches("agentsh: ").trim_end());
+    }
+    match args.output {
+        Format::Json => crate::print_json(&envelope::build(&request, &exit, &captured, detail))?,
+        Format::Shell => drop(sys::write_all(2, [exit.note.as_str(), &exit.error].concat().as_bytes())),
+    }
+    Ok(exit.code.cast_signed())
+}
+
+fn start(args: &ExecArgs, request: &Request, caller: &Caller) -> Result<proto::Start> {
+    let mut argv: Vec<Vec<u8>> = match args.json {
+        Some(_) => std::iter::once(&request.command)
+            .chain(&request.args)
+            .map(|word| word.clone().into_bytes())
+            .collect(),
+        None => args.command.iter().map(|word| word.as_encoded_bytes().to_vec()).collect(),
+    };
+    if argv.first().is_none_or(Vec::is_empty) {
+        bail!("no command was given");
+    }
+    let argv0 = args
+        .argv0
+        .clone()
+        .map(|name| name.into_encoded_bytes())
+        .or(request.argv0.clone().map(String::into_bytes));
+    let program = argv0.map(|name| std::mem::replace(&mut argv[0], name)).unwrap_or_default();
+    let timeout = request
+        .timeout
+        .as_deref()
+        .map(humantime::parse_duration)
+        .transpose()
+        .context("the request's timeout is not a duration")?;
+
+    let from_file = |file: &Path| {
+        std::fs::read_to_string(file)
+            .with_context(|| format!("cannot read a session id from {}", file.display()))
+    };
+    let session_id = match (
+        std::env::var("AGENTSH_SESSION_ID").ok().filter(|id| !id.is_empty()).or(args.session.clone()),
+        &args.session_file,
+    ) {
+        (None, Some(file)) => from_file(file)?.trim().to_owned(),
+        (id, _) => id.unwrap_or_default(),
+    };
+    let mut create = session::request(args.root.as_deref().unwrap_or(Path::new(".")), "")?;
+    create.real_paths = args.real_paths;
+    create.project_root = match &args.project_root {
+        Some(root) => session::absolute(root)?,
+        None if args.no_detect_root => create.workspace.clone(),
+        None => Vec::new(),
+    };
+    Ok(proto::Start {
+        session_id,
+        program,
+        argv,
+        caller: Some(describe(caller, None)?),
+        create: client::creates_on_demand().then_some(create),
+        working_dir: request.working_dir.clone().unwrap_or_default().into_bytes(),
+        environment: request.env.iter().map(|(name, value)| format!("{name}={value}").into_bytes()).collect(),
+        timeout_ms: args
+            .timeout
+            .or(timeout)
+            .map_or(0, |limit| u64::try_from(limit.as_micros().div_ceil(1000)).unwrap_or(u64::MAX)),
+        stdin: request.stdin.clone().unwrap_or_default().into_bytes(),
+        ..Default::default()
+    })
+}
+
+/// Runs the command with its output coming back as messages.
+async fn follow(
+    stream: UnixStream,
+    start: proto::Start,
+    mut write: impl FnMut(u32, &[u8]),
+) -> Result<proto::Exit> {
+    let inputs = tokio_stream::once(proto::ExecInput { input: Some(Input::Start(start)) });
+    let mut outputs = client::over(stream).await?.exec(inputs).await.map_err(client::explain)?.into_inner();
+    loop {
+        match outputs.message().await.ok().flatten().context("lost the daemon")?.output {
+            Some(Output::Data(output)) => write(output.stream, &output.data),
+            Some(Output::Note(note)) => drop(sys::write_all(2, note.as_bytes())),
+            Some(Output::Exit(exit)) => return Ok(exit),
+            _ => {}
+        }
+    }
+}

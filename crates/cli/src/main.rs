@@ -1,0 +1,104 @@
+//! The `agentsh` binary.
+//!
+//! It has a C `main`, because Rust's own would ignore SIGPIPE and reopen closed descriptors before
+//! we could note what a command is to inherit.
+#![no_main]
+
+mod args;
+mod client;
+mod detect;
+mod envelope;
+mod events;
+mod exec;
+mod run;
+mod server;
+mod session;
+mod shim;
+
+use std::ffi::c_int;
+use std::io::Write;
+
+use agentsh_shell_shim::{Caller, sys};
+use anyhow::Result;
+use clap::Parser;
+
+use crate::args::{Cli, Command};
+
+// SAFETY: with `no_main`, nothing else has this name.
+#[unsafe(no_mangle)]
+extern "C" fn main() -> c_int {
+    match std::env::args_os().nth(1) {
+        Some(first) if first == agentsh_supervisor::launch::HELPER_ARGUMENT => {
+            agentsh_supervisor::launch::helper_main()
+        }
+        Some(first) if first == agentsh_server::detect::TRIAL_ARGUMENT => {
+            return c_int::from(!agentsh_server::detect::attempt());
+        }
+        _ => {}
+    }
+    let outcome = match Cli::try_parse() {
+        Ok(cli) => dispatch(cli),
+        // Status 2 is taken: it means a bad working folder.
+        Err(usage) => usage.print().map(|()| i32::from(usage.use_stderr())).map_err(Into::into),
+    };
+    let outcome = outcome.and_then(|status| Ok(std::io::stdout().flush().map(|()| status)?));
+    outcome.unwrap_or_else(|error| {
+        say(format_args!("{error:#}"));
+        1
+    })
+}
+
+fn dispatch(Cli { daemon, command }: Cli) -> Result<i32> {
+    let capture = || {
+        let caller = Caller::capture();
+        fill_standard_descriptors();
+        caller
+    };
+    if !matches!(command, Command::Run(_) | Command::Exec(_)) {
+        fill_standard_descriptors();
+    }
+    match command {
+        Command::Run(args) => return run::run(args, &capture()),
+        Command::Exec(args) => return exec::exec(&daemon, args, &capture()),
+        Command::Server(args) => server::serve(&daemon, args),
+        Command::Session(action) => session::manage(&daemon, action),
+        Command::Kill { session, command } => session::kill(&daemon, session, command),
+        Command::Events(action) => events::show(&daemon, action),
+        Command::Shim(action) => shim::manage(action),
+        Command::Detect(args) => detect::report(args.output),
+    }
+    .map(|()| 0)
+}
+
+/// Keeps a file that we open from landing on a closed 0, 1 or 2.
+fn fill_standard_descriptors() {
+    while let Ok(fd) = sys::open(b"/dev/null", sys::O_RDWR) {
+        if fd > 2 {
+            return sys::close(fd);
+        }
+    }
+}
+
+/// Tells the user something on stderr, which may be closed.
+fn say(text: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("agentsh: {text}\n").as_bytes());
+}
+
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+}
+
+/// This process's environment, as `NAME=value`.
+fn environment() -> Vec<Vec<u8>> {
+    std::env::vars_os()
+        .map(|(name, value)| [name.as_encoded_bytes(), b"=", value.as_encoded_bytes()].concat())
+        .collect()
+}

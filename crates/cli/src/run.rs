@@ -1,0 +1,78 @@
+//! `agentsh run`: the server, embedded for one command.
+
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::time::Duration;
+
+use agentsh_server::config::Config;
+use agentsh_server::{Engine, Peer, proto, serve_connection};
+use agentsh_shell_shim::{Caller, inside_session};
+use agentsh_supervisor::Identity;
+use anyhow::{Context, Result, anyhow};
+
+use crate::args::RunArgs;
+use crate::{exec, session};
+
+/// How long what the command left in the background gets to finish, such as a `tee` behind `>(…)`.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+pub fn run(args: RunArgs, caller: &Caller) -> Result<i32> {
+    if inside_session() {
+        return Ok(run_in_place(&args));
+    }
+    crate::server::harden()?;
+    let config = Config::load(args.config.as_deref())?;
+    config
+        .notices
+        .iter()
+        .filter(|_| !args.quiet)
+        .for_each(|notice| crate::say(format_args!("warning: {notice}")));
+    let request = session::request(
+        args.workspace.as_deref().unwrap_or(Path::new(".")),
+        args.policy.as_deref().unwrap_or_default(),
+    )?;
+    let (user, engine, runtime) = (Identity::current()?, Engine::new(config, None)?, crate::runtime()?);
+    let session = runtime.block_on(engine.create(&user, request))?;
+    if !args.quiet {
+        session::warn(&session);
+    }
+
+    // As with any wrapper the command starts where we are, unless that is outside its workspace.
+    let here = std::env::current_dir().ok().filter(|here| here.starts_with(&session.workspace));
+    let start = proto::Start {
+        session_id: session.id,
+        argv: args.command.into_iter().map(|word| word.into_encoded_bytes()).collect(),
+        caller: Some(exec::describe(caller, here.as_deref())?),
+        in_place: true,
+        ..Default::default()
+    };
+    let (ours, theirs) = UnixStream::pair()?;
+    let server = std::thread::Builder::new().name("server".to_owned()).spawn(move || {
+        let outcome = runtime.block_on(async {
+            serve_connection(engine.clone(), theirs, Peer::User(user)).await;
+            engine.shut_down(PATIENCE).await
+        });
+        runtime.shutdown_background();
+        outcome
+    })?;
+    let ending = exec::attach(ours, &start, caller, args.quiet);
+    if let Err(error) = server.join().map_err(|_| anyhow!("the embedded server failed"))? {
+        crate::say(format_args!("warning: {error}"));
+    }
+    ending.map(exec::status).context("the command was lost")
+}
+
+/// The session that we are in already governs the command, and no other can be put around it.
+fn run_in_place(args: &RunArgs) -> i32 {
+    if args.policy.is_some() || args.workspace.is_some() || args.mode.is_some() {
+        crate::say(
+            "a session cannot start another with a policy, workspace or mode of its own (rule=self-protection)",
+        );
+        return 126;
+    }
+    // `Command` gives the program a clean signal mask, in place of the one that we have just set.
+    let error = std::process::Command::new(&args.command[0]).args(&args.command[1..]).exec();
+    crate::say(format_args!("{}: {error}", args.command[0].display()));
+    if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }
+}

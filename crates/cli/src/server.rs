@@ -1,0 +1,104 @@
+//! `agentsh server`.
+
+use std::io::{Read, Seek};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use agentsh_server::config::Config;
+use agentsh_server::{Engine, Listener};
+use agentsh_shell_shim::{inside_session, sys};
+use agentsh_supervisor::Identity;
+use anyhow::{Context, Result, bail};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::args::{DaemonArgs, ServerArgs};
+
+const START_DEADLINE: Duration = Duration::from_secs(5);
+const START_POLL: Duration = Duration::from_millis(2);
+
+/// Makes this process fit to supervise: its memory is closed to its user's other processes, and
+/// a reader that goes away or a file that grows too large is an error and not its death.
+pub fn harden() -> Result<()> {
+    for signal in [libc::SIGPIPE, libc::SIGXFSZ, libc::SIGTTOU] {
+        sys::set_ignored(signal.cast_unsigned(), true);
+    }
+    sys::set_ignored(libc::SIGCHLD.cast_unsigned(), false);
+    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
+    if inside_session() {
+        bail!("a session cannot start a daemon (rule=self-protection)");
+    }
+    if args.detach {
+        return detach(daemon, args.config);
+    }
+    // A pipe that some caller left open would otherwise never reach its end.
+    agentsh_supervisor::close_inherited();
+    sys::set_mask(0);
+    harden()?;
+    let config = Config::load(args.config.or_else(Config::discover).as_deref())?;
+    config.notices.iter().for_each(|notice| crate::say(format_args!("warning: {notice}")));
+    let socket = daemon.own_socket(&config);
+
+    crate::runtime()?.block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // Whoever finds the socket may rely on it, so all that can fail comes first.
+        let socket = Listener::place(&socket)?;
+        let engine = Engine::new(config, Some(&socket))?;
+        engine.check_default_policy(&Identity::current()?)?;
+        let listener = Listener::bind(socket)?;
+        std::env::set_current_dir("/")?;
+        crate::say(format_args!("listening at {}", listener.path().display()));
+        tokio::select! {
+            _ = listener.serve(&engine) => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        drop(listener);
+        Ok(engine.shut_down(Duration::ZERO).await?)
+    })
+}
+
+/// Starts a daemon that holds nothing of ours, and waits until it, or a rival, is listening.
+pub fn detach(daemon: &DaemonArgs, config_file: Option<PathBuf>) -> Result<()> {
+    let config = Config::load(config_file.clone().or_else(Config::discover).as_deref())?;
+    let socket = daemon.own_socket(&config);
+    // It says little: warnings at the start, and why it stopped.
+    let mut log =
+        std::fs::File::from(rustix::fs::memfd_create("agentsh-server", rustix::fs::MemfdFlags::CLOEXEC)?);
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("server").arg("--server").arg(format!("unix://{}", socket.display()));
+    command.args(config_file.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
+    // SAFETY: the child only makes one system call.
+    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(log.try_clone()?)
+        .spawn()
+        .context("cannot start the daemon")?;
+
+    let began = Instant::now();
+    loop {
+        let (has_ended, is_up) = (child.try_wait()?.is_some(), UnixStream::connect(&socket).is_ok());
+        if is_up || has_ended || began.elapsed() > START_DEADLINE {
+            let mut said = String::new();
+            log.rewind().and_then(|()| log.read_to_string(&mut said))?;
+            let mut lines = said.lines().map(|line| line.trim_start_matches("agentsh: "));
+            if is_up {
+                lines.filter(|line| line.starts_with("warning")).for_each(crate::say);
+                return Ok(());
+            }
+            if !said.contains("already serving") || began.elapsed() > START_DEADLINE {
+                bail!("the daemon did not start: {}", lines.next_back().unwrap_or("it said nothing"));
+            }
+        }
+        std::thread::sleep(START_POLL);
+    }
+}

@@ -1,0 +1,96 @@
+//! One shell of a system, and swapping it for the shim and back.
+//!
+//! At every step the shell's name leads to a working program, so a crash leaves a usable system.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use agentsh_shell_shim::MARKER;
+
+/// No shim is anywhere near this large, so a larger file need not be searched.
+const MAX_SHIM_BYTES: u64 = 1 << 20;
+
+pub struct Shell {
+    pub name: &'static str,
+    pub path: PathBuf,
+    /// The original, exactly as it was: a symlink stays one.
+    pub real: PathBuf,
+}
+
+fn is_present(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Writes a file whole, or not at all.
+pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    let draft = path.with_added_extension(format!("agentsh-{}", std::process::id()));
+    let write = || {
+        let mut file = fs::File::options().write(true).create_new(true).mode(mode).open(&draft)?;
+        file.write_all(content)?;
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
+        file.sync_all()?;
+        drop(file);
+        fs::rename(&draft, path)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+impl Shell {
+    pub fn find(root: &Path, name: &'static str) -> Self {
+        // An image's /bin may be a link to /usr/bin, which must not be taken for ours.
+        let bin = root.join("bin");
+        let bin =
+            bin.read_link().map_or(bin, |target| root.join(target.strip_prefix("/").unwrap_or(&target)));
+        let path = bin.join(name);
+        Self { name, real: path.with_added_extension("real"), path }
+    }
+
+    pub fn exists(&self) -> bool {
+        is_present(&self.path)
+    }
+
+    pub fn has_original(&self) -> bool {
+        is_present(&self.real)
+    }
+
+    fn content(&self) -> Option<Vec<u8>> {
+        self.path
+            .symlink_metadata()
+            .ok()
+            .filter(|it| it.is_file() && it.len() <= MAX_SHIM_BYTES)
+            .and_then(|_| fs::read(&self.path).ok())
+    }
+
+    pub fn is_shim(&self) -> bool {
+        self.content().is_some_and(|bytes| bytes.windows(MARKER.len()).any(|part| part == MARKER.as_bytes()))
+    }
+
+    pub fn is(&self, shim: &[u8]) -> bool {
+        self.content().as_deref() == Some(shim)
+    }
+
+    pub fn install(&self, shim: &[u8]) -> io::Result<()> {
+        if !self.has_original() {
+            if self.is_shim() || self.is(shim) {
+                return Err(io::Error::other(format!(
+                    "it is the shim already, and {} is missing",
+                    self.real.display()
+                )));
+            }
+            match self.path.read_link() {
+                Ok(target) => std::os::unix::fs::symlink(target, &self.real)?,
+                Err(_) => fs::hard_link(&self.path, &self.real)
+                    .or_else(|_| fs::copy(&self.path, &self.real).map(drop))?,
+            }
+        }
+        replace(&self.path, shim, 0o755)
+    }
+
+    pub fn uninstall(&self) -> io::Result<()> {
+        fs::rename(&self.real, &self.path)?;
+        // Renaming one link of a file onto another does nothing.
+        if self.has_original() { fs::remove_file(&self.real) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,128 @@
+//! What happened in one command, for its caller: refusals to tell it of, and its events.
+
+use agentsh_audit::Event;
+use agentsh_policy::Decision;
+use agentsh_supervisor::{Observer, Record, Subject};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::events::{Recorder, text};
+use crate::proto::{Denial, EventCounts};
+
+const MAX_DENIALS: usize = 100;
+const MAX_EVENTS: usize = 1000;
+/// A search that meets one rule a thousand times must leave room for the other rules.
+const DENIALS_PER_RULE: usize = 20;
+const LINES: usize = 8;
+const LINES_PER_RULE: usize = 3;
+const MAX_TARGET_CHARS: usize = 300;
+
+pub struct Journal {
+    pub recorder: Recorder,
+    /// Signalled at each new refusal.
+    pub refused: Notify,
+    keeps_events: bool,
+    entries: Mutex<Entries>,
+}
+
+#[derive(Default)]
+pub struct Entries {
+    /// Distinct, and not yet handed out.
+    pub denials: Vec<Denial>,
+    pub events: Vec<String>,
+    pub counts: EventCounts,
+}
+
+impl Journal {
+    pub fn new(recorder: Recorder, keeps_events: bool) -> Self {
+        Self { recorder, refused: Notify::new(), keeps_events, entries: Mutex::default() }
+    }
+
+    pub fn take_denials(&self) -> Vec<Denial> {
+        std::mem::take(&mut self.entries.lock().denials)
+    }
+
+    pub fn has_denials(&self) -> bool {
+        !self.entries.lock().denials.is_empty()
+    }
+
+    pub fn take(&self) -> Entries {
+        std::mem::take(&mut self.entries.lock())
+    }
+
+    fn tally(&self, record: &Record<'_>, event: &Event) {
+        let Entries { denials, events, counts } = &mut *self.entries.lock();
+        let count = match record.subject {
+            _ if record.rule.refuses() => &mut counts.blocked,
+            Subject::File => &mut counts.file,
+            Subject::Network => &mut counts.network,
+            _ => &mut counts.other,
+        };
+        *count += 1;
+        if self.keeps_events && *count <= MAX_EVENTS as u64 {
+            events.extend(serde_json::to_string(event));
+        }
+        if !record.rule.refuses() || record.probe {
+            return;
+        }
+        let denial = Denial {
+            operation: record.operation.to_owned(),
+            target: text(record.target),
+            rule: record.rule.name.clone(),
+            message: record.rule.message.clone(),
+            source: record.rule.origin.to_string(),
+            approval: record.rule.decision == Decision::Approve,
+        };
+        let has_room = denials.len() < MAX_DENIALS
+            && denials.iter().filter(|it| it.rule == denial.rule).count() < DENIALS_PER_RULE;
+        if has_room && !denials.contains(&denial) {
+            denials.push(denial);
+            self.refused.notify_one();
+        }
+    }
+}
+
+impl Observer for Journal {
+    fn record(&self, record: Record<'_>) {
+        let event = self.recorder.describe(&record);
+        self.tally(&record, &event);
+        self.recorder.record(event);
+    }
+}
+
+/// A session chooses its file names, so they must not get to drive the user's terminal.
+pub fn printable(text: &str) -> String {
+    let shown = text.chars().take(MAX_TARGET_CHARS);
+    let mut safe: String =
+        shown.map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect();
+    safe.extend(text.chars().nth(MAX_TARGET_CHARS).map(|_| "..."));
+    safe
+}
+
+/// The lines that tell an agent it was policy, and what to do instead.
+pub fn note(denials: &[Denial], session_id: &str) -> String {
+    let mut shown: Vec<&Denial> = Vec::new();
+    let mut lines = String::new();
+    for denial in denials {
+        let earlier = shown.iter().filter(|it| it.rule == denial.rule).count();
+        if shown.len() == LINES || earlier == LINES_PER_RULE {
+            continue;
+        }
+        let Denial { operation, target, rule, message, source, approval } = denial;
+        lines += &format!("agentsh: denied {operation} {} (rule={rule}) [{source}]", printable(target));
+        if *approval {
+            lines += ": it needs approval, and there is no approver";
+        }
+        if !message.is_empty() && !shown.iter().any(|it| it.message == *message) {
+            lines += &format!(": {}", message.split_whitespace().collect::<Vec<_>>().join(" "));
+        }
+        lines.push('\n');
+        shown.push(denial);
+    }
+    if shown.len() < denials.len() {
+        lines += &format!(
+            "agentsh: and more; see `agentsh events query --session {session_id} --decision deny`\n"
+        );
+    }
+    lines
+}

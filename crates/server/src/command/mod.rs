@@ -1,0 +1,259 @@
+//! One `Exec` call, from its `Start` to its `Exit`. Every way into a session comes through here.
+
+mod journal;
+mod pump;
+mod request;
+mod streams;
+mod watch;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use agentsh_audit::Event;
+use agentsh_supervisor::CommandSpec;
+use agentsh_supervisor::launch::Report;
+use tokio::sync::mpsc;
+use tonic::{Status, Streaming};
+
+use self::journal::{Journal, printable};
+use self::streams::Streams;
+use self::watch::Watch;
+use crate::engine::{Engine, Peer};
+use crate::events::{abridge, text};
+use crate::proto::exec_output::Output;
+use crate::proto::{self, Exit, Outcome};
+use crate::session::{CommandHandle, Session};
+
+const BAD_REQUEST: u32 = 2;
+const TIMED_OUT: u32 = 124;
+const REFUSED: u32 = 126;
+const NOT_STARTED: u32 = 127;
+/// How long the output of a command that we ended may wait for its reader.
+const LAST_OUTPUT_WAIT: Duration = Duration::from_secs(2);
+
+type Outputs = mpsc::Sender<Result<proto::ExecOutput, Status>>;
+
+pub struct Client {
+    pub peer: Peer,
+    pub inputs: Streaming<proto::ExecInput>,
+    pub outputs: Outputs,
+}
+
+async fn send(outputs: &Outputs, output: Output) {
+    let _ = outputs.send(Ok(proto::ExecOutput { output: Some(output) })).await;
+}
+
+fn failure(outcome: Outcome, code: u32, error: impl std::fmt::Display) -> Exit {
+    Exit { outcome: outcome.into(), code, error: format!("agentsh: {error}\n"), ..Exit::default() }
+}
+
+pub async fn run(engine: Arc<Engine>, mut client: Client, start: proto::Start, files: Vec<OwnedFd>) {
+    let (session, is_new) = match engine.session_for(&client.peer, &start).await {
+        Ok(found) => found,
+        Err(error) => {
+            return send(&client.outputs, Output::Exit(failure(Outcome::NoSession, REFUSED, error))).await;
+        }
+    };
+    if is_new {
+        for notice in session.describe().notices.into_iter().filter(|notice| !notice.routine) {
+            send(&client.outputs, Output::Note(format!("agentsh: warning: {}\n", notice.text))).await;
+        }
+    }
+    let journal = Arc::new(Journal::new(session.recorder.for_new_command(), start.include_events));
+    let mut command =
+        Command { engine: &engine, session: &session, journal, start, began: Instant::now(), watch: None };
+    command.record_start();
+    let exit = command.execute(&mut client, files).await.unwrap_or_else(|exit| *exit);
+    let exit = command.conclude(exit).await;
+
+    // What it left in the background is still its own, and must be watched whether or not the
+    // client ever reads the Exit.
+    let report = async move { send(&client.outputs, Output::Exit(exit)).await };
+    let linger = async {
+        if let Some(watch) = &mut command.watch {
+            watch.until_empty().await;
+        }
+        session.state.lock().commands.remove(&command.journal.recorder.command_id);
+        session.sandbox.prepare();
+    };
+    tokio::join!(report, linger);
+}
+
+struct Command<'a> {
+    engine: &'a Engine,
+    session: &'a Session,
+    journal: Arc<Journal>,
+    start: proto::Start,
+    began: Instant,
+    watch: Option<Watch>,
+}
+
+impl Command<'_> {
+    fn id(&self) -> &str {
+        &self.journal.recorder.command_id
+    }
+
+    fn record_start(&self) {
+        let (mut words, truncated) = abridge(&self.start.argv);
+        let arguments = words.split_off(words.len().min(1));
+        let event = self
+            .journal
+            .recorder
+            .event("command_started")
+            .with("command", words.concat())
+            .with("args", arguments);
+        self.journal.recorder.record(Event { truncated, filename: text(&self.start.program), ..event });
+    }
+
+    /// Either way the result says how the command ended; an error says that it never ran.
+    async fn execute(&mut self, client: &mut Client, files: Vec<OwnedFd>) -> Result<Exit, Box<Exit>> {
+        let (session, start) = (self.session, &self.start);
+        let bad_request = |error| failure(Outcome::NotStarted, BAD_REQUEST, error);
+        if let Some(outcome) = client.peer.user().ok().and_then(|_| request::builtin(session, start)) {
+            return Ok(outcome.map_or_else(bad_request, |()| Exit::default()));
+        }
+        let (mut spawn, hidden) =
+            request::prepare(session, &self.engine.config, &client.peer, start).map_err(bad_request)?;
+        let denied = || Exit { outcome: Outcome::Denied.into(), code: REFUSED, ..Exit::default() };
+        if !request::judge_if_missing(session, &mut spawn, &self.journal) {
+            return Err(denied().into());
+        }
+
+        let broken =
+            |cause| failure(Outcome::NotStarted, REFUSED, format!("cannot start the command: {cause}"));
+        let streams = match start.caller.as_ref().and_then(|caller| caller.descriptors.as_ref()) {
+            Some(described) => Streams::over_descriptors(described, files, &session.owner, &mut spawn),
+            None => Streams::over_messages(start, &session.owner, &client.outputs, &mut spawn),
+        };
+        let mut streams = streams.map_err(broken)?;
+        let (program, directory) = (printable(&text(&spawn.program)), printable(&text(&spawn.directory)));
+        let spec =
+            CommandSpec { observer: self.journal.clone(), hidden, nested: client.peer.user().is_err() };
+        let files = std::mem::take(&mut streams.files);
+        let running =
+            session.sandbox.spawn(spawn, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>(), spec).await;
+        drop(files);
+        let id = self.id().to_owned();
+        let watch = self.watch.insert(Watch::new(running.map_err(broken)?));
+        session
+            .state
+            .lock()
+            .commands
+            .insert(id.clone(), CommandHandle { kill: Arc::clone(&watch.kill), has_exited: false });
+
+        let pid = match watch.next().await {
+            Some(Report::Started { pid }) => pid,
+            Some(Report::NotStarted { bad_directory, errno }) => {
+                let cause = std::io::Error::from_raw_os_error(errno);
+                return Err(Box::new(match errno {
+                    _ if bad_directory => failure(
+                        Outcome::NotStarted,
+                        BAD_REQUEST,
+                        format!("cannot enter {directory}: {cause}"),
+                    ),
+                    _ if self.journal.has_denials() => denied(),
+                    // Provisioners take our name beside this status for a broken installation.
+                    libc::ENOENT => not_started(format!("{program}: command not found\n")),
+                    _ => not_started(format!("{program}: {cause}\n")),
+                }));
+            }
+            _ => return Err(session_ended().into()),
+        };
+        send(
+            &client.outputs,
+            Output::Started(proto::Started {
+                command_id: id,
+                session_id: session.id.clone(),
+                pid: pid.cast_unsigned(),
+            }),
+        )
+        .await;
+
+        let timeout = request::timeout(session, start);
+        let is_attached = start.caller.as_ref().is_some_and(|caller| caller.descriptors.is_some());
+        let notes =
+            (is_attached && request::is_open_ended(start)).then_some((&*self.journal, session.id.as_str()));
+        let ended = watch.until_exit(client, &streams, notes, timeout).await;
+        let [stdout_total_bytes, stderr_total_bytes] = tokio::select! {
+            totals = streams.finish() => totals,
+            () = client.outputs.closed() => [0; 2],
+            () = tokio::time::sleep(LAST_OUTPUT_WAIT), if watch.cause.is_some() => [0; 2],
+        };
+        let Some(ended) = ended else { return Ok(session_ended()) };
+        let own = Exit {
+            code: ended.code.cast_unsigned(),
+            signal: ended.signal.unwrap_or(0).cast_unsigned(),
+            ..Exit::default()
+        };
+        let exit = match (watch.cause, timeout) {
+            (Some(Outcome::TimedOut), Some(timeout)) => failure(
+                Outcome::TimedOut,
+                TIMED_OUT,
+                format!("command timed out after {}", humantime::format_duration(timeout)),
+            ),
+            // It may have handled the signal and exited with 0, but it did not finish.
+            (Some(cause), _) => Exit {
+                signal: own.signal,
+                ..failure(cause, if own.code == 0 { 128 + 15 } else { own.code }, "command killed")
+            },
+            (None, _) => own,
+        };
+        Ok(Exit {
+            stdout_total_bytes,
+            stderr_total_bytes,
+            cpu_user_ms: ended.user_ms,
+            cpu_system_ms: ended.system_ms,
+            memory_peak_kb: ended.peak_kb,
+            ..exit
+        })
+    }
+
+    /// Records how the command ended, and adds what the journal knows.
+    async fn conclude(&self, mut exit: Exit) -> Exit {
+        let recorder = &self.journal.recorder;
+        if let Some(handle) = self.session.state.lock().commands.get_mut(self.id()) {
+            handle.has_exited = true;
+        }
+        exit.duration_ms = self.began.elapsed().as_millis() as u64;
+        if matches!(exit.outcome(), Outcome::TimedOut | Outcome::Killed) {
+            recorder.record(
+                recorder
+                    .event("command_killed")
+                    .with("reason", exit.error.trim_start_matches("agentsh: ").trim_end()),
+            );
+        }
+        let finished = recorder
+            .event("command_finished")
+            .with("exit_code", exit.code)
+            .with("duration_ms", exit.duration_ms);
+        let finished =
+            finished.with("cpu_user_ms", exit.cpu_user_ms).with("cpu_system_ms", exit.cpu_system_ms);
+        recorder.record(finished.with("memory_peak_kb", exit.memory_peak_kb));
+
+        let entries = self.journal.take();
+        // A refusal that the caller has been told of is in the log, even if we are killed next.
+        if entries.counts.blocked > 0
+            && let Err(error) = self.engine.flush().await
+        {
+            exit.error += &format!("agentsh: warning: {error}\n");
+        }
+        Exit {
+            command_id: self.id().to_owned(),
+            session_id: self.session.id.clone(),
+            note: journal::note(&entries.denials, &self.session.id),
+            denials: entries.denials,
+            events: entries.events,
+            counts: Some(entries.counts),
+            ..exit
+        }
+    }
+}
+
+fn not_started(error: String) -> Exit {
+    Exit { outcome: Outcome::NotStarted.into(), code: NOT_STARTED, error, ..Exit::default() }
+}
+
+fn session_ended() -> Exit {
+    failure(Outcome::Killed, 128 + 9, "the session has ended, and this command with it")
+}

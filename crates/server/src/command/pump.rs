@@ -1,0 +1,191 @@
+//! Carries one stream of a command's output to its caller.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use agentsh_supervisor::{Identity, watch};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::termios::{OutputModes, tcgetattr};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{mpsc, oneshot};
+
+use super::Outputs;
+use crate::proto::{self, exec_output::Output};
+
+const CHUNK: usize = 64 << 10;
+/// More than a pty holds, whose count of waiting bytes cannot be relied on.
+const PTY_CAPACITY: u64 = 128 << 10;
+
+type Job = (Vec<u8>, oneshot::Sender<Vec<u8>>);
+
+pub enum Sink {
+    /// A descriptor of the caller's. Writing to it may block, and must be done with the session's
+    /// rights and not ours, so it gets a thread, though only once there is something to write.
+    File { file: Arc<OwnedFd>, owner: Identity, writer: Option<std::sync::mpsc::Sender<Job>> },
+    /// `Output` messages, up to `room` bytes. It must not keep the call open after the `Exit`.
+    Messages { outputs: mpsc::WeakSender<Result<proto::ExecOutput, tonic::Status>>, stream: u32, room: u64 },
+}
+
+impl Sink {
+    pub fn file(file: Arc<OwnedFd>, owner: &Identity) -> Self {
+        Self::File { file, owner: owner.clone(), writer: None }
+    }
+
+    pub fn messages(outputs: &Outputs, stream: u32, cap: u64) -> Self {
+        Self::Messages { outputs: outputs.downgrade(), stream, room: if cap == 0 { u64::MAX } else { cap } }
+    }
+
+    /// Gives the buffer back for reuse, unless the reader has gone.
+    async fn write(&mut self, bytes: Vec<u8>) -> Option<Vec<u8>> {
+        match self {
+            Self::File { file, owner, writer } => {
+                if writer.is_none() {
+                    *writer = start_writer(Arc::clone(file), owner.clone()).ok();
+                }
+                let (done, written) = oneshot::channel();
+                writer.as_ref()?.send((bytes, done)).ok()?;
+                written.await.ok()
+            }
+            Self::Messages { outputs, stream, room } => {
+                let data = bytes[..bytes.len().min(usize::try_from(*room).unwrap_or(usize::MAX))].to_vec();
+                *room -= data.len() as u64;
+                if let Some(outputs) = outputs.upgrade().filter(|_| !data.is_empty()) {
+                    super::send(&outputs, Output::Data(proto::Output { stream: *stream, data })).await;
+                }
+                Some(bytes)
+            }
+        }
+    }
+}
+
+fn start_writer(file: Arc<OwnedFd>, owner: Identity) -> io::Result<std::sync::mpsc::Sender<Job>> {
+    let (sender, jobs) = std::sync::mpsc::channel::<Job>();
+    std::thread::Builder::new().name("output".to_owned()).stack_size(128 << 10).spawn(
+        move || -> Result<(), Errno> {
+            owner.act_as()?;
+            for (bytes, done) in jobs {
+                let mut rest = bytes.as_slice();
+                while !rest.is_empty() {
+                    match rustix::io::write(&file, rest) {
+                        Err(Errno::AGAIN | Errno::INTR) => {
+                            drop(poll(&mut [PollFd::new(&file, PollFlags::OUT)], None))
+                        }
+                        written => rest = &rest[written?..],
+                    }
+                }
+                let _ = done.send(bytes);
+            }
+            Ok(())
+        },
+    )?;
+    Ok(sender)
+}
+
+/// The copying goes on after this is dropped, for as long as a background process has the stream.
+pub struct Pump {
+    requests: mpsc::Sender<oneshot::Sender<u64>>,
+    task: tokio::task::JoinHandle<u64>,
+}
+
+impl Pump {
+    /// `source` is the reading end of a pipe, or with `is_pty`, a pty's master.
+    pub fn start(source: OwnedFd, sink: Sink, is_pty: bool) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&source, true)?;
+        let copier =
+            Copier { source: watch(source, Interest::READABLE)?, sink, is_pty, buffer: Vec::new(), total: 0 };
+        let (requests, inbox) = mpsc::channel(1);
+        Ok(Self { requests, task: tokio::spawn(copier.run(inbox)) })
+    }
+
+    /// Waits until all that has been written so far is delivered, and returns how much that is.
+    pub async fn drain(self) -> u64 {
+        let (reply, drained) = oneshot::channel();
+        let _ = self.requests.send(reply).await;
+        match drained.await {
+            Ok(total) => total,
+            Err(_) => self.task.await.unwrap_or_default(),
+        }
+    }
+}
+
+struct Copier {
+    source: AsyncFd<OwnedFd>,
+    sink: Sink,
+    is_pty: bool,
+    buffer: Vec<u8>,
+    total: u64,
+}
+
+impl Copier {
+    /// When the reader goes, so does `source`, and the command gets its SIGPIPE.
+    async fn run(mut self, mut inbox: mpsc::Receiver<oneshot::Sender<u64>>) -> u64 {
+        loop {
+            let outcome = tokio::select! {
+                biased;
+                Some(reply) = inbox.recv() => self.catch_up().await.map(|()| reply.send(self.total).unwrap_or_default()),
+                Ok(mut ready) = self.source.readable() => match read(&self.source, &mut self.buffer) {
+                    Err(Errno::AGAIN) => {
+                        ready.clear_ready();
+                        Ok(())
+                    }
+                    Ok(()) => self.deliver().await,
+                    Err(errno) => Err(errno),
+                },
+                else => Err(Errno::IO),
+            };
+            if outcome.is_err() {
+                return self.total;
+            }
+        }
+    }
+
+    /// Bounded, since a background process may never stop writing.
+    async fn catch_up(&mut self) -> Result<(), Errno> {
+        let goal =
+            self.total + if self.is_pty { PTY_CAPACITY } else { rustix::io::ioctl_fionread(&self.source)? };
+        while self.total < goal {
+            match read(&self.source, &mut self.buffer) {
+                Err(Errno::AGAIN) => break,
+                outcome => outcome?,
+            }
+            self.deliver().await?;
+        }
+        Ok(())
+    }
+
+    async fn deliver(&mut self) -> Result<(), Errno> {
+        let mut bytes = std::mem::take(&mut self.buffer);
+        self.total += bytes.len() as u64;
+        if let (true, Sink::File { file, .. }) = (self.is_pty, &self.sink)
+            && adds_returns(file)
+            && adds_returns(&self.source)
+        {
+            bytes = (0..bytes.len())
+                .filter(|&at| !bytes[at..].starts_with(b"\r\n"))
+                .map(|at| bytes[at])
+                .collect();
+        }
+        self.buffer = self.sink.write(bytes).await.ok_or(Errno::PIPE)?;
+        Ok(())
+    }
+}
+
+/// The end of the stream counts as an error.
+fn read(source: impl AsFd, buffer: &mut Vec<u8>) -> Result<(), Errno> {
+    buffer.clear();
+    buffer.reserve(CHUNK);
+    if rustix::io::read(source, rustix::buffer::spare_capacity(buffer))? == 0 {
+        Err(Errno::PIPE)
+    } else {
+        Ok(())
+    }
+}
+
+/// Whether this terminal turns each newline into two characters. That should happen only once.
+fn adds_returns(terminal: impl AsFd) -> bool {
+    tcgetattr(terminal)
+        .is_ok_and(|settings| settings.output_modes.contains(OutputModes::OPOST | OutputModes::ONLCR))
+}

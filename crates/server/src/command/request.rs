@@ -1,0 +1,145 @@
+//! From a `Start` to what the launcher needs: the command's environment, folder and limits.
+
+use std::time::Duration;
+
+use agentsh_policy::commands::Invocation;
+use agentsh_policy::environment::{self, Variables};
+use agentsh_supervisor::launch::{Spawn, find_program, is_executable};
+use agentsh_supervisor::{Observer, Record, Subject};
+
+use super::journal::Journal;
+use crate::config::Config;
+use crate::engine::Peer;
+use crate::places::bytes;
+use crate::session::Session;
+use crate::{Error, proto};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+const DEFAULT_UMASK: u32 = 0o022;
+
+pub fn timeout(session: &Session, start: &proto::Start) -> Option<Duration> {
+    const A_CENTURY_MS: u64 = 100 * 365 * 24 * 3_600_000;
+    let asked = (start.timeout_ms > 0).then(|| Duration::from_millis(start.timeout_ms.min(A_CENTURY_MS)));
+    let limit = asked.into_iter().chain(session.policy.command_timeout).min();
+    limit.or((!start.in_place).then_some(DEFAULT_TIMEOUT))
+}
+
+/// The command without its descriptors, and the variables that the policy hides from it.
+pub fn prepare(
+    session: &Session,
+    config: &Config,
+    peer: &Peer,
+    start: &proto::Start,
+) -> Result<(Spawn, Variables), Error> {
+    let caller = start.caller.as_ref();
+    // Root may run a command in anyone's session, but its own environment has no place there.
+    let is_owner = peer.user().map_or(true, |user| user.uid == session.owner.uid);
+    let mut variables =
+        caller.filter(|_| is_owner).map_or(&session.base_environment, |caller| &caller.environment).clone();
+    for (name, value) in session.state.lock().exported.iter().filter(|_| !start.in_place) {
+        variables.retain(|entry| environment::name_of(entry) != name);
+        variables.extend(value.iter().map(|value| [name, &b"="[..], value].concat()));
+    }
+    start.environment.iter().for_each(|entry| environment::set(&mut variables, entry.clone()));
+    let mut filtered = session.policy.environment.filter(variables).map_err(Error::Invalid)?;
+    config.env_inject.iter().for_each(|entry| environment::set(&mut filtered.visible, entry.clone()));
+
+    let directory = match caller.map(|caller| &caller.directory).filter(|directory| !directory.is_empty()) {
+        Some(own) => own.clone(),
+        None => {
+            let chosen = if start.working_dir.is_empty() {
+                session.state.lock().directory.clone()
+            } else {
+                session.directory(&start.working_dir)?
+            };
+            if environment::get(&filtered.visible, "PWD").is_some() {
+                environment::set(&mut filtered.visible, [b"PWD=", bytes(&chosen).as_slice()].concat());
+            }
+            bytes(&chosen)
+        }
+    };
+    let program = Some(&start.program).filter(|program| !program.is_empty()).or(start.argv.first());
+    let spawn = Spawn {
+        program: program.ok_or_else(|| Error::Invalid("no command was given".to_owned()))?.clone(),
+        argv: start.argv.clone(),
+        environment: filtered.visible,
+        directory,
+        umask: caller.map_or(DEFAULT_UMASK, |caller| caller.umask),
+        limits: caller
+            .iter()
+            .flat_map(|caller| &caller.limits)
+            .map(|it| (it.resource, it.soft, it.hard))
+            .collect(),
+        ignored_signals: caller.map_or(0, |caller| caller.ignored_signals),
+        blocked_signals: caller.map_or(0, |caller| caller.blocked_signals),
+        own_group: caller.is_none_or(|caller| caller.leads_group),
+        ..Spawn::default()
+    };
+    Ok((spawn, filtered.hidden))
+}
+
+/// A program that is not installed never reaches the exec broker, but its rule should still speak.
+/// Applies a redirect to `spawn`, and returns false if the policy refuses the command.
+pub fn judge_if_missing(session: &Session, spawn: &mut Spawn, journal: &Journal) -> bool {
+    let invocation = Invocation {
+        typed: &spawn.program,
+        resolved: &spawn.program,
+        args: spawn.argv.get(1..).unwrap_or_default(),
+        depth: 0,
+    };
+    let verdict = session.policy.commands.decide(&invocation, true);
+    if verdict.rule.permits()
+        || verdict.rule.is_default()
+        || spawn.program.contains(&b'/')
+        || find_program(&spawn.program, &spawn.environment, is_executable).is_ok()
+    {
+        return true;
+    }
+    journal.record(Record {
+        subject: Subject::Command,
+        operation: "exec",
+        target: &spawn.program,
+        rule: &verdict.rule,
+        pid: None,
+        program: &spawn.program,
+        invocation: Some((&spawn.argv, 0)),
+        probe: false,
+    });
+    let Some(redirect) = &verdict.redirect else { return false };
+    spawn.argv = redirect.argv(invocation.args);
+    spawn.program = spawn.argv[0].clone();
+    redirect.environment.iter().for_each(|entry| environment::set(&mut spawn.environment, entry.clone()));
+    true
+}
+
+/// A shell that reads commands as they come, and so has no one end at which to report refusals.
+pub fn is_open_ended(start: &proto::Start) -> bool {
+    let program = if start.program.is_empty() { start.argv.first() } else { Some(&start.program) };
+    let name = program.and_then(|program| program.rsplit(|&byte| byte == b'/').next()).unwrap_or_default();
+    let is_plain_option =
+        |word: &Vec<u8>| word.starts_with(b"--") || (word.starts_with(b"-") && !word.contains(&b'c'));
+    matches!(name.strip_suffix(b".real").unwrap_or(name), b"sh" | b"bash" | b"dash" | b"zsh")
+        && start.argv.iter().skip(1).all(is_plain_option)
+}
+
+/// Carries out `cd`, `export` or `unset`, which last for the session. `None` for any other command.
+pub fn builtin(session: &Session, start: &proto::Start) -> Option<Result<(), Error>> {
+    let (name, arguments) =
+        start.argv.split_first().filter(|_| !start.in_place && start.program.is_empty())?;
+    match (name.as_slice(), arguments) {
+        (b"cd", [] | [_]) => {
+            let found =
+                arguments.first().map_or(Ok(session.workspace.clone()), |given| session.directory(given));
+            return Some(found.map(|directory| session.state.lock().directory = directory));
+        }
+        (b"export", _) => session.state.lock().exported.extend(arguments.iter().filter_map(|entry| {
+            let name = environment::name_of(entry);
+            Some((name.to_vec(), Some(entry.get(name.len() + 1..)?.to_vec())))
+        })),
+        (b"unset", _) => {
+            session.state.lock().exported.extend(arguments.iter().map(|name| (name.clone(), None)))
+        }
+        _ => return None,
+    }
+    Some(Ok(()))
+}

@@ -1,0 +1,189 @@
+//! A command's descriptors. Input and extra descriptors are the caller's own files; output goes
+//! through us; a terminal is replaced by a pty.
+
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use agentsh_supervisor::launch::{Spawn, Terminal};
+use agentsh_supervisor::{Identity, watch};
+use rustix::fs::{self, FileType, Gid, MemfdFlags, OFlags, Uid};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
+use tokio::io::{AsyncReadExt, Interest};
+
+use super::Outputs;
+use super::pump::{Pump, Sink};
+use crate::proto;
+
+const MAX_DESCRIPTOR_NUMBER: u32 = 65_535;
+const NULL_DEVICE: (u32, u32) = (1, 3);
+
+#[derive(Default)]
+pub struct Streams {
+    /// For the command, in the order of `Spawn::descriptors`, then its terminal.
+    pub files: Vec<OwnedFd>,
+    /// Each with the number of the stream that it carries.
+    pumps: Vec<(u32, Pump)>,
+    terminal: Option<Pty>,
+}
+
+struct Pty {
+    master: OwnedFd,
+    outer: Arc<OwnedFd>,
+    keys: tokio::task::AbortHandle,
+}
+
+impl Drop for Pty {
+    fn drop(&mut self) {
+        self.keys.abort();
+    }
+}
+
+impl Streams {
+    /// For a caller that sent no descriptors.
+    pub fn over_messages(
+        start: &proto::Start,
+        owner: &Identity,
+        outputs: &Outputs,
+        spawn: &mut Spawn,
+    ) -> io::Result<Self> {
+        let mut streams = Self::default();
+        let input = if start.stdin.is_empty() {
+            std::fs::File::open("/dev/null")?
+        } else {
+            let mut file = std::fs::File::from(fs::memfd_create("stdin", MemfdFlags::CLOEXEC)?);
+            file.write_all(&start.stdin).and_then(|()| file.rewind()).map(|()| file)?
+        };
+        streams.files.push(input.into());
+        for stream in [1, 2] {
+            let end =
+                streams.pipe_to(Sink::messages(outputs, stream, start.max_output_bytes), stream, owner)?;
+            streams.files.push(end);
+        }
+        spawn.descriptors = vec![0, 1, 2];
+        Ok(streams)
+    }
+
+    pub fn over_descriptors(
+        described: &proto::Descriptors,
+        mut sent: Vec<OwnedFd>,
+        owner: &Identity,
+        spawn: &mut Spawn,
+    ) -> io::Result<Self> {
+        let on_terminal = described.terminal.iter().flat_map(|terminal| &terminal.numbers);
+        let numbers: Vec<u32> = described.numbers.iter().chain(on_terminal).copied().collect();
+        if sent.len() != described.numbers.len() + 2 * usize::from(described.terminal.is_some())
+            || numbers.len() > agentsh_supervisor::launch::channel::MAX_DESCRIPTORS
+            || numbers.iter().any(|&number| number > MAX_DESCRIPTOR_NUMBER)
+        {
+            return Err(io::Error::other("the descriptors sent are not those described"));
+        }
+        spawn.descriptors = numbers.iter().map(|number| number.cast_signed()).collect();
+        let for_terminal = <[OwnedFd; 2]>::try_from(sent.split_off(described.numbers.len()));
+
+        let mut streams = Self::default();
+        let mut piped: Option<((u64, u64), usize)> = None;
+        for (file, &number) in sent.into_iter().zip(&described.numbers) {
+            let stat = fs::fstat(&file)?;
+            let is_null = FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
+                && (fs::major(stat.st_rdev), fs::minor(stat.st_rdev)) == NULL_DEVICE;
+            let identity = (stat.st_dev, stat.st_ino);
+            let end = match piped {
+                _ if !matches!(number, 1 | 2)
+                    || is_null
+                    || !fs::fcntl_getfl(&file)?.intersects(OFlags::ACCMODE) =>
+                {
+                    file
+                }
+                // After `2>&1` the two must stay in order, so they share one pipe.
+                Some((first, index)) if first == identity => streams.files[index].try_clone()?,
+                _ => {
+                    piped = Some((identity, streams.files.len()));
+                    streams.pipe_to(Sink::file(Arc::new(file), owner), number, owner)?
+                }
+            };
+            streams.files.push(end);
+        }
+        if let (Some(terminal), Ok([outer, keys])) = (&described.terminal, for_terminal) {
+            let slave = streams.open_pty(outer, keys, owner)?;
+            for _ in &terminal.numbers {
+                streams.files.push(slave.try_clone()?);
+            }
+            streams.files.push(slave);
+            spawn.terminal = Some(Terminal { foreground: terminal.foreground });
+        }
+        Ok(streams)
+    }
+
+    fn pipe_to(&mut self, sink: Sink, stream: u32, owner: &Identity) -> io::Result<OwnedFd> {
+        let (source, end) = pipe_with(PipeFlags::CLOEXEC)?;
+        give(&end, owner)?;
+        self.pumps.push((stream, Pump::start(source, sink, false)?));
+        Ok(end)
+    }
+
+    fn open_pty(&mut self, outer: OwnedFd, keys: OwnedFd, owner: &Identity) -> io::Result<OwnedFd> {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = pty::openpt(flags)?;
+        pty::unlockpt(&master)?;
+        let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+        give(&slave, owner)?;
+        tcsetattr(&slave, OptionalActions::Now, &tcgetattr(&outer)?)?;
+
+        let outer = Arc::new(outer);
+        self.pumps.push((1, Pump::start(master.try_clone()?, Sink::file(Arc::clone(&outer), owner), true)?));
+        let keys = tokio::net::unix::pipe::Receiver::from_owned_fd(keys)?;
+        let keys = tokio::spawn(relay_keys(keys, master.try_clone()?)).abort_handle();
+        self.terminal = Some(Pty { master, outer, keys });
+        self.resize();
+        Ok(slave)
+    }
+
+    pub fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
+    }
+
+    /// The kernel tells the pty's foreground job if this changes anything.
+    pub fn resize(&self) {
+        if let Some(Pty { master, outer, .. }) = &self.terminal {
+            let _ = tcgetwinsize(outer).and_then(|size| tcsetwinsize(master, size));
+        }
+    }
+
+    /// Delivers what the command has written, and returns the bytes of stdout and of stderr.
+    pub async fn finish(self) -> [u64; 2] {
+        let mut totals = [0; 2];
+        for (stream, pump) in self.pumps {
+            totals[usize::from(stream == 2)] += pump.drain().await;
+        }
+        totals
+    }
+}
+
+/// Without this the command could not reopen it as `/dev/stdout`.
+fn give(file: impl AsFd, owner: &Identity) -> io::Result<()> {
+    if owner.uid != rustix::process::geteuid().as_raw() {
+        fs::fchown(file, Some(Uid::from_raw(owner.uid)), Some(Gid::from_raw(owner.gid)))?;
+    }
+    Ok(())
+}
+
+async fn relay_keys(mut keys: tokio::net::unix::pipe::Receiver, master: OwnedFd) -> io::Result<()> {
+    let master = watch(master, Interest::WRITABLE)?;
+    let mut buffer = [0; 1024];
+    while let count @ 1.. = keys.read(&mut buffer).await? {
+        let mut rest = &buffer[..count];
+        while !rest.is_empty() {
+            let mut ready = master.writable().await?;
+            if ready.ready().is_write_closed() {
+                return Ok(());
+            }
+            if let Ok(written) = ready.try_io(|master| Ok(rustix::io::write(master, rest)?)) {
+                rest = &rest[written?..];
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! Follows a running command: passes signals on, and ends it when it should end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use agentsh_supervisor::launch::{Exit, Report};
+use agentsh_supervisor::{Recipients, Running};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+
+use super::Client;
+use super::journal::{self, Journal};
+use super::streams::Streams;
+use crate::proto::exec_input::Input;
+use crate::proto::exec_output::Output;
+use crate::proto::{self, Outcome};
+
+/// Between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+/// A process may fork between our look and our signal, so SIGKILL repeats until none is left.
+const KILL_INTERVAL: Duration = Duration::from_millis(20);
+/// Lets the refused program print its own error first.
+const NOTE_DELAY: Duration = Duration::from_millis(30);
+const CANCELS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT];
+
+pub struct Watch {
+    running: Running,
+    pub kill: Arc<Notify>,
+    /// Why we ended it, if we did.
+    pub cause: Option<Outcome>,
+    /// When to signal all that is left.
+    next_kill: Option<Instant>,
+    is_empty: bool,
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}
+
+impl Watch {
+    pub fn new(running: Running) -> Self {
+        Self { running, kill: Arc::default(), cause: None, next_kill: None, is_empty: false }
+    }
+
+    /// The keeper's next news, or `None` once the session is gone. Cancel-safe.
+    pub async fn next(&mut self) -> Option<Report> {
+        loop {
+            tokio::select! {
+                report = self.running.next() => {
+                    self.is_empty |= matches!(report, Ok(Report::Empty) | Err(_));
+                    return report.ok();
+                }
+                () = self.kill.notified() => self.end(Some(Outcome::Killed)),
+                () = until(self.next_kill) => {
+                    self.running.signal(libc::SIGKILL, Recipients::Tree);
+                    self.next_kill = Some(Instant::now() + KILL_INTERVAL);
+                }
+            }
+        }
+    }
+
+    fn end(&mut self, cause: Option<Outcome>) {
+        if self.next_kill.is_none() {
+            (self.cause, self.next_kill) = (cause, Some(Instant::now() + GRACE));
+            self.running.signal(libc::SIGTERM, Recipients::Tree);
+            self.running.signal(libc::SIGCONT, Recipients::Tree);
+        }
+    }
+
+    /// Returns when the first process has ended; if we ended it, when all have.
+    pub async fn until_exit(
+        &mut self,
+        client: &mut Client,
+        streams: &Streams,
+        notes: Option<(&Journal, &str)>,
+        timeout: Option<Duration>,
+    ) -> Option<Exit> {
+        let mut deadline = timeout.map(|timeout| Instant::now() + timeout);
+        let (mut listening, mut connected, mut note_at, mut cancelled) = (true, true, None, None);
+        let exit = loop {
+            tokio::select! {
+                report = self.next() => match report? {
+                    Report::Exited(exit) => break exit,
+                    Report::Stopped { signal } => try_send(client, Output::Stopped(proto::Stopped { signal: signal.cast_unsigned() })),
+                    Report::Seated => self.running.signal(libc::SIGCONT, Recipients::Group),
+                    _ => {}
+                },
+                input = client.inputs.message(), if listening => match input.ok().flatten() {
+                    Some(input) => cancelled = self.obey(input, streams).await.or(cancelled),
+                    None => listening = false,
+                },
+                () = client.outputs.closed(), if connected => {
+                    connected = false;
+                    self.end(Some(Outcome::Killed));
+                }
+                () = until(deadline) => {
+                    deadline = None;
+                    self.end(Some(Outcome::TimedOut));
+                }
+                Some(()) = async { Some(notes?.0.refused.notified().await) } => note_at = note_at.or(Some(Instant::now() + NOTE_DELAY)),
+                () = until(note_at) => {
+                    note_at = None;
+                    if let Some((journal, session_id)) = notes {
+                        try_send(client, Output::Note(journal::note(&journal.take_denials(), session_id)));
+                    }
+                }
+            }
+        };
+        // A command that its caller cancelled takes its descendants with it.
+        if cancelled.is_some_and(|signal| exit.code == 128 + signal)
+            || (streams.has_terminal() && exit.signal == Some(libc::SIGINT))
+        {
+            self.end(None);
+        }
+        if self.next_kill.is_some() {
+            self.until_empty().await;
+        }
+        Some(exit)
+    }
+
+    /// Returns the signal if it was one that asks the command to end.
+    async fn obey(&mut self, input: proto::ExecInput, streams: &Streams) -> Option<i32> {
+        match input.input? {
+            Input::Signal(proto::Signal { number, group }) => match number.cast_signed() {
+                libc::SIGWINCH if streams.has_terminal() => streams.resize(),
+                signal => {
+                    self.running.signal(signal, if group { Recipients::Group } else { Recipients::Process });
+                    return CANCELS.contains(&signal).then_some(signal);
+                }
+            },
+            Input::Resume(resume) if streams.has_terminal() => {
+                self.running.seat(resume.foreground).await.ok()?
+            }
+            Input::Resume(_) => self.running.signal(libc::SIGCONT, Recipients::Group),
+            Input::Start(_) => {}
+        }
+        None
+    }
+
+    pub async fn until_empty(&mut self) {
+        while !self.is_empty {
+            self.next().await;
+        }
+    }
+}
+
+/// A client that has stopped reading must not keep us from the command's timeout.
+fn try_send(client: &Client, output: Output) {
+    let _ = client.outputs.try_send(Ok(proto::ExecOutput { output: Some(output) }));
+}

@@ -1,0 +1,154 @@
+//! Turns what the brokers report into audit events, and reads events back.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use agentsh_audit::{Event, Log, Query, Store, Verdict};
+use agentsh_policy::Rule;
+use agentsh_supervisor::{Observer, Record, Subject};
+
+use crate::{Error, proto};
+
+/// How much of a command line an event keeps.
+const MAX_ARGV_BYTES: usize = 16 << 10;
+const DEFAULT_LIMIT: u32 = 200;
+const MAX_LIMIT: u32 = 10_000;
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// The start of `argv`, and whether that is less than all of it.
+pub fn abridge(argv: &[Vec<u8>]) -> (Vec<String>, bool) {
+    let (mut kept, mut room) = (Vec::new(), MAX_ARGV_BYTES);
+    for word in argv {
+        kept.push(text(&word[..word.len().min(room)]));
+        let Some(left) = room.checked_sub(word.len() + 1) else { return (kept, true) };
+        room = left;
+    }
+    (kept, false)
+}
+
+pub fn verdict(rule: &Rule) -> Verdict {
+    Verdict {
+        decision: rule.decision.as_str().to_owned(),
+        effective_decision: if rule.refuses() {
+            "deny"
+        } else if rule.permits() {
+            "allow"
+        } else {
+            rule.decision.as_str()
+        }
+        .to_owned(),
+        rule: rule.name.clone(),
+        message: rule.message.clone(),
+        source: rule.origin.to_string(),
+    }
+}
+
+/// Writes the events of one session, or of one command in it.
+#[derive(Clone)]
+pub struct Recorder {
+    log: Arc<Log>,
+    owner: u32,
+    session_id: String,
+    pub command_id: String,
+}
+
+impl Recorder {
+    pub fn new(log: Arc<Log>, owner: u32, session_id: &str) -> Self {
+        Self { log, owner, session_id: session_id.to_owned(), command_id: String::new() }
+    }
+
+    pub fn for_new_command(&self) -> Self {
+        Self { command_id: format!("cmd-{}", uuid::Uuid::new_v4()), ..self.clone() }
+    }
+
+    pub fn event(&self, kind: impl Into<String>) -> Event {
+        Event { command_id: self.command_id.clone(), ..Event::new(kind, &self.session_id) }
+    }
+
+    pub fn record(&self, event: Event) {
+        self.log.record(self.owner, event);
+    }
+
+    pub fn describe(&self, record: &Record<'_>) -> Event {
+        let target = text(record.target);
+        let mut event = match record.subject {
+            Subject::File => Event { path: target, ..self.event(file_event(record.operation)) },
+            Subject::Command if record.rule.decision == agentsh_policy::Decision::Redirect => {
+                Event { path: target, ..self.event("command_redirected") }
+            }
+            Subject::Command => Event { path: target, ..self.event("execve") },
+            Subject::Network => Event { remote: target, ..self.event("net_connect") },
+            Subject::UnixSocket => Event { path: target, ..self.event("unix_socket_op") },
+            Subject::Signal => self.event(signal_event(record.rule)).with("target", target),
+            Subject::Syscall => self.event("seccomp_blocked").with("target", target),
+            Subject::SocketFamily => self.event("seccomp_socket_family_blocked").with("target", target),
+        };
+        if let Some((argv, depth)) = record.invocation {
+            ((event.argv, event.truncated), event.depth) = (abridge(argv), Some(depth));
+        }
+        Event {
+            pid: record.pid,
+            filename: text(record.program),
+            operation: record.operation.to_owned(),
+            policy: Some(verdict(record.rule)),
+            ..event
+        }
+    }
+}
+
+fn file_event(operation: &str) -> String {
+    match operation {
+        "read" => "file_open".to_owned(),
+        "list" => "dir_list".to_owned(),
+        "mkdir" => "dir_create".to_owned(),
+        "rmdir" => "dir_delete".to_owned(),
+        "symlink" => "symlink_create".to_owned(),
+        other => format!("file_{other}"),
+    }
+}
+
+fn signal_event(rule: &Rule) -> &'static str {
+    match rule.decision {
+        agentsh_policy::Decision::Redirect => "signal_redirected",
+        agentsh_policy::Decision::Absorb => "signal_absorbed",
+        _ if rule.permits() => "signal_sent",
+        _ => "signal_blocked",
+    }
+}
+
+impl Observer for Recorder {
+    fn record(&self, record: Record<'_>) {
+        Recorder::record(self, self.describe(&record));
+    }
+}
+
+/// Reads the log at `file` directly. `owner` limits it to one user's sessions.
+pub fn read_events(
+    file: &Path,
+    query: proto::EventQuery,
+    owner: Option<u32>,
+) -> Result<Vec<proto::StoredEvent>, Error> {
+    let found = Store::open(file)?.query(&Query {
+        owner,
+        session_id: query.session_id,
+        command_id: query.command_id,
+        types: query.types,
+        decision: query.decision,
+        since: query.since,
+        until: query.until,
+        path_like: query.path_like,
+        domain_like: query.domain_like,
+        text_like: query.text_like,
+        after: query.after,
+        limit: if query.limit == 0 { DEFAULT_LIMIT } else { query.limit.min(MAX_LIMIT) },
+        offset: query.offset,
+        ascending: query.ascending,
+    })?;
+    Ok(found
+        .into_iter()
+        .map(|stored| proto::StoredEvent { sequence: stored.sequence, json: stored.json })
+        .collect())
+}

@@ -1,0 +1,104 @@
+//! Where things are kept when the config does not say.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Access;
+use rustix::process::geteuid;
+
+use crate::Error;
+
+pub const SYSTEM_CONFIG_DIR: &str = "/etc/agentsh";
+pub const SYSTEM_DATA_DIR: &str = "/var/lib/agentsh";
+pub const EVENTS_FILE: &str = "events.db";
+
+pub(crate) fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+pub(crate) fn bytes(path: &Path) -> Vec<u8> {
+    path.as_os_str().as_bytes().to_vec()
+}
+
+fn from_environment(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+/// A user's home according to `/etc/passwd`. A static binary cannot ask NSS.
+pub(crate) fn account_home(uid: u32) -> Option<PathBuf> {
+    let accounts = std::fs::read("/etc/passwd").ok()?;
+    accounts.split(|&byte| byte == b'\n').find_map(|line| {
+        match line.split(|&byte| byte == b':').collect::<Vec<_>>()[..] {
+            [_, _, id, _, _, home @ [b'/', ..], ..] if id == uid.to_string().as_bytes() => {
+                Some(path(home).to_owned())
+            }
+            _ => None,
+        }
+    })
+}
+
+fn own_home() -> Option<PathBuf> {
+    from_environment("HOME").or_else(|| account_home(geteuid().as_raw()))
+}
+
+pub(crate) fn config_dir_in(home: &Path) -> PathBuf {
+    home.join(".config/agentsh")
+}
+
+pub(crate) fn data_dir_in(home: &Path) -> PathBuf {
+    home.join(".local/state/agentsh")
+}
+
+/// The state of a user who has no home to write to, and the socket of one with no runtime folder.
+pub(crate) fn temporary_dir(uid: u32) -> PathBuf {
+    format!("/tmp/agentsh-{uid}").into()
+}
+
+/// The user's own, then the system's.
+pub fn config_dirs() -> Vec<PathBuf> {
+    let own = from_environment("XDG_CONFIG_HOME")
+        .map(|base| base.join("agentsh"))
+        .or_else(|| Some(config_dir_in(&own_home()?)));
+    own.into_iter().chain([SYSTEM_CONFIG_DIR.into()]).collect()
+}
+
+pub fn data_dir() -> PathBuf {
+    let chosen = std::env::var_os("AGENTSH_DATA_DIR").and_then(|folder| std::path::absolute(folder).ok());
+    chosen.unwrap_or_else(|| {
+        if geteuid().is_root() {
+            return SYSTEM_DATA_DIR.into();
+        }
+        let in_home = || {
+            own_home()
+                .filter(|home| rustix::fs::access(home, Access::WRITE_OK).is_ok())
+                .map(|home| data_dir_in(&home))
+        };
+        let state = from_environment("XDG_STATE_HOME").map(|base| base.join("agentsh"));
+        state.or_else(in_home).unwrap_or_else(|| temporary_dir(geteuid().as_raw()).join("state"))
+    })
+}
+
+/// Makes `folder` with `mode`, whatever the umask, and checks that no other user controls it.
+pub fn make_own_dir(folder: &Path, mode: u32) -> Result<(), Error> {
+    let failed = || Error::io(format!("create {folder:?}"));
+    for missing in
+        folder.ancestors().take_while(|above| !above.exists()).collect::<Vec<_>>().into_iter().rev()
+    {
+        match std::fs::DirBuilder::new().mode(mode).create(missing) {
+            Ok(()) => {
+                rustix::fs::chmod(missing, mode.into()).map_err(Error::io(format!("create {missing:?}")))?
+            }
+            Err(cause) if cause.kind() == std::io::ErrorKind::AlreadyExists => {}
+            Err(cause) => return Err(failed()(cause)),
+        }
+    }
+    // Anyone can make this one first. Elsewhere the folder is the operator's choice.
+    let shared = temporary_dir(geteuid().as_raw());
+    if folder.starts_with(&shared) && shared.symlink_metadata().map_err(failed())?.uid() != geteuid().as_raw()
+    {
+        return Err(Error::Invalid(format!("{shared:?} belongs to another user")));
+    }
+    Ok(())
+}

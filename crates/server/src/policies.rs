@@ -1,0 +1,221 @@
+//! Finds a session's policy files and compiles them against this machine.
+
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use agentsh_policy::yaml::{MAX_FILE_BYTES, unknown};
+use agentsh_policy::{Context, Host, Policy, Protected, Source, presets};
+use agentsh_supervisor::Identity;
+
+use crate::Error;
+use crate::config::Config;
+use crate::places::{self, bytes, path};
+
+const MAX_SYMLINKS: usize = 40;
+const PROJECT_MARKERS: [&str; 5] = [".git", "go.mod", "package.json", "Cargo.toml", "pyproject.toml"];
+
+/// The session that a policy is for. Its paths are resolved.
+pub struct Subject<'a> {
+    pub owner: &'a Identity,
+    pub workspace: &'a Path,
+    pub project_root: &'a Path,
+    pub home: &'a Path,
+    pub temporary_dir: Option<&'a [u8]>,
+}
+
+pub fn nearest_project(workspace: &Path) -> &Path {
+    workspace
+        .ancestors()
+        .find(|folder| PROJECT_MARKERS.iter().any(|name| folder.join(name).exists()))
+        .unwrap_or(workspace)
+}
+
+/// Reads a regular file, and just enough of a huge one for the parser to refuse it.
+pub fn read_text(file: &Path) -> std::io::Result<Vec<u8>> {
+    let opened =
+        std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(file)?;
+    if !opened.metadata()?.is_file() {
+        return Err(std::io::Error::other("it is not a regular file"));
+    }
+    let mut text = Vec::new();
+    opened.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut text)?;
+    Ok(text)
+}
+
+/// Runs `work` with no more rights over files than `user` has.
+pub fn as_user<T: Send>(
+    user: &Identity,
+    work: impl FnOnce() -> std::io::Result<T> + Send,
+) -> std::io::Result<T> {
+    if user.uid == rustix::process::geteuid().as_raw() {
+        return work();
+    }
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new()
+            .spawn_scoped(scope, || user.act_as().map_err(Into::into).and_then(|()| work()))?;
+        thread.join().map_err(|_| std::io::Error::other("a thread failed"))?
+    })
+}
+
+/// Compiles the policy called `name`, or the file at that path if it is absolute.
+pub fn compile(
+    name: &str,
+    subject: &Subject<'_>,
+    config: &Config,
+    socket: Option<&Path>,
+) -> Result<Policy, Error> {
+    let is_default = name.is_empty() || name == "default" || name == config.default_policy;
+    let machine = Machine { config, subject, from_caller: !is_default && name.contains('/') };
+    let source = match machine.lookup(name, None) {
+        Err(_) if is_default => machine.lookup(&config.default_policy, None),
+        found => found,
+    };
+    let mut homes = vec![bytes(subject.home)];
+    homes.extend(places::account_home(subject.owner.uid).map(|home| machine.resolve(&bytes(&home))));
+    homes.dedup();
+    let context = Context {
+        workspace: bytes(subject.workspace),
+        protected: protected(config, socket, &homes, subject.owner.uid),
+        homes,
+        system: system_policies(config)?,
+        host: &machine,
+    };
+    Ok(Policy::compile(source.map_err(Error::Invalid)?, &context)?)
+}
+
+fn system_policies(config: &Config) -> Result<Vec<Source>, Error> {
+    let Some(folder) = &config.system_policy_dir else { return Ok(Vec::new()) };
+    let list =
+        || folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<PathBuf>>>();
+    let mut files = list().map_err(Error::io(format!("read policies.system_dir {folder:?}")))?;
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "yml" || extension == "yaml"));
+    files.sort();
+    files.iter().map(|file| source(file).map_err(Error::io(format!("read {file:?}")))).collect()
+}
+
+fn source(file: &Path) -> std::io::Result<Source> {
+    let file = std::path::absolute(file)?;
+    let name = file.file_name().ok_or(std::io::ErrorKind::InvalidFilename)?;
+    // The last name stays as it is, so that a symlink is protected as well as its target.
+    let file = file.parent().unwrap_or(&file).canonicalize()?.join(name);
+    let label = file.to_str().ok_or_else(|| std::io::Error::other("its path is not UTF-8"))?.to_owned();
+    Ok(Source { label, text: read_text(&file)?.into(), built_in: false })
+}
+
+/// What this engine, and any other that this user or root may start later, is made of.
+fn protected(config: &Config, socket: Option<&Path>, homes: &[Vec<u8>], uid: u32) -> Protected {
+    let mut read_only: Vec<PathBuf> = ["/run/agentsh", "/etc/ld.so.preload"].map(PathBuf::from).into();
+    for folder in ["/bin", "/usr/bin", "/usr/local/bin"] {
+        let names = ["sh", "bash", "sh.real", "bash.real", "agentsh", "agentsh-shell-shim"];
+        read_only.extend(names.map(|name| Path::new(folder).join(name)));
+    }
+    if let Ok(own) = std::env::current_exe() {
+        read_only.extend([own.with_file_name("agentsh-shell-shim"), own]);
+    }
+    read_only.extend(places::config_dirs());
+    read_only.extend(homes.iter().map(|home| places::config_dir_in(path(home))));
+    read_only.extend(config.file.iter().chain(&config.policy_dirs).chain(&config.system_policy_dir).cloned());
+    read_only.extend(
+        socket.into_iter().flat_map(|socket| [socket.to_owned(), crate::transport::lock_path(socket)]),
+    );
+    read_only.push(places::temporary_dir(uid));
+
+    let mut hidden = vec![PathBuf::from(places::SYSTEM_DATA_DIR), places::temporary_dir(uid).join("state")];
+    hidden.extend(homes.iter().map(|home| places::data_dir_in(path(home))));
+    // The log may have been put in a folder that the session has other uses for.
+    let mut hidden: Vec<Vec<u8>> = hidden.iter().map(|path| bytes(path)).collect();
+    hidden.extend(
+        ["", "-wal", "-shm", "-journal"]
+            .map(|suffix| [bytes(&config.events).as_slice(), suffix.as_bytes()].concat()),
+    );
+    Protected { read_only: read_only.iter().map(|path| bytes(path)).collect(), hidden }
+}
+
+struct Machine<'a> {
+    config: &'a Config,
+    subject: &'a Subject<'a>,
+    /// The caller named a file, which must not lend it the daemon's rights or environment.
+    from_caller: bool,
+}
+
+impl Machine<'_> {
+    /// A file beside `from`, then in the policy folders, then a preset.
+    fn lookup(&self, name: &str, from: Option<&Source>) -> Result<Source, String> {
+        let beside = from.filter(|from| !from.built_in).and_then(|from| Path::new(&from.label).parent());
+        let is_plain_name = !name.is_empty() && !name.contains('/');
+        let operators = self
+            .config
+            .policy_dirs
+            .iter()
+            .filter(|_| is_plain_name && from.is_none_or(|from| !from.built_in));
+        let anywhere = name.starts_with('/').then_some(Path::new("/"));
+        let folders = anywhere.or(beside).map(|folder| (folder, self.from_caller)).into_iter();
+        for (folder, as_caller) in folders.chain(operators.map(|folder| (folder.as_path(), false))) {
+            for file in [".yaml", ".yml", ""].map(|extension| folder.join(format!("{name}{extension}"))) {
+                // A policy may extend the preset whose name it has taken.
+                if !file.is_file() || from.is_some_and(|from| Path::new(&from.label) == file) {
+                    continue;
+                }
+                let read =
+                    if as_caller { as_user(self.subject.owner, || source(&file)) } else { source(&file) };
+                return read.map_err(|cause| format!("cannot read the policy {}: {cause}", file.display()));
+            }
+        }
+        presets::find(name).ok_or_else(|| {
+            if is_plain_name {
+                unknown("policy", name, &presets::NAMES)
+            } else {
+                format!("cannot read the policy {name}: no such file")
+            }
+        })
+    }
+}
+
+impl Host for Machine<'_> {
+    fn find(&self, name: &str, from: &Source) -> Result<Source, String> {
+        // A file that a session could have written must not stand in for a preset.
+        let shadowable = presets::find(name).is_some()
+            && !self.config.policy_dirs.iter().any(|folder| Path::new(&from.label).starts_with(folder));
+        self.lookup(name, Some(from).filter(|from| from.built_in || !shadowable))
+    }
+
+    fn resolve(&self, given: &[u8]) -> Vec<u8> {
+        let reversed = |path: &Path| path.iter().rev().map(ToOwned::to_owned).collect::<Vec<_>>();
+        let (mut resolved, mut pending, mut links) = (PathBuf::from("/"), reversed(path(given)), 0);
+        while let Some(name) = pending.pop() {
+            if name == ".." {
+                resolved.pop();
+                continue;
+            }
+            let next = resolved.join(name);
+            match next.read_link() {
+                // Its links lead wherever the daemon's own files are.
+                _ if next.starts_with("/proc") => return given.to_vec(),
+                Ok(target) if links < MAX_SYMLINKS => {
+                    links += 1;
+                    pending.extend(reversed(&target));
+                }
+                _ => resolved = next,
+            }
+        }
+        bytes(&resolved.components().collect::<PathBuf>())
+    }
+
+    fn exists(&self, given: &[u8]) -> bool {
+        path(given).symlink_metadata().is_ok()
+    }
+
+    fn variable(&self, name: &str) -> Option<Vec<u8>> {
+        let Subject { owner, workspace, project_root, temporary_dir, .. } = self.subject;
+        match name {
+            "PROJECT_ROOT" => Some(bytes(project_root)),
+            "GIT_ROOT" => Some(bytes(
+                workspace.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(project_root),
+            )),
+            "TMPDIR" => temporary_dir.map(<[u8]>::to_vec),
+            _ if self.from_caller && owner.uid != rustix::process::geteuid().as_raw() => None,
+            _ => std::env::var_os(name).map(|value| value.into_encoded_bytes()),
+        }
+    }
+}

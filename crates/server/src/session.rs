@@ -1,0 +1,229 @@
+//! One session: a policy, an owner, and the sandbox that its commands share.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use agentsh_audit::{Event, Log};
+use agentsh_policy::environment::{self, Variables};
+use agentsh_policy::{Notice, Policy};
+use agentsh_supervisor::launch::DEFAULT_PATH;
+use agentsh_supervisor::{Api, Identity, Sandbox, SandboxSpec};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::config::{Config, Mode};
+use crate::events::Recorder;
+use crate::places::{self, bytes, path};
+use crate::policies::{self, Subject};
+use crate::{Error, proto};
+
+/// What the API calls the workspace, wherever it is.
+const VIRTUAL_ROOT: &str = "/workspace";
+
+pub struct Session {
+    pub id: String,
+    pub owner: Identity,
+    pub policy: Arc<Policy>,
+    pub sandbox: Sandbox,
+    pub recorder: Recorder,
+    pub workspace: PathBuf,
+    /// For commands whose caller sends no environment.
+    pub base_environment: Variables,
+    pub state: Mutex<State>,
+    created: SystemTime,
+    project_root: PathBuf,
+    real_paths: bool,
+    layers: Vec<String>,
+    notices: Vec<Notice>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub directory: PathBuf,
+    /// What `export` has set, or with `None`, what `unset` has removed.
+    pub exported: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    pub commands: BTreeMap<String, CommandHandle>,
+}
+
+/// A command that still has a process.
+pub struct CommandHandle {
+    pub kill: Arc<Notify>,
+    /// Only what it left in the background is running.
+    pub has_exited: bool,
+}
+
+/// What a session takes from the daemon.
+pub struct Surroundings<'a> {
+    pub config: &'a Config,
+    pub socket: Option<&'a Path>,
+    pub log: Arc<Log>,
+    pub api: Arc<dyn Api>,
+}
+
+fn folder(owner: &Identity, what: &str, given: &Path) -> Result<PathBuf, Error> {
+    let resolved = policies::as_user(owner, || match given.canonicalize()? {
+        found if given.is_absolute() && found.is_dir() => Ok(found),
+        _ => Err(std::io::Error::other("it is not the absolute path of a folder")),
+    });
+    resolved.map_err(|cause| Error::Invalid(format!("cannot use {} as the {what}: {cause}", given.display())))
+}
+
+/// The request for a session that nobody asked for by name, on behalf of a caller in `directory`.
+/// Its caller's environment must not be able to widen it.
+pub fn implicit_request(
+    owner: &Identity,
+    config: &Config,
+    directory: &[u8],
+    variables: &[Vec<u8>],
+) -> proto::CreateSessionRequest {
+    let mut environment = variables.to_vec();
+    let is_shared =
+        |folder: &[u8]| path(folder).metadata().is_ok_and(|it| it.permissions().mode() & libc::S_ISVTX != 0);
+    environment.retain(|entry| entry.strip_prefix(b"TMPDIR=").is_none_or(is_shared));
+    let home = places::account_home(owner.uid);
+    let is_own =
+        |folder: &[u8]| folder != b"/" && rustix::fs::stat(folder).is_ok_and(|stat| stat.st_uid == owner.uid);
+    environment
+        .retain(|entry| entry.strip_prefix(b"HOME=").is_none_or(|claimed| home.is_none() || is_own(claimed)));
+
+    let usual = config.default_workspace.is_some() || Path::new(VIRTUAL_ROOT).is_dir();
+    let project =
+        Some(policies::nearest_project(path(directory))).filter(|project| project.parent().is_some());
+    let workspace = if usual { None } else { project.or(home.as_deref()) };
+    proto::CreateSessionRequest {
+        workspace: workspace.map(bytes).unwrap_or_default(),
+        environment,
+        ..Default::default()
+    }
+}
+
+impl Session {
+    /// Blocks for some milliseconds.
+    pub fn start(
+        id: String,
+        owner: Identity,
+        request: &proto::CreateSessionRequest,
+        around: Surroundings<'_>,
+    ) -> Result<Self, Error> {
+        let config = around.config;
+        let given = |bytes| Some(path(bytes)).filter(|path| !path.as_os_str().is_empty());
+        let workspace = given(&request.workspace)
+            .or(config.default_workspace.as_deref())
+            .unwrap_or(Path::new(VIRTUAL_ROOT));
+        let workspace = folder(&owner, "workspace", workspace)?;
+        let project_root = match given(&request.project_root) {
+            Some(root) => folder(&owner, "project root", root)?,
+            None => policies::nearest_project(&workspace).to_owned(),
+        };
+        let variable =
+            |name| environment::get(&request.environment, name).filter(|value| value.starts_with(b"/"));
+        let home =
+            variable("HOME").map(|home| path(home).to_owned()).or_else(|| places::account_home(owner.uid));
+        let home = home.unwrap_or_else(|| "/nonexistent".into());
+        let subject = Subject {
+            owner: &owner,
+            workspace: &workspace,
+            project_root: &project_root,
+            home: &home.canonicalize().unwrap_or(home.clone()),
+            temporary_dir: variable("TMPDIR"),
+        };
+        let policy = Arc::new(policies::compile(&request.policy, &subject, config, around.socket)?);
+
+        let ruleset = agentsh_landlock::build(&policy.files)?;
+        let mut notices = policy.notices.clone();
+        let mut layers = vec!["seccomp".to_owned()];
+        match &ruleset {
+            Some(_) => layers.push("landlock".to_owned()),
+            None => notices.push(Notice::warning(
+                "this kernel has no usable Landlock, so the brokers have no floor under them",
+            )),
+        }
+        if let Some(gap) = notices.iter().find(|notice| notice.degrades && !config.allow_degraded) {
+            return Err(Error::Unsupported(format!("{}, and sandbox.allow_degraded is false", gap.text)));
+        }
+
+        let recorder = Recorder::new(around.log, owner.uid, &id);
+        let sandbox = Sandbox::start(SandboxSpec {
+            policy: Arc::clone(&policy),
+            owner: owner.clone(),
+            blocklist: config.blocklist.clone(),
+            scoped: ruleset.as_ref().is_some_and(|ruleset| ruleset.scoped),
+            ruleset: ruleset.map(|ruleset| ruleset.descriptor),
+            observer: Arc::new(recorder.clone()),
+            api: around.api,
+        })?;
+        sandbox.prepare();
+
+        let mut base_environment =
+            vec![format!("PATH={DEFAULT_PATH}").into_bytes(), [b"HOME=", bytes(&home).as_slice()].concat()];
+        request.environment.iter().for_each(|entry| environment::set(&mut base_environment, entry.clone()));
+        let created = recorder
+            .event("session_created")
+            .with("policy", policy.name.as_str())
+            .with("mode", Mode::BUILT.name());
+        recorder.record(created.with("workspace", workspace.to_string_lossy()).with("owner", owner.uid));
+        Ok(Self {
+            state: Mutex::new(State { directory: workspace.clone(), ..State::default() }),
+            created: SystemTime::now(),
+            real_paths: request.real_paths || config.real_paths,
+            id,
+            owner,
+            policy,
+            sandbox,
+            recorder,
+            workspace,
+            base_environment,
+            project_root,
+            layers,
+            notices,
+        })
+    }
+
+    /// The real folder that the API means by `given`.
+    pub fn directory(&self, given: &[u8]) -> Result<PathBuf, Error> {
+        let joined = self.state.lock().directory.join(path(given));
+        let is_virtual = !self.real_paths && !joined.starts_with(&self.workspace);
+        let real = joined
+            .strip_prefix(VIRTUAL_ROOT)
+            .ok()
+            .filter(|_| is_virtual)
+            .map_or(joined.clone(), |rest| self.workspace.join(rest));
+        let real = folder(&self.owner, "working folder", &real)?;
+        if !self.real_paths && !real.starts_with(&self.workspace) {
+            return Err(Error::Invalid(format!(
+                "the working folder {} is outside the workspace",
+                real.display()
+            )));
+        }
+        Ok(real)
+    }
+
+    pub fn describe(&self) -> proto::Session {
+        let state = self.state.lock();
+        let inside = state.directory.strip_prefix(&self.workspace).ok().filter(|_| !self.real_paths);
+        let cwd = inside
+            .map_or(state.directory.clone(), |rest| Path::new(VIRTUAL_ROOT).iter().chain(rest).collect());
+        proto::Session {
+            id: self.id.clone(),
+            state: if state.commands.values().all(|command| command.has_exited) { "ready" } else { "busy" }
+                .to_owned(),
+            created_at: Event::time(self.created),
+            workspace: self.workspace.to_string_lossy().into_owned(),
+            policy: self.policy.name.clone(),
+            cwd: cwd.to_string_lossy().into_owned(),
+            owner: self.owner.uid,
+            mode: Mode::BUILT.name().to_owned(),
+            layers: self.layers.clone(),
+            notices: self
+                .notices
+                .iter()
+                .map(|it| proto::Notice { text: it.text.clone(), routine: it.routine })
+                .collect(),
+            commands: state.commands.keys().cloned().collect(),
+            project_root: self.project_root.to_string_lossy().into_owned(),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The process behind a held call: its memory, its descriptors and its place in the session.
+
+use std::cell::OnceCell;
+use std::os::fd::OwnedFd;
+
+use agentsh_policy::files::Actor;
+use rustix::io::{Errno, Result};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::{Act, Supervised};
+use crate::call::Call;
+use crate::lineage::Ancestry;
+use crate::procfs::Fields;
+use crate::record::Subject;
+use crate::sys::Pid;
+
+const PAGE: usize = 4096;
+const PATH_MAX: usize = 4096;
+/// The kernel's limits on one argument, and on all of them with the environment.
+const MAX_ARGUMENT: usize = 32 * PAGE;
+const MAX_ARGUMENTS: usize = 6 << 20;
+
+/// Each fact is looked up at most once a call, and only if it is needed.
+pub struct Caller<'a> {
+    pub session: &'a Supervised,
+    pub call: &'a dyn Call,
+    status: OnceCell<Result<Fields>>,
+    program: OnceCell<Option<Vec<u8>>>,
+    ancestry: OnceCell<Option<Ancestry>>,
+}
+
+impl<'a> Caller<'a> {
+    pub fn new(session: &'a Supervised, call: &'a dyn Call) -> Self {
+        Self { session, call, status: OnceCell::new(), program: OnceCell::new(), ancestry: OnceCell::new() }
+    }
+
+    pub fn status(&self) -> Result<&Fields> {
+        self.status.get_or_init(|| Fields::status(self.call.thread())).as_ref().map_err(|&errno| errno)
+    }
+
+    /// The id of the calling thread's process.
+    pub fn process(&self) -> Result<Pid> {
+        self.status()?.pid("Tgid")
+    }
+
+    pub fn program(&self) -> Option<&[u8]> {
+        let read = || rustix::fs::readlink(format!("/proc/{}/exe", self.call.thread()), Vec::new());
+        self.program.get_or_init(|| read().ok().map(Into::into)).as_deref()
+    }
+
+    pub fn ancestry(&self) -> Option<&Ancestry> {
+        self.ancestry.get_or_init(|| self.session.lineage.trace(self.process().ok()?)).as_ref()
+    }
+
+    /// Fails if the caller is gone, in which case nothing that was read about it can be trusted.
+    pub fn verify(&self) -> Result<()> {
+        if self.call.is_waiting() { Ok(()) } else { Err(Errno::SRCH) }
+    }
+
+    /// Says why, when the kernel keeps us from looking at the caller.
+    pub fn inspected<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|errno| match errno {
+            Errno::PERM | Errno::ACCESS | Errno::NOSYS => self.refuse(
+                Act::new(Subject::Syscall, "inspect", format!("process {}", self.call.thread()).as_bytes()),
+                "cannot-inspect",
+                "This host does not let agentsh look into the process, so its call cannot be judged. \
+                 A non-dumpable process needs a daemon that runs as root.",
+            ),
+            other => other,
+        })
+    }
+
+    pub fn bytes(&self, address: u64, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        let whole = length == 0 || self.inspected(self.call.read(address, &mut bytes))? == length;
+        if whole { Ok(bytes) } else { Err(Errno::FAULT) }
+    }
+
+    pub fn words<const N: usize>(&self, address: u64) -> Result<[u64; N]> {
+        let bytes = self.bytes(address, 8 * N)?;
+        Ok(std::array::from_fn(|index| u64::from_ne_bytes(bytes.as_chunks().0[index])))
+    }
+
+    /// A string of less than `limit` bytes, or `too_long`.
+    pub fn string(&self, address: u64, limit: usize, too_long: Errno) -> Result<Vec<u8>> {
+        let mut text = Vec::new();
+        while text.len() < limit {
+            let start = text.len();
+            let at = address.checked_add(start as u64).ok_or(Errno::FAULT)?;
+            // Most strings are short, and the page after one may not be mapped.
+            let wanted =
+                (PAGE - at as usize % PAGE).min(if start == 0 { 256 } else { PAGE }).min(limit - start);
+            text.resize(start + wanted, 0);
+            if self.inspected(self.call.read(at, &mut text[start..]))? != wanted {
+                return Err(Errno::FAULT);
+            }
+            if let Some(end) = text[start..].iter().position(|&byte| byte == 0) {
+                text.truncate(start + end);
+                return Ok(text);
+            }
+        }
+        Err(too_long)
+    }
+
+    pub fn path(&self, address: u64) -> Result<Vec<u8>> {
+        self.string(address, PATH_MAX, Errno::NAMETOOLONG)
+    }
+
+    /// A whole `argv` or `envp`.
+    pub fn strings(&self, mut address: u64) -> Result<Vec<Vec<u8>>> {
+        let (mut strings, mut total) = (Vec::new(), 0);
+        while address != 0 {
+            let count = ((PAGE - address as usize % PAGE) / 8).clamp(1, 32);
+            for pointer in
+                self.bytes(address, 8 * count)?.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word))
+            {
+                if pointer == 0 {
+                    return Ok(strings);
+                }
+                let text = self.string(pointer, MAX_ARGUMENT, Errno::TOOBIG)?;
+                total += text.len() + 9;
+                if total > MAX_ARGUMENTS {
+                    return Err(Errno::TOOBIG);
+                }
+                strings.push(text);
+            }
+            address = address.checked_add(8 * count as u64).ok_or(Errno::FAULT)?;
+        }
+        Ok(strings)
+    }
+
+    /// The very file behind one of the caller's descriptors.
+    pub fn descriptor(&self, number: i32) -> Result<OwnedFd> {
+        self.inspected(self.descriptor_of(self.call.thread(), number))
+    }
+
+    pub fn descriptor_of(&self, thread: Pid, number: i32) -> Result<OwnedFd> {
+        let open = |pid: Pid, flags: PidfdFlags| {
+            pidfd_open(rustix::process::Pid::from_raw(pid).ok_or(Errno::SRCH)?, flags)
+        };
+        let handle = match open(thread, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD)) {
+            // Before Linux 6.9 only a whole process has a handle.
+            Err(Errno::INVAL) => open(Fields::status(thread)?.pid("Tgid")?, PidfdFlags::empty()),
+            outcome => outcome,
+        }?;
+        self.verify()?;
+        pidfd_getfd(handle, number, PidfdGetfdFlags::empty())
+    }
+}
+
+impl Actor for Caller<'_> {
+    fn program(&self) -> Option<&[u8]> {
+        Caller::program(self)
+    }
+}

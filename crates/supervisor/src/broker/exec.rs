@@ -1,0 +1,272 @@
+//! The exec broker.
+//!
+//! An exec cannot be done on the caller's behalf, so it is judged, allowed to continue, and
+//! checked afterwards by [`super::images`].
+
+use agentsh_policy::commands::{CommandRule, Invocation};
+use agentsh_policy::files::Ops;
+use agentsh_policy::wrappers::{self, Launch};
+use agentsh_policy::{Decision, Rule, environment};
+use rustix::fs::{self, Access, AtFlags, FileType, Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use super::Act;
+use super::caller::Caller;
+use super::files::{At, Last, Node, Place, pin_path};
+use super::images::{Image, Relaunched};
+use crate::call::Reply;
+use crate::launch::find_program;
+use crate::record::Subject;
+use crate::relaunch::Replacement;
+
+/// The kernel's limits on `#!` lines: their length, and how many may lead to one another.
+const HEADER_BYTES: usize = 256;
+const MAX_INTERPRETERS: usize = 5;
+
+/// A program file with the arguments that it is to get.
+pub(super) struct Program {
+    pub typed: Vec<u8>,
+    pub place: Place,
+    pub node: Node,
+    pub argv: Vec<Vec<u8>>,
+}
+
+impl Program {
+    fn invocation(&self, depth: u32) -> Invocation<'_> {
+        Invocation {
+            typed: &self.typed,
+            resolved: &self.place.path,
+            args: self.argv.get(1..).unwrap_or_default(),
+            depth,
+        }
+    }
+
+    fn launch(&self) -> Launch {
+        wrappers::launch(&self.place.path, &self.argv)
+    }
+}
+
+pub(super) enum Outcome<'a> {
+    /// A wrapper, whose turn comes when it starts something.
+    Deferred,
+    Ruled(&'a CommandRule),
+    /// Something that it would run in passing is refused.
+    Objected(&'a Rule),
+}
+
+impl<'a> Outcome<'a> {
+    pub fn rule(&self) -> Option<&'a Rule> {
+        match *self {
+            Self::Deferred => None,
+            Self::Ruled(verdict) => Some(&verdict.rule),
+            Self::Objected(rule) => Some(rule),
+        }
+    }
+}
+
+impl Caller<'_> {
+    pub(super) fn exec(
+        &self,
+        at: At,
+        argv: u64,
+        environment: u64,
+        relaunched: Option<Relaunched>,
+    ) -> Result<Reply> {
+        let layout = self.session.layout.read();
+        let typed = self.path_of(at)?;
+        let (place, node) = self.existing(at, &typed)?;
+        if node.file_type() != FileType::RegularFile {
+            return Err(if node.file_type() == FileType::Symlink { Errno::LOOP } else { Errno::ACCESS });
+        }
+        // A search of PATH passes over such a file, and should hear nothing of rules.
+        if fs::accessat(fs::CWD, pin_path(&node.pin), Access::EXEC_OK, AtFlags::EACCESS) == Err(Errno::ACCESS)
+        {
+            return Err(Errno::ACCESS);
+        }
+        // A relative path's rule is written against the symlink's own place.
+        let typed = place.links.first().filter(|_| !typed.starts_with(b"/")).cloned().unwrap_or(typed);
+        let program = Program { typed, place, node, argv: self.strings(argv)? };
+        let ancestry = self.ancestry().ok_or(Errno::ACCESS)?;
+        let depth = relaunched.map_or_else(
+            || self.depth_of(&program, self.session.lineage.next_depth(ancestry)),
+            |it| it.depth,
+        );
+
+        let interpreters = self.interpreters(&program)?;
+        let outcome = self.judge_program(&program, &interpreters, depth, relaunched.is_none());
+        let act = Act::new(Subject::Command, "exec", &program.place.path);
+        let record = |rule: &Rule| self.record(act, rule, Some((&program.argv, depth)));
+        if let Some(rule) = outcome.rule().filter(|rule| rule.refuses()) {
+            record(rule);
+            return Err(Errno::ACCESS);
+        }
+        for file in std::iter::once(&program).chain(&interpreters) {
+            self.judge(&file.place, Ops::OPEN)?;
+        }
+        let replacement = match outcome {
+            Outcome::Ruled(verdict) => self.replacement(&program, verdict, environment, depth, relaunched)?,
+            _ => None,
+        };
+        drop(layout);
+
+        // A program that restarts with another environment is recorded when it does.
+        if let Some(rule) =
+            outcome.rule().filter(|rule| replacement.is_none() || rule.decision == Decision::Redirect)
+        {
+            record(rule);
+        }
+        if let Some(replacement) = replacement {
+            let redirected = outcome.rule().is_some_and(|rule| rule.decision == Decision::Redirect);
+            return self.relaunch(act, &replacement, Relaunched { depth, settled: !redirected });
+        }
+        let loaded = interpreters.last().unwrap_or(&program);
+        let next_depth = depth + u32::from(!matches!(outcome, Outcome::Deferred));
+        self.expect_image(Image::of(&loaded.node.stat, &loaded.argv), depth, next_depth)?;
+        Ok(Reply::Continue)
+    }
+
+    /// The shim, when it hands over to the real shell, is not a level of its own.
+    fn depth_of(&self, program: &Program, depth: u32) -> u32 {
+        let replaced = program.typed.strip_suffix(b".real");
+        depth.saturating_sub(u32::from(replaced.is_some() && replaced == self.program()))
+    }
+
+    pub(super) fn judge_program(
+        &self,
+        program: &Program,
+        interpreters: &[Program],
+        depth: u32,
+        redirects: bool,
+    ) -> Outcome<'_> {
+        let commands = &self.session.policy.commands;
+        let objection = interpreters.iter().find_map(|interpreter| match interpreter.launch() {
+            Launch::Nothing => commands.objection(&interpreter.invocation(depth)),
+            _ => self.judge_program(interpreter, &[], depth, false).rule().filter(|rule| rule.refuses()),
+        });
+        let invocation = program.invocation(depth);
+        let ruled = |invocation: &Invocation<'_>, redirects: bool| {
+            Outcome::Ruled(commands.decide(invocation, redirects))
+        };
+        let outcome = match program.launch() {
+            Launch::Exec => Outcome::Deferred,
+            Launch::Loads(index) => {
+                let argv = invocation.args[index..].to_vec();
+                // A bare name is looked for among the libraries, and is judged as it stands.
+                match self.program_at(argv[0].clone(), argv) {
+                    Ok(loaded) => ruled(&loaded.invocation(depth), redirects),
+                    Err(_) => {
+                        let (name, args) = (&invocation.args[index], &invocation.args[index + 1..]);
+                        ruled(&Invocation { typed: name, resolved: name, args, depth }, redirects)
+                    }
+                }
+            }
+            Launch::Applet(index) => ruled(
+                &Invocation {
+                    typed: &invocation.args[index],
+                    args: &invocation.args[index + 1..],
+                    ..invocation
+                },
+                redirects,
+            ),
+            Launch::Nothing => {
+                let chosen = program.argv.first().filter(|_| wrappers::is_multi_call(invocation.resolved));
+                let applet = chosen.map(|name| name.strip_prefix(b"-").unwrap_or(name));
+                let objection =
+                    applet.and_then(|typed| commands.objection(&Invocation { typed, ..invocation }));
+                objection.map_or_else(|| ruled(&invocation, redirects), Outcome::Objected)
+            }
+        };
+        objection.filter(|_| !outcome.rule().is_some_and(Rule::refuses)).map_or(outcome, Outcome::Objected)
+    }
+
+    fn program_at(&self, typed: Vec<u8>, argv: Vec<Vec<u8>>) -> Result<Program> {
+        let mut place = self.resolve(libc::AT_FDCWD, &typed, Last::Follow)?;
+        let node = place.node.take().ok_or(Errno::NOENT)?;
+        Ok(Program { typed, place, node, argv })
+    }
+
+    /// The programs that a script's `#!` line leads through, with the arguments the kernel gives them.
+    fn interpreters(&self, script: &Program) -> Result<Vec<Program>> {
+        let mut chain: Vec<Program> = Vec::new();
+        while let Some(mut argv) = interpreter_line(&chain.last().unwrap_or(script).node) {
+            if chain.len() == MAX_INTERPRETERS {
+                return Err(Errno::LOOP);
+            }
+            let previous = chain.last().unwrap_or(script);
+            argv.push(previous.typed.clone());
+            argv.extend(previous.argv.iter().skip(1).cloned());
+            chain.push(self.program_at(argv[0].clone(), argv)?);
+        }
+        Ok(chain)
+    }
+
+    /// What to start instead, if a rule redirects the program or changes its environment.
+    fn replacement(
+        &self,
+        program: &Program,
+        verdict: &CommandRule,
+        environment: u64,
+        depth: u32,
+        relaunched: Option<Relaunched>,
+    ) -> Result<Option<Replacement>> {
+        let invocation = program.invocation(depth);
+        let act = Act::new(Subject::Command, "exec", invocation.resolved);
+        let own_rules = self.session.policy.environment.for_program(verdict, &invocation);
+        if verdict.redirect.is_none() && own_rules.is_none() {
+            return Ok(None);
+        }
+        let offered = self.strings(environment)?;
+        // Hidden variables go only to the file that was judged. A loader would find its program
+        // again by name.
+        let restores = verdict.redirect.is_none()
+            && program.launch() == Launch::Nothing
+            && !relaunched.is_some_and(|it| it.settled);
+        let hidden =
+            self.ancestry().filter(|_| restores).map_or(&[][..], |ancestry| &ancestry.command.spec.hidden);
+        let mut environment = match own_rules {
+            Some(rules) => {
+                rules.apply(&offered, hidden).map_err(|cause| self.refuse(act, &verdict.rule.name, &cause))?
+            }
+            None => offered.clone(),
+        };
+        let Some(redirect) = &verdict.redirect else {
+            let changed = environment != offered;
+            return Ok(changed.then(|| Replacement {
+                program: program.place.path.clone(),
+                argv: program.argv.clone(),
+                environment,
+            }));
+        };
+        let argv = redirect.argv(invocation.args);
+        let runs = |path: &[u8]| {
+            self.program_at(path.to_vec(), Vec::new()).is_ok_and(|found| found.node.stat.st_mode & 0o111 != 0)
+        };
+        let Some(target) = find_program(&argv[0], &offered, runs).ok().filter(|path| runs(path)) else {
+            let message =
+                format!("It redirects to {}, which is not installed.", String::from_utf8_lossy(&argv[0]));
+            return Err(self.refuse(act, &verdict.rule.name, &message));
+        };
+        redirect.environment.iter().for_each(|entry| environment::set(&mut environment, entry.clone()));
+        Ok(Some(Replacement { program: target, argv, environment }))
+    }
+}
+
+/// The interpreter, and its one optional argument, if this file starts with `#!`.
+fn interpreter_line(node: &Node) -> Option<Vec<Vec<u8>>> {
+    if node.file_type() != FileType::RegularFile {
+        return None;
+    }
+    let mut header = [0; HEADER_BYTES];
+    let file = fs::open(pin_path(&node.pin), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    rustix::io::read(file, &mut header[..HEADER_BYTES - 1]).ok()?;
+    let line = header.strip_prefix(b"#!")?.split(|&byte| byte == b'\n' || byte == 0).next()?;
+    let is_blank = |byte: &u8| matches!(byte, b' ' | b'\t');
+    let trim = |text: &[u8]| {
+        Some(
+            text[text.iter().position(|byte| !is_blank(byte))?
+                ..=text.iter().rposition(|byte| !is_blank(byte))?]
+                .to_vec(),
+        )
+    };
+    Some(trim(line)?.splitn(2, is_blank).filter_map(trim).collect())
+}

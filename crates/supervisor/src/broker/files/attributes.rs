@@ -1,0 +1,106 @@
+//! Calls that change a file's length, mode, owner, times or extended attributes.
+
+use agentsh_policy::files::{Kind, Ops};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::io::{Errno, Result};
+
+use super::resolve::Node;
+use super::{At, pin_name, pin_path};
+use crate::broker::caller::Caller;
+use crate::call::Reply;
+
+const MAX_ATTRIBUTE_NAME: usize = 256;
+const MAX_ATTRIBUTE_VALUE: u64 = 65_536;
+
+#[derive(Debug, Clone, Copy)]
+pub enum TimeFormat {
+    Seconds,
+    Microseconds,
+    Nanoseconds,
+}
+
+/// The `u64`s other than a length are addresses in the caller.
+#[derive(Debug, Clone, Copy)]
+pub enum Change {
+    Length(u64),
+    Mode(i32),
+    Owner(u32, u32),
+    Times(u64, TimeFormat),
+    SetAttribute { name: u64, value: u64, size: u64, flags: i32 },
+    RemoveAttribute { name: u64 },
+}
+
+impl Caller<'_> {
+    pub(in crate::broker) fn change(&self, at: At, change: Change) -> Result<Reply> {
+        let op = match change {
+            Change::Length(_) => Ops::TRUNCATE,
+            Change::Owner(..) => Ops::CHOWN,
+            Change::Times(..) => Ops::TIMES,
+            // Access control lists are attributes.
+            Change::Mode(_) | Change::SetAttribute { .. } | Change::RemoveAttribute { .. } => Ops::CHMOD,
+        };
+        let layout = self.session.layout.read();
+        let (place, node) = self.existing(at, &self.path_of(at)?)?;
+        self.judge(&place, op)?;
+        drop(layout);
+        self.device(&place, &node)?;
+        self.verify()?;
+        self.apply(&node, change).map(|()| Reply::DONE)
+    }
+
+    fn apply(&self, node: &Node, change: Change) -> Result<()> {
+        let (pinned, name) = (&self.session.pinned, pin_name(&node.pin));
+        let attribute = |address: u64| self.string(address, MAX_ATTRIBUTE_NAME, Errno::RANGE);
+        match change {
+            Change::Length(length) => match node.file_type() {
+                FileType::RegularFile => fs::ftruncate(
+                    fs::openat(pinned, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?,
+                    length,
+                ),
+                FileType::Directory => Err(Errno::ISDIR),
+                _ => Err(Errno::INVAL),
+            },
+            Change::Mode(_) if node.kind() == Kind::Symlink => Err(Errno::OPNOTSUPP),
+            Change::Mode(mode) => {
+                fs::chmodat(pinned, name, Mode::from_raw_mode(mode.cast_unsigned()), AtFlags::empty())
+            }
+            Change::Owner(user, group) => {
+                let (user, group) = (
+                    (user != u32::MAX).then(|| Uid::from_raw(user)),
+                    (group != u32::MAX).then(|| Gid::from_raw(group)),
+                );
+                fs::chownat(&node.pin, "", user, group, AtFlags::EMPTY_PATH)
+            }
+            Change::Times(address, format) => {
+                fs::utimensat(pinned, name, &self.times(address, format)?, AtFlags::empty())
+            }
+            Change::SetAttribute { size, .. } if size > MAX_ATTRIBUTE_VALUE => Err(Errno::TOOBIG),
+            Change::SetAttribute { name, value, size, flags } => {
+                let flags = XattrFlags::from_bits_retain(flags.cast_unsigned());
+                fs::setxattr(pin_path(&node.pin), attribute(name)?, &self.bytes(value, size as usize)?, flags)
+            }
+            Change::RemoveAttribute { name } => fs::removexattr(pin_path(&node.pin), attribute(name)?),
+        }
+    }
+
+    fn times(&self, address: u64, format: TimeFormat) -> Result<Timestamps> {
+        let [accessed, access_fraction, modified, modify_fraction] = match format {
+            _ if address == 0 => [0, fs::UTIME_NOW, 0, fs::UTIME_NOW],
+            TimeFormat::Nanoseconds => self.words(address)?.map(u64::cast_signed),
+            TimeFormat::Seconds => self
+                .words(address)
+                .map(|[accessed, modified]| [accessed, 0, modified, 0])?
+                .map(u64::cast_signed),
+            TimeFormat::Microseconds => match self.words(address)?.map(u64::cast_signed) {
+                [accessed, first @ 0..1_000_000, modified, second @ 0..1_000_000] => {
+                    [accessed, first * 1000, modified, second * 1000]
+                }
+                _ => return Err(Errno::INVAL),
+            },
+        };
+        Ok(Timestamps {
+            last_access: Timespec { tv_sec: accessed, tv_nsec: access_fraction },
+            last_modification: Timespec { tv_sec: modified, tv_nsec: modify_fraction },
+        })
+    }
+}

@@ -1,0 +1,214 @@
+//! Calls that add, remove or move a name in a folder.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use agentsh_policy::Rule;
+use agentsh_policy::files::{Kind, Move, Ops};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RenameFlags};
+use rustix::io::{Errno, Result};
+
+use super::resolve::{Last, Place, join, kind_of};
+use super::{At, pin_name};
+use crate::broker::Act;
+use crate::broker::caller::Caller;
+use crate::call::Reply;
+use crate::record::Subject;
+
+/// Deeper folders are not searched, and so not moved.
+const MAX_DEPTH: usize = 256;
+
+impl Caller<'_> {
+    fn entry(&self, at: At) -> Result<Place> {
+        self.resolve(at.folder, &self.path_of(at)?, Last::Entry)
+    }
+
+    fn vacancy(&self, at: At) -> Result<Place> {
+        Some(self.entry(at)?).filter(|place| place.node.is_none()).ok_or(Errno::EXIST)
+    }
+
+    pub(in crate::broker) fn make_directory(&self, at: At, mode: i32) -> Result<Reply> {
+        let _layout = self.session.layout.read();
+        let place = self.vacancy(at)?;
+        self.judge(&place, Ops::MKDIR)?;
+        let mode = Mode::from_raw_mode(mode.cast_unsigned());
+        self.with_umask(|| fs::mkdirat(self.folder_of(&place), place.name.as_slice(), mode))
+            .map(|()| Reply::DONE)
+    }
+
+    pub(in crate::broker) fn make_node(&self, at: At, mode: i32) -> Result<Reply> {
+        let mode = mode.cast_unsigned();
+        let file_type = match FileType::from_raw_mode(mode) {
+            _ if mode & libc::S_IFMT == 0 => FileType::RegularFile,
+            file_type @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) => file_type,
+            FileType::Unknown | FileType::Symlink => return Err(Errno::INVAL),
+            _ => return Err(Errno::PERM),
+        };
+        let _layout = self.session.layout.read();
+        let place = self.vacancy(at)?;
+        self.judge(&place, if file_type == FileType::RegularFile { Ops::MKFILE } else { Ops::MKNOD })?;
+        let make = || {
+            fs::mknodat(
+                self.folder_of(&place),
+                place.name.as_slice(),
+                file_type,
+                Mode::from_raw_mode(mode),
+                0,
+            )
+        };
+        self.with_umask(make).map(|()| Reply::DONE)
+    }
+
+    pub(in crate::broker) fn make_symlink(&self, target: u64, at: At) -> Result<Reply> {
+        let target = self.path(target)?;
+        let _layout = self.session.layout.read();
+        let place = self.vacancy(at)?;
+        self.enforce_on_file(
+            Ops::SYMLINK,
+            &place.path,
+            self.session.policy.files.symlink(&place.path, self),
+        )?;
+        self.verify()?;
+        fs::symlinkat(target, self.folder_of(&place), place.name.as_slice()).map(|()| Reply::DONE)
+    }
+
+    pub(in crate::broker) fn remove(&self, at: At, flags: i32) -> Result<Reply> {
+        let _layout = self.session.layout.read();
+        let place = self.entry(at)?;
+        let is_folder = place.node.as_ref().ok_or(Errno::NOENT)?.kind() == Kind::Directory;
+        let op = match (flags, is_folder) {
+            (0, false) => Ops::UNLINK,
+            (libc::AT_REMOVEDIR, true) => Ops::RMDIR,
+            (0, true) => return Err(Errno::ISDIR),
+            (libc::AT_REMOVEDIR, false) => return Err(Errno::NOTDIR),
+            _ => return Err(Errno::INVAL),
+        };
+        self.judge(&place, op)?;
+        self.verify()?;
+        let flags = AtFlags::from_bits_retain(flags.cast_unsigned());
+        fs::unlinkat(self.folder_of(&place), place.name.as_slice(), flags).map(|()| Reply::DONE)
+    }
+
+    pub(in crate::broker) fn link(&self, mut from: At, to: At) -> Result<Reply> {
+        if from.flags & !(libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0 {
+            return Err(Errno::INVAL);
+        }
+        // This call alone has a flag for following, and not one against.
+        from.flags ^= if from.flags & libc::AT_SYMLINK_FOLLOW == 0 {
+            libc::AT_SYMLINK_NOFOLLOW
+        } else {
+            libc::AT_SYMLINK_FOLLOW
+        };
+        let _layout = self.session.layout.read();
+        let (old, node) = self.existing(from, &self.path_of(from)?)?;
+        let new = self.vacancy(to)?;
+        if old.is_anonymous {
+            return Err(Errno::XDEV);
+        }
+        let files = &self.session.policy.files;
+        let rule = files.link(Move { from: &old.path, to: &new.path, kind: node.kind() }, self);
+        // The link would only make a file writable that no rule mentions. Tools that are told
+        // "another device" copy instead, which is allowed.
+        let may_copy = rule.is_default()
+            && self.verdict(&old, Ops::OPEN).permits()
+            && self.verdict(&new, Ops::MKFILE).permits();
+        let both = arrow(&old.path, &new.path);
+        let act = Act { probe: may_copy, ..Act::new(Subject::File, Ops::LINK.name(), &both) };
+        self.enforce(act, rule).map_err(|errno| if may_copy { Errno::XDEV } else { errno })?;
+        self.verify()?;
+        let pinned = &self.session.pinned;
+        fs::linkat(
+            pinned,
+            pin_name(&node.pin),
+            self.folder_of(&new),
+            new.name.as_slice(),
+            AtFlags::SYMLINK_FOLLOW,
+        )?;
+        Ok(Reply::DONE)
+    }
+
+    pub(in crate::broker) fn rename(&self, from: At, to: At, flags: i32) -> Result<Reply> {
+        let flags = RenameFlags::from_bits_retain(flags.cast_unsigned());
+        if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
+            return Err(Errno::INVAL);
+        }
+        let _layout = self.session.layout.write();
+        let (old, new) = (self.entry(from)?, self.entry(to)?);
+        if old.node.is_some() && new.node.is_some() && flags.contains(RenameFlags::NOREPLACE) {
+            return Err(Errno::EXIST);
+        }
+        self.judge_move(&old, &new)?;
+        if flags.contains(RenameFlags::EXCHANGE) {
+            self.judge_move(&new, &old)?;
+        }
+        self.verify()?;
+        fs::renameat_with(
+            self.folder_of(&old),
+            old.name.as_slice(),
+            self.folder_of(&new),
+            new.name.as_slice(),
+            flags,
+        )?;
+        Ok(Reply::DONE)
+    }
+
+    fn judge_move(&self, old: &Place, new: &Place) -> Result<()> {
+        let node = old.node.as_ref().ok_or(Errno::NOENT)?;
+        let object = Move { from: &old.path, to: &new.path, kind: node.kind() };
+        let rule = self.session.policy.files.rename(object, new.node.is_some(), self);
+        self.enforce_on_file(Ops::RENAME, &arrow(&old.path, &new.path), rule)?;
+        if object.kind != Kind::Directory {
+            return Ok(());
+        }
+        match self.first_uncarried(node.pin.as_fd(), b".", object, MAX_DEPTH) {
+            Ok(None) => Ok(()),
+            Ok(Some((paths, rule))) => self.enforce_on_file(Ops::RENAME, &paths, rule),
+            Err(cause) => Err(self.refuse(
+                Act::new(Subject::File, Ops::RENAME.name(), &arrow(&old.path, &new.path)),
+                "cannot-inspect",
+                &format!("The folder could not be searched for protected files: {cause}."),
+            )),
+        }
+    }
+
+    /// Searches the folder `name` for something that may not move along with it.
+    fn first_uncarried(
+        &self,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        folder: Move<'_>,
+        depth: usize,
+    ) -> Result<Option<(Vec<u8>, &Rule)>> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let opened = fs::openat(parent, name, flags, Mode::empty())?;
+        for entry in Dir::read_from(&opened)? {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            let kind = kind_of(match entry.file_type() {
+                _ if name == b"." || name == b".." => continue,
+                FileType::Unknown => {
+                    FileType::from_raw_mode(fs::statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)
+                }
+                known => known,
+            });
+            let object = Move { from: &join(folder.from, name), to: &join(folder.to, name), kind };
+            if let Some(rule) = self.session.policy.files.carry(object, self) {
+                return Ok(Some((arrow(object.from, object.to), rule)));
+            }
+            if kind == Kind::Directory
+                && let found @ Some(_) = self.first_uncarried(
+                    opened.as_fd(),
+                    name,
+                    object,
+                    depth.checked_sub(1).ok_or(Errno::LOOP)?,
+                )?
+            {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn arrow(from: &[u8], to: &[u8]) -> Vec<u8> {
+    [from, b" -> ", to].concat()
+}

@@ -1,0 +1,123 @@
+//! The file broker. It resolves each path itself, judges where it leads, and then acts on the very
+//! file that it judged.
+//!
+//! A file's existence is no secret, so an error that the call would have had anyway comes before
+//! any refusal, and programs that probe for optional files see what they always see.
+
+mod attributes;
+mod entries;
+mod open;
+mod resolve;
+mod special;
+
+use std::cell::Cell;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use agentsh_policy::Rule;
+use agentsh_policy::files::Ops;
+use parking_lot::Mutex;
+use rustix::fs::Mode;
+use rustix::io::{Errno, Result};
+
+pub use self::attributes::{Change, TimeFormat};
+pub use self::resolve::{Last, Node, Place};
+use super::Act;
+use super::caller::Caller;
+use crate::record::Subject;
+use crate::sys;
+
+thread_local! {
+    static OWN_DIRECTORIES: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Readies a thread to make files with a caller's umask.
+pub fn prepare_thread() {
+    OWN_DIRECTORIES.set(sys::process::unshare_directories().is_ok());
+}
+
+/// Whether this thread can change its working directory without moving the daemon's.
+pub fn has_own_directories() -> bool {
+    OWN_DIRECTORIES.get()
+}
+
+/// How a call names a file.
+#[derive(Debug, Clone, Copy)]
+pub struct At {
+    pub folder: i32,
+    /// The address of the path. With none, the file is `folder` itself.
+    path: Option<u64>,
+    pub flags: i32,
+}
+
+impl At {
+    pub fn new(folder: i32, path: u64, flags: i32) -> Self {
+        Self { folder, path: Some(path), flags }
+    }
+
+    pub fn descriptor(number: i32) -> Self {
+        Self { folder: number, path: None, flags: libc::AT_EMPTY_PATH }
+    }
+}
+
+/// The name under which [`super::Supervised::pinned`] lists this descriptor.
+fn pin_name(file: &OwnedFd) -> String {
+    file.as_raw_fd().to_string()
+}
+
+/// A path to the very file behind this descriptor, for calls that take no folder.
+pub fn pin_path(file: &OwnedFd) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+impl Caller<'_> {
+    pub(super) fn path_of(&self, at: At) -> Result<Vec<u8>> {
+        at.path.map_or(Ok(Vec::new()), |address| self.path(address))
+    }
+
+    /// Finds the existing file that a call with the usual `AT_` flags means by `path`.
+    pub(super) fn existing(&self, at: At, path: &[u8]) -> Result<(Place, Node)> {
+        if at.flags & !(libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH) != 0 {
+            return Err(Errno::INVAL);
+        }
+        let mut place = match path {
+            [] if at.path.is_none() && at.folder < 0 => return Err(Errno::BADF),
+            [] if at.flags & libc::AT_EMPTY_PATH != 0 => self.resolve_descriptor(at.folder)?,
+            _ => self.resolve(
+                at.folder,
+                path,
+                if at.flags & libc::AT_SYMLINK_NOFOLLOW == 0 { Last::Follow } else { Last::NoFollow },
+            )?,
+        };
+        let node = place.node.take().ok_or(Errno::NOENT)?;
+        Ok((place, node))
+    }
+
+    /// The verdict on `op`. A rule that names a symlink on the way covers its target too.
+    pub(super) fn verdict(&self, place: &Place, op: Ops) -> &Rule {
+        let decide = |path: &[u8]| self.session.policy.files.decide(path, op, self);
+        place.links.iter().fold(decide(&place.path), |verdict, link| verdict.unless_preceded_by(decide(link)))
+    }
+
+    pub(super) fn judge(&self, place: &Place, op: Ops) -> Result<()> {
+        if place.is_anonymous {
+            return Ok(());
+        }
+        self.enforce_on_file(op, &place.path, self.verdict(place, op))
+    }
+
+    fn enforce_on_file(&self, op: Ops, path: &[u8], rule: &Rule) -> Result<()> {
+        self.enforce(Act::new(Subject::File, op.name(), path), rule)
+    }
+
+    /// Runs `make` with the caller's umask, and leaves the rest, default ACLs too, to the kernel.
+    pub(super) fn with_umask<T>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        static SHARED_UMASK: Mutex<()> = Mutex::new(());
+        let umask = Mode::from_raw_mode(self.status()?.get("Umask", 8)? as u32);
+        self.verify()?;
+        let _turn = (!has_own_directories()).then(|| SHARED_UMASK.lock());
+        let ours = rustix::process::umask(umask);
+        let made = make();
+        rustix::process::umask(ours);
+        made
+    }
+}

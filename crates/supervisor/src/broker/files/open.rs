@@ -1,0 +1,194 @@
+//! `open` and `access`.
+
+use std::os::fd::OwnedFd;
+
+use agentsh_policy::Decision;
+use agentsh_policy::files::{Kind, Ops};
+use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
+
+use super::resolve::{Last, Node, Place, Position, is_under, join, lexical};
+use super::special::is_in_procfs;
+use super::{At, pin_name};
+use crate::broker::Act;
+use crate::broker::caller::Caller;
+use crate::call::Reply;
+use crate::record::Subject;
+
+/// On our own copy: it must not leak into a helper, nor become the daemon's terminal.
+const OURS: OFlags = OFlags::CLOEXEC.union(OFlags::NOCTTY);
+/// `O_TMPFILE` without the `O_DIRECTORY` that it includes.
+const UNNAMED: OFlags = OFlags::TMPFILE.difference(OFlags::DIRECTORY);
+/// How often a name may appear between our look and our making of it.
+const CREATE_ATTEMPTS: usize = 16;
+
+fn reads(flags: OFlags) -> bool {
+    flags & OFlags::ACCMODE != OFlags::WRONLY
+}
+
+fn writes(flags: OFlags) -> bool {
+    flags.intersects(OFlags::ACCMODE)
+}
+
+fn read_op(kind: Kind) -> Ops {
+    if kind == Kind::Directory { Ops::LIST } else { Ops::OPEN }
+}
+
+impl Caller<'_> {
+    pub(in crate::broker) fn open(&self, at: At, flags: i32, mode: i32) -> Result<Reply> {
+        let flags = OFlags::from_bits_retain(flags.cast_unsigned());
+        let mode = Mode::from_raw_mode(mode.cast_unsigned() & 0o7777);
+        let path = self.path_of(at)?;
+        let mut attempts = 1;
+        loop {
+            match self.open_once(at.folder, &path, flags, mode) {
+                Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) && attempts < CREATE_ATTEMPTS => {
+                    attempts += 1
+                }
+                opened => {
+                    return Ok(Reply::Descriptor {
+                        file: opened?,
+                        close_on_exec: flags.contains(OFlags::CLOEXEC),
+                    });
+                }
+            }
+        }
+    }
+
+    fn open_once(&self, folder: i32, path: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+        let changes = writes(flags) || flags.intersects(OFlags::CREATE | OFlags::TRUNC | UNNAMED);
+        let mut start = None;
+        if !changes
+            && let Some(file) = self.open_plainly(start.insert(self.start(folder, path)?), path, flags)?
+        {
+            return Ok(file);
+        }
+        let exclusive = flags.contains(OFlags::CREATE | OFlags::EXCL);
+        let last = if exclusive || flags.contains(OFlags::NOFOLLOW) { Last::NoFollow } else { Last::Follow };
+        let layout = self.session.layout.read();
+        let place = self.walk(start.map_or_else(|| self.start(folder, path), Ok)?, path, last)?;
+        match &place.node {
+            Some(node) if flags.intersects(UNNAMED) => {
+                let unnamed = join(&place.path, b"#unnamed");
+                self.enforce_on_file(
+                    Ops::MKFILE,
+                    &unnamed,
+                    self.session.policy.files.decide(&unnamed, Ops::MKFILE, self),
+                )?;
+                self.with_umask(|| fs::openat(&node.pin, ".", flags | OURS, mode))
+            }
+            Some(_) if exclusive => Err(Errno::EXIST),
+            Some(node) => {
+                self.judge_open(&place, node, flags)?;
+                // The file is pinned, and opening it may take as long as a FIFO likes.
+                drop(layout);
+                self.reopen(&place, node, flags)
+            }
+            None if flags.contains(OFlags::CREATE) => {
+                self.judge(&place, Ops::MKFILE)?;
+                if reads(flags) {
+                    self.judge(&place, Ops::OPEN)?;
+                }
+                let flags = flags | OURS | OFlags::EXCL;
+                self.with_umask(|| fs::openat(self.folder_of(&place), place.name.as_slice(), flags, mode))
+            }
+            None => Err(Errno::NOENT),
+        }
+    }
+
+    /// The common case in one call: a read that the policy plainly allows, with no symlink on the way.
+    fn open_plainly(&self, start: &Position, path: &[u8], flags: OFlags) -> Result<Option<OwnedFd>> {
+        let ordinary = |whole: &Vec<u8>| !is_under(whole, "/proc") && !is_under(whole, "/dev");
+        let Some(whole) = lexical(&start.path, path).filter(ordinary) else { return Ok(None) };
+        let allowed =
+            |op: Ops| self.session.policy.files.decide(&whole, op, self).decision == Decision::Allow;
+        let expected = if flags.contains(OFlags::DIRECTORY) { Ops::LIST } else { Ops::OPEN };
+        if !allowed(expected) {
+            return Ok(None);
+        }
+        let file = match fs::openat2(
+            self.or_root(&start.folder),
+            path,
+            flags | OURS,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        ) {
+            Ok(file) => file,
+            Err(errno @ (Errno::NOENT | Errno::INTR)) => return Err(errno),
+            Err(_) => return Ok(None),
+        };
+        let stat = fs::fstat(&file)?;
+        let settled = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::RegularFile | FileType::Fifo => true,
+            FileType::Directory => expected == Ops::LIST || allowed(Ops::LIST),
+            _ => false,
+        };
+        Ok((settled && !is_in_procfs(&file, &stat)?).then_some(file))
+    }
+
+    fn judge_open(&self, place: &Place, node: &Node, flags: OFlags) -> Result<()> {
+        let truncates = flags.contains(OFlags::TRUNC) && node.file_type() == FileType::RegularFile;
+        match node.kind() {
+            Kind::File | Kind::Symlink if flags.contains(OFlags::DIRECTORY) => return Err(Errno::NOTDIR),
+            Kind::Symlink => return Err(Errno::LOOP),
+            Kind::Directory if writes(flags) || flags.contains(OFlags::CREATE) => return Err(Errno::ISDIR),
+            Kind::File | Kind::Directory => {}
+        }
+        // Opening /dev/stdin or /dev/fd/3 gains nothing over the descriptor itself.
+        let (has_read, has_write) = place.held.map_or((false, false), |held| (reads(held), writes(held)));
+        let needs = [
+            (reads(flags) && !has_read, read_op(node.kind())),
+            (writes(flags) && !has_write, Ops::MODIFY),
+            (truncates && !has_write, Ops::TRUNCATE),
+        ];
+        needs.into_iter().filter(|&(needed, _)| needed).try_for_each(|(_, op)| self.judge(place, op))
+    }
+
+    fn reopen(&self, place: &Place, node: &Node, flags: OFlags) -> Result<OwnedFd> {
+        let substitute = self.device(place, node)?;
+        if node.file_type() == FileType::Fifo && !place.is_anonymous && !flags.contains(OFlags::NONBLOCK) {
+            self.call.will_block();
+        }
+        if writes(flags) || flags.contains(OFlags::TRUNC) {
+            self.verify()?;
+        }
+        // Without O_CREAT, O_EXCL would ask for sole use of a device.
+        let spent =
+            if flags.contains(OFlags::CREATE) { OFlags::CREATE | OFlags::EXCL } else { OFlags::empty() };
+        let flags = (flags - spent - OFlags::NOFOLLOW) | OURS;
+        fs::openat(
+            &self.session.pinned,
+            pin_name(substitute.as_ref().unwrap_or(&node.pin)),
+            flags,
+            Mode::empty(),
+        )
+    }
+
+    /// Answers as `open` would. The kernel has the last word, since a lost race only misinforms
+    /// the caller.
+    pub(in crate::broker) fn access(&self, at: At, mode: i32) -> Result<Reply> {
+        let (place, node) = self.existing(at, &self.path_of(at)?)?;
+        if place.is_anonymous || place.held.is_some() {
+            return Ok(Reply::Continue);
+        }
+        let files = &self.session.policy.files;
+        let read = read_op(node.kind());
+        let verdicts = [
+            (mode & libc::R_OK != 0)
+                .then(|| (read, self.verdict(&place, read).and(files.probe(&place.path, read, self)))),
+            (mode & libc::W_OK != 0).then(|| match node.kind() {
+                Kind::Directory => {
+                    (Ops::MKFILE, files.decide(&join(&place.path, b"#new"), Ops::MKFILE, self))
+                }
+                _ => (Ops::MODIFY, self.verdict(&place, Ops::MODIFY)),
+            }),
+        ];
+        for (op, rule) in verdicts.into_iter().flatten().filter(|(_, rule)| rule.refuses()) {
+            self.enforce(
+                Act { probe: rule.is_default(), ..Act::new(Subject::File, op.name(), &place.path) },
+                rule,
+            )?;
+        }
+        Ok(Reply::Continue)
+    }
+}

@@ -1,0 +1,140 @@
+//! Files that mean something else to the daemon than to the caller, or that lead around file
+//! rules: process folders, terminals and disks.
+//!
+//! Landlock is no floor under an open that we perform, so what it would refuse is refused here.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, Mode, OFlags, Stat};
+use rustix::io::{Errno, Result};
+
+use super::resolve::{Node, Place, is_under};
+use crate::broker::Act;
+use crate::broker::caller::Caller;
+use crate::procfs::{self, Fields};
+use crate::record::Subject;
+use crate::sys::Pid;
+
+/// What `ps` and the like read about any process. The kernel masks the private parts itself.
+const PUBLIC_ENTRIES: [&[u8]; 14] = [
+    b"",
+    b"task",
+    b"stat",
+    b"statm",
+    b"status",
+    b"cmdline",
+    b"comm",
+    b"cgroup",
+    b"limits",
+    b"loginuid",
+    b"oom_score",
+    b"wchan",
+    b"mounts",
+    b"mountinfo",
+];
+
+const CURRENT_TERMINAL: (u32, u32) = (5, 0);
+const PTY_MAJOR: u32 = 136;
+
+/// A path in a process's folder of `/proc`.
+pub struct ProcessEntry<'a> {
+    path: &'a [u8],
+    pub pid: Pid,
+    /// What follows the process id, slash included.
+    tail: &'a [u8],
+    /// What follows the process id and any `task/ID`, slash excluded.
+    entry: &'a [u8],
+}
+
+fn split_pid(text: &[u8]) -> Option<(Pid, &[u8])> {
+    let (id, tail) = text.split_at(text.iter().position(|&byte| byte == b'/').unwrap_or(text.len()));
+    Some((procfs::number(id)?, tail))
+}
+
+impl<'a> ProcessEntry<'a> {
+    pub fn parse(path: &'a [u8]) -> Option<Self> {
+        let (pid, tail) = split_pid(path.strip_prefix(b"/proc/")?)?;
+        let entry = tail.strip_prefix(b"/task/").and_then(split_pid).map_or(tail, |(_, rest)| rest);
+        Some(Self { path, pid, tail, entry: entry.strip_prefix(b"/").unwrap_or(entry) })
+    }
+
+    pub fn descriptor(&self) -> Option<i32> {
+        procfs::number(self.entry.strip_prefix(b"fd/")?)
+    }
+}
+
+/// Whether this is in a `/proc`. Only a file system with no disk behind it needs asking.
+pub fn is_in_procfs(file: &OwnedFd, stat: &Stat) -> Result<bool> {
+    Ok(fs::major(stat.st_dev) == 0 && fs::fstatfs(file)?.f_type == fs::PROC_SUPER_MAGIC)
+}
+
+impl Caller<'_> {
+    /// The last step of every resolution.
+    pub(super) fn guard(&self, mut place: Place) -> Result<Place> {
+        let Some(node) = &place.node else { return Ok(place) };
+        if let Some(entry) = ProcessEntry::parse(&place.path) {
+            self.check_process_entry(&entry)?;
+            if entry.pid == self.process()? {
+                place.path = [b"/proc/self", entry.tail].concat();
+            }
+        } else if !is_under(&place.path, "/proc") && is_in_procfs(&node.pin, &node.stat)? {
+            return Err(self.shield(&place.path, "A session reaches processes only through /proc."));
+        }
+        Ok(place)
+    }
+
+    pub(super) fn check_process_entry(&self, entry: &ProcessEntry<'_>) -> Result<()> {
+        let in_session = || self.session.lineage.trace(entry.pid).is_some();
+        if PUBLIC_ENTRIES.contains(&entry.entry) || entry.pid == self.process()? || in_session() {
+            return Ok(());
+        }
+        procfs::open(entry.pid)?;
+        // The policy's own word is the more useful one, where it has any.
+        let rule = self.session.policy.files.decide(entry.path, agentsh_policy::files::Ops::OPEN, self);
+        if rule.refuses() {
+            return self.enforce(Act::new(Subject::File, "read", entry.path), rule);
+        }
+        Err(self.shield(entry.path, "A session cannot look into a process outside it."))
+    }
+
+    fn shield(&self, path: &[u8], message: &str) -> Errno {
+        self.refuse(Act::new(Subject::File, "open", path), "self-protection", message)
+    }
+
+    /// Checks a device, and returns the one to open in its place if it depends on who asks.
+    pub(super) fn device(&self, place: &Place, node: &Node) -> Result<Option<OwnedFd>> {
+        let number = (fs::major(node.stat.st_rdev), fs::minor(node.stat.st_rdev));
+        match node.file_type() {
+            fs::FileType::BlockDevice => {
+                Err(self.shield(&place.path, "A raw disk would lead around every file rule."))
+            }
+            fs::FileType::CharacterDevice if number == CURRENT_TERMINAL => {
+                let index = self.terminal_index()?.ok_or(Errno::NXIO)?;
+                fs::open(format!("/dev/pts/{index}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Some)
+            }
+            fs::FileType::CharacterDevice if number.0 == PTY_MAJOR && place.held.is_none() => {
+                if self.terminal_index()? == Some(number.1) || self.holds_master(number.1) {
+                    return Ok(None);
+                }
+                Err(self.shield(&place.path, "This terminal belongs to something outside the session."))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The number in `/dev/pts` of the caller's controlling terminal.
+    fn terminal_index(&self) -> Result<Option<u32>> {
+        let device = procfs::Stat::of(self.call.thread())?.terminal.into();
+        Ok((fs::major(device) == PTY_MAJOR).then(|| fs::minor(device)))
+    }
+
+    /// Whether the caller, or a process above it in the session, has the other end of this pty.
+    fn holds_master(&self, index: u32) -> bool {
+        self.ancestry().into_iter().flat_map(|ancestry| &ancestry.chain).any(|&(pid, _)| {
+            let is_master = |number: i32| {
+                Fields::descriptor(pid, number).and_then(|info| info.get("tty-index", 10)) == Ok(index.into())
+            };
+            procfs::numbered_entries(&format!("/proc/{pid}/fdinfo")).into_iter().any(is_master)
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! The brokers: they judge a held system call, and carry it out where letting it continue would
+//! let the caller change what was judged.
+//!
+//! Every error is a refusal. A call goes ahead only through an explicit [`Reply`].
+
+mod blocked;
+mod caller;
+mod dispatch;
+mod exec;
+mod files;
+mod images;
+mod signals;
+mod sockets;
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use agentsh_policy::{Decision, Policy, Rule};
+use parking_lot::{Mutex, RwLock};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use self::caller::Caller;
+pub use self::files::prepare_thread;
+use crate::blocklist::Blocklist;
+use crate::call::{Call, Reply};
+use crate::identity::Identity;
+use crate::lineage::Lineage;
+use crate::record::{Observer, Record, Subject};
+use crate::sandbox::SandboxSpec;
+
+/// The abstract socket at which a process finds its own session's API.
+pub const SESSION_API_NAME: &[u8] = b"agentsh-session";
+
+/// The daemon's API, as a session may use it.
+///
+/// A connection that a broker makes carries the daemon's own process id, so brokers never dial
+/// the daemon. They hand it one end of a new socket pair instead.
+pub trait Api: Send + Sync {
+    /// Whether this resolved path is where the daemon listens.
+    fn listens_at(&self, path: &[u8]) -> bool;
+    /// Serves `connection` with only what a session may ask of itself.
+    fn serve(&self, connection: UnixStream);
+}
+
+/// What the brokers know about one session.
+pub struct Supervised {
+    pub owner: Identity,
+    pub lineage: Lineage,
+    policy: Arc<Policy>,
+    blocklist: Blocklist,
+    observer: Arc<dyn Observer>,
+    api: Arc<dyn Api>,
+    root: OwnedFd,
+    /// Our own `/proc/self/fd`, through which a pinned file is opened or changed.
+    pinned: OwnedFd,
+    /// Held for reading from a path's resolution until its use, and for writing by what moves
+    /// folders, so that a file is still where it was judged to be.
+    layout: RwLock<()>,
+    starting: Mutex<Vec<images::Starting>>,
+    bound: Mutex<sockets::Bound>,
+}
+
+impl Supervised {
+    pub fn new(spec: SandboxSpec) -> Result<Self> {
+        let folder = |path: &str| {
+            rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+        };
+        Ok(Self {
+            owner: spec.owner,
+            lineage: Lineage::default(),
+            policy: spec.policy,
+            blocklist: spec.blocklist,
+            observer: spec.observer,
+            api: spec.api,
+            root: folder("/")?,
+            pinned: folder("/proc/self/fd")?,
+            layout: RwLock::default(),
+            starting: Mutex::default(),
+            bound: Mutex::default(),
+        })
+    }
+}
+
+pub fn decide(session: &Supervised, call: &dyn Call) -> Result<Reply> {
+    let caller = Caller::new(session, call);
+    let relaunched = caller.confirm_image()?;
+    caller.dispatch(relaunched)
+}
+
+/// What a verdict is about.
+#[derive(Clone, Copy)]
+struct Act<'a> {
+    subject: Subject,
+    operation: &'a str,
+    target: &'a [u8],
+    probe: bool,
+}
+
+impl<'a> Act<'a> {
+    fn new(subject: Subject, operation: &'a str, target: &'a [u8]) -> Self {
+        Self { subject, operation, target, probe: false }
+    }
+}
+
+impl Caller<'_> {
+    /// Records `rule` unless it is a plain allow, and fails unless it permits.
+    fn enforce(&self, act: Act<'_>, rule: &Rule) -> Result<()> {
+        if rule.decision != Decision::Allow {
+            self.record(act, rule, None);
+        }
+        match act.subject {
+            _ if rule.permits() => Ok(()),
+            Subject::Signal | Subject::Syscall => Err(Errno::PERM),
+            Subject::SocketFamily => Err(Errno::AFNOSUPPORT),
+            _ => Err(Errno::ACCESS),
+        }
+    }
+
+    /// Refuses by a rule of our own.
+    fn refuse(&self, act: Act<'_>, name: &str, message: &str) -> Errno {
+        self.enforce(act, &Rule::built_in(name, Decision::Deny, message)).err().unwrap_or(Errno::ACCESS)
+    }
+
+    fn record(&self, act: Act<'_>, rule: &Rule, invocation: Option<(&[Vec<u8>], u32)>) {
+        let Act { subject, operation, target, probe } = act;
+        let pid = Some(self.process().unwrap_or(self.call.thread()));
+        let program = if invocation.is_some() { target } else { self.program().unwrap_or_default() };
+        let observer =
+            self.ancestry().map_or(&self.session.observer, |ancestry| &ancestry.command.spec.observer);
+        // Had the caller died, its id and so all of the above could be some other process's.
+        if self.call.is_waiting() {
+            observer.record(Record { subject, operation, target, rule, pid, program, invocation, probe });
+        }
+    }
+}

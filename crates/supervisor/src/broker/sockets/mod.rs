@@ -1,0 +1,147 @@
+//! The socket broker. Both the address and the descriptor could change under a call that
+//! continued, so we take the caller's socket and make the call ourselves.
+
+mod send;
+mod unix;
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+
+use agentsh_policy::sockets::SocketOps;
+use rustix::fs::{self, OFlags};
+use rustix::io::{Errno, Result};
+use rustix::net::{AddressFamily, sockopt};
+
+pub use self::unix::Bound;
+use super::Act;
+use super::caller::Caller;
+use crate::blocklist::Family;
+use crate::call::Reply;
+use crate::record::Subject;
+use crate::sys;
+
+const MAX_ADDRESS: usize = size_of::<libc::sockaddr_storage>();
+
+struct Socket {
+    file: OwnedFd,
+    family: AddressFamily,
+}
+
+/// Where an allowed call goes.
+enum Destination {
+    /// `_pin` keeps alive the descriptor that a unix address may name.
+    Address {
+        address: Vec<u8>,
+        _pin: Option<OwnedFd>,
+    },
+    OurApi,
+}
+
+impl Destination {
+    fn as_given(address: Vec<u8>) -> Self {
+        Self::Address { address, _pin: None }
+    }
+}
+
+fn family_of(address: &[u8]) -> Result<i32> {
+    address.first_chunk().map(|&bytes| u16::from_ne_bytes(bytes).into()).ok_or(Errno::INVAL)
+}
+
+fn internet_address(address: &[u8], family: i32) -> Result<SocketAddr> {
+    let ip = match family {
+        libc::AF_INET => {
+            address.get(4..).and_then(<[u8]>::first_chunk).map(|&bytes| Ipv4Addr::from_octets(bytes).into())
+        }
+        libc::AF_INET6 => {
+            address.get(8..).and_then(<[u8]>::first_chunk).map(|&bytes| Ipv6Addr::from_octets(bytes).into())
+        }
+        _ => return Err(Errno::AFNOSUPPORT),
+    };
+    let ip: std::net::IpAddr = ip.ok_or(Errno::INVAL)?;
+    Ok(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes([address[2], address[3]])))
+}
+
+impl Caller<'_> {
+    fn socket(&self, number: i32) -> Result<Socket> {
+        let file = self.descriptor(number)?;
+        Ok(Socket { family: sockopt::socket_domain(&file)?, file })
+    }
+
+    fn address(&self, address: u64, length: i32) -> Result<Vec<u8>> {
+        self.bytes(
+            address,
+            usize::try_from(length).ok().filter(|&length| length <= MAX_ADDRESS).ok_or(Errno::INVAL)?,
+        )
+    }
+
+    fn destination(&self, socket: &Socket, address: Vec<u8>, op: SocketOps) -> Result<Destination> {
+        let network = &self.session.policy.network;
+        let family = match family_of(&address)? {
+            // This dissolves a connection. In a send, IPv4 takes it for its own family.
+            libc::AF_UNSPEC if op == SocketOps::CONNECT => return Ok(Destination::as_given(address)),
+            libc::AF_UNSPEC => socket.family.as_raw().into(),
+            family => family,
+        };
+        match socket.family {
+            AddressFamily::UNIX => return self.unix_destination(address, op),
+            // Without capabilities it reaches only the kernel.
+            AddressFamily::NETLINK => {}
+            AddressFamily::INET | AddressFamily::INET6 => {
+                let peer = self.real_peer(socket, internet_address(&address, family)?)?;
+                self.enforce(
+                    Act::new(Subject::Network, op.name(), peer.to_string().as_bytes()),
+                    network.decide(peer),
+                )?;
+            }
+            other => self.enforce(
+                Act::new(Subject::Network, op.name(), Family(other.as_raw().into()).name().as_bytes()),
+                &network.default,
+            )?,
+        }
+        Ok(Destination::as_given(address))
+    }
+
+    /// To a socket that is bound to an address, "any address" means that one.
+    fn real_peer(&self, socket: &Socket, peer: SocketAddr) -> Result<SocketAddr> {
+        if !peer.ip().is_unspecified() {
+            return Ok(peer);
+        }
+        let own = SocketAddr::try_from(rustix::net::getsockname(&socket.file)?)?;
+        Ok(SocketAddr::new(
+            if own.ip().to_canonical().is_unspecified() { peer.ip() } else { own.ip() },
+            peer.port(),
+        ))
+    }
+
+    pub(super) fn connect(&self, number: i32, address: u64, length: i32) -> Result<Reply> {
+        let socket = self.socket(number)?;
+        let blocks = !fs::fcntl_getfl(&socket.file)?.contains(OFlags::NONBLOCK);
+        match self.destination(&socket, self.address(address, length)?, SocketOps::CONNECT)? {
+            Destination::OurApi => self.connect_to_api(number, blocks)?,
+            Destination::Address { address, _pin } => {
+                if blocks && socket.family != AddressFamily::UNIX {
+                    self.call.will_block();
+                }
+                sys::sockets::connect(socket.file.as_fd(), &address)?;
+            }
+        }
+        Ok(Reply::DONE)
+    }
+
+    pub(super) fn bind(&self, number: i32, address: u64, length: i32) -> Result<Reply> {
+        let (socket, address) = (self.socket(number)?, self.address(address, length)?);
+        match socket.family {
+            AddressFamily::UNIX => self.bind_unix(&socket, &address)?,
+            _ => sys::sockets::bind(socket.file.as_fd(), &address)?,
+        }
+        Ok(Reply::DONE)
+    }
+
+    pub(super) fn listen(&self, number: i32, backlog: i32) -> Result<Reply> {
+        let socket = self.socket(number)?;
+        if socket.family == AddressFamily::UNIX {
+            self.judge_listen(&socket)?;
+        }
+        rustix::net::listen(&socket.file, backlog).map(|()| Reply::DONE)
+    }
+}

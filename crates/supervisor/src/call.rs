@@ -1,0 +1,46 @@
+//! What a broker needs from whichever mechanism intercepted a system call.
+
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+
+use rustix::io::Result;
+
+use crate::relaunch::Replacement;
+use crate::sys::Pid;
+
+/// One system call, with its thread held until the broker replies.
+pub trait Call {
+    fn thread(&self) -> Pid;
+    /// `None` if the call was made through another architecture's interface.
+    fn number(&self) -> Option<i64>;
+    fn arguments(&self) -> [u64; 6];
+    /// Reads the caller's memory, up to the first unmapped page. It may change again at any time.
+    fn read(&self, address: u64, buffer: &mut [u8]) -> Result<usize>;
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<usize>;
+    /// Whether the thread is still held, and so whether its id still named it in earlier look-ups.
+    fn is_waiting(&self) -> bool;
+    /// Announces an operation that may take long, so that other calls are served meanwhile.
+    /// If the caller gets a signal or dies, the operation fails with EINTR.
+    fn will_block(&self);
+    fn replace_descriptor(&self, number: RawFd, file: BorrowedFd<'_>, close_on_exec: bool) -> Result<()>;
+    /// Lets this exec go on, but has it start `replacement` before the new program runs at all.
+    /// True if it did; false if the exec itself failed.
+    fn relaunch(&self, replacement: &Replacement) -> Result<bool>;
+}
+
+/// How a call that does not fail ends.
+#[derive(Debug)]
+pub enum Reply {
+    /// The kernel carries the call out, reading its memory afresh.
+    Continue,
+    Value(i64),
+    Descriptor {
+        file: OwnedFd,
+        close_on_exec: bool,
+    },
+    /// [`Call::relaunch`] has answered already.
+    Answered,
+}
+
+impl Reply {
+    pub const DONE: Self = Self::Value(0);
+}

@@ -1,0 +1,241 @@
+//! The seccomp filter: which calls go to the brokers, which fail outright, and which just run.
+//!
+//! It sees only registers. Comparisons for equality mask to 32 bits where the kernel does, or
+//! stray high bits would carry a call past them.
+
+use std::io::{Read, Seek};
+
+use agentsh_policy::Policy;
+use agentsh_policy::sockets::SocketOps;
+use libseccomp::error::SeccompError;
+use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+
+use crate::blocklist::{ALWAYS_BLOCKED, Blocklist};
+
+/// `prctl` with this option fails with [`PROBE_ANSWER`] in a session, and with EINVAL outside.
+/// The shim knows both numbers.
+const PROBE_OPTION: u32 = u32::from_be_bytes(*b"AGSH");
+const PROBE_ANSWER: i32 = libc::EISNAM;
+
+/// `mseal`. Later calls, which may reach files in ways we have not seen, answer ENOSYS.
+const LAST_KNOWN: u32 = 462;
+
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const FIOSETOWN: u64 = 0x8901;
+const SIOCSPGRP: u64 = 0x8902;
+
+/// These answer ENOSYS, as on an older kernel, and programs fall back to calls that we can judge.
+pub const ABSENT: [i64; 8] = [
+    // Its operations never pass a filter.
+    libc::SYS_io_uring_setup,
+    libc::SYS_io_uring_enter,
+    libc::SYS_io_uring_register,
+    // Their flags are in memory, so neither can be safely let through.
+    libc::SYS_clone3,
+    libc::SYS_openat2,
+    // A nested ruleset would not bind what the brokers do for its process.
+    libc::SYS_landlock_create_ruleset,
+    libc::SYS_landlock_add_rule,
+    libc::SYS_landlock_restrict_self,
+];
+
+const BROKERED: [i64; 43] = [
+    libc::SYS_execve,
+    libc::SYS_execveat,
+    libc::SYS_creat,
+    libc::SYS_truncate,
+    libc::SYS_mkdir,
+    libc::SYS_mkdirat,
+    libc::SYS_mknod,
+    libc::SYS_mknodat,
+    libc::SYS_rmdir,
+    libc::SYS_unlink,
+    libc::SYS_unlinkat,
+    libc::SYS_symlink,
+    libc::SYS_symlinkat,
+    libc::SYS_link,
+    libc::SYS_linkat,
+    libc::SYS_rename,
+    libc::SYS_renameat,
+    libc::SYS_renameat2,
+    libc::SYS_chmod,
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    libc::SYS_fchmodat2,
+    libc::SYS_chown,
+    libc::SYS_lchown,
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    libc::SYS_utime,
+    libc::SYS_utimes,
+    libc::SYS_futimesat,
+    libc::SYS_utimensat,
+    libc::SYS_setxattr,
+    libc::SYS_lsetxattr,
+    libc::SYS_fsetxattr,
+    libc::SYS_removexattr,
+    libc::SYS_lremovexattr,
+    libc::SYS_fremovexattr,
+    libc::SYS_connect,
+    libc::SYS_bind,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+    libc::SYS_rt_sigqueueinfo,
+    libc::SYS_rt_tgsigqueueinfo,
+    libc::SYS_pidfd_send_signal,
+];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Compile(#[from] SeccompError),
+    #[error(transparent)]
+    Export(#[from] std::io::Error),
+}
+
+struct Rules<'a> {
+    context: ScmpFilterContext,
+    blocklist: &'a Blocklist,
+}
+
+impl Rules<'_> {
+    fn add(
+        &mut self,
+        action: ScmpAction,
+        number: i64,
+        conditions: &[ScmpArgCompare],
+    ) -> Result<(), SeccompError> {
+        if !self.blocklist.syscalls.iter().any(|blocked| blocked.0 == number) {
+            self.context.add_rule_conditional(action, ScmpSyscall::from(number as i32), conditions)?;
+        }
+        Ok(())
+    }
+
+    fn trap(&mut self, number: i64, conditions: &[ScmpArgCompare]) -> Result<(), SeccompError> {
+        self.add(ScmpAction::Notify, number, conditions)
+    }
+
+    fn fail(&mut self, number: i64, conditions: &[ScmpArgCompare], error: i32) -> Result<(), SeccompError> {
+        self.add(ScmpAction::Errno(error), number, conditions)
+    }
+}
+
+fn masked(argument: u32, mask: u64, value: u64) -> ScmpArgCompare {
+    ScmpArgCompare::new(argument, ScmpCompareOp::MaskedEqual(mask), value)
+}
+
+fn is(argument: u32, value: impl Into<i64>) -> ScmpArgCompare {
+    masked(argument, u32::MAX.into(), u64::from(value.into() as u32))
+}
+
+fn is_not(argument: u32, value: i32) -> ScmpArgCompare {
+    ScmpArgCompare::new(argument, ScmpCompareOp::NotEqual, value as u64)
+}
+
+fn has(argument: u32, flag: i32) -> ScmpArgCompare {
+    masked(argument, flag as u64, flag as u64)
+}
+
+/// Compiles the filter to BPF. `scoped` says that Landlock confines the session's signals.
+pub fn compile(policy: &Policy, blocklist: &Blocklist, scoped: bool) -> Result<Vec<u8>, Error> {
+    let mut context = ScmpFilterContext::new(ScmpAction::Allow)?;
+    // The broker refuses these, and can say why.
+    context.set_act_badarch(ScmpAction::Notify)?;
+    for blocked in &blocklist.syscalls {
+        context.add_rule(ScmpAction::Notify, ScmpSyscall::from(blocked.0 as i32))?;
+    }
+    let mut rules = Rules { context, blocklist };
+    BROKERED.iter().chain(&ALWAYS_BLOCKED).try_for_each(|&number| rules.trap(number, &[]))?;
+    ABSENT.iter().try_for_each(|&number| rules.fail(number, &[], libc::ENOSYS))?;
+    add_file_rules(&mut rules)?;
+    add_socket_rules(&mut rules, policy)?;
+    add_process_rules(&mut rules, policy, scoped)?;
+
+    let exported =
+        rustix::fs::memfd_create("filter", rustix::fs::MemfdFlags::CLOEXEC).map_err(std::io::Error::from)?;
+    let mut exported = std::fs::File::from(exported);
+    rules.context.export_bpf(&exported)?;
+    exported.rewind()?;
+    let mut program = refuse_unknown_calls();
+    exported.read_to_end(&mut program)?;
+    Ok(program)
+}
+
+fn add_file_rules(rules: &mut Rules<'_>) -> Result<(), SeccompError> {
+    // An O_PATH descriptor gives no access, and the kernel cannot hand one over for us.
+    rules.trap(libc::SYS_open, &[masked(1, libc::O_PATH as u64, 0)])?;
+    rules.trap(libc::SYS_openat, &[masked(2, libc::O_PATH as u64, 0)])?;
+    for mode in [libc::R_OK, libc::W_OK] {
+        rules.trap(libc::SYS_access, &[has(1, mode)])?;
+        rules.trap(libc::SYS_faccessat, &[has(2, mode)])?;
+        rules.trap(libc::SYS_faccessat2, &[has(2, mode)])?;
+    }
+    // Typing into a terminal.
+    [libc::TIOCSTI, libc::TIOCLINUX]
+        .iter()
+        .try_for_each(|&request| rules.fail(libc::SYS_ioctl, &[is(1, request as i64)], libc::EPERM))
+}
+
+fn add_socket_rules(rules: &mut Rules<'_>, policy: &Policy) -> Result<(), SeccompError> {
+    rules.trap(libc::SYS_sendto, &[is_not(4, 0)])?;
+    if policy.sockets.mentions(SocketOps::LISTEN) {
+        rules.trap(libc::SYS_listen, &[])?;
+    }
+    for (family, _) in &rules.blocklist.families {
+        rules.trap(libc::SYS_socket, &[is(0, family.0)])?;
+        rules.trap(libc::SYS_socketpair, &[is(0, family.0)])?;
+    }
+    // SCTP dials through `setsockopt`, and a routing header picks a packet's first hop there.
+    const SOL_SCTP: i32 = 132;
+    rules.fail(libc::SYS_setsockopt, &[is(1, SOL_SCTP)], libc::ENOPROTOOPT)?;
+    rules.fail(libc::SYS_getsockopt, &[is(1, SOL_SCTP)], libc::ENOPROTOOPT)?;
+    [libc::IPV6_RTHDR, libc::IPV6_2292PKTOPTIONS].iter().try_for_each(|&option| {
+        rules.fail(libc::SYS_setsockopt, &[is(1, libc::IPPROTO_IPV6), is(2, option)], libc::EPERM)
+    })
+}
+
+fn add_process_rules(rules: &mut Rules<'_>, policy: &Policy, scoped: bool) -> Result<(), SeccompError> {
+    rules.fail(libc::SYS_prctl, &[is(0, PROBE_OPTION)], PROBE_ANSWER)?;
+    // Once our listener is gone, a survivor with its own could wave its calls through.
+    rules.fail(libc::SYS_seccomp, &[has(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32)], libc::EPERM)?;
+    // Every other namespace needs a capability, which only this one would grant.
+    rules.trap(libc::SYS_clone, &[has(0, libc::CLONE_NEWUSER)])?;
+    rules.trap(libc::SYS_unshare, &[has(0, libc::CLONE_NEWUSER)])?;
+    // Another process's limits, which can be set low enough to kill it.
+    rules.trap(libc::SYS_prlimit64, &[is_not(0, 0), is_not(2, 0)])?;
+
+    rules.trap(libc::SYS_kill, &[is_not(1, 0)])?;
+    rules.trap(libc::SYS_tkill, &[is_not(1, 0)])?;
+    // Go preempts its own threads with SIGURG, thousands of times a second.
+    let spared = if scoped && !policy.signals.mentions(libc::SIGURG) { libc::SIGURG } else { 0 };
+    rules.trap(libc::SYS_tgkill, &[is_not(2, spared)])?;
+
+    // A descriptor can be told to signal any process when it becomes ready. Our helpers block
+    // all signals but these two.
+    for signal in [libc::SIGKILL, libc::SIGSTOP] {
+        rules.fail(libc::SYS_fcntl, &[is(1, F_SETSIG), is(2, signal)], libc::EPERM)?;
+    }
+    if !scoped {
+        rules.trap(libc::SYS_fcntl, &[is(1, libc::F_SETOWN)])?;
+        rules.fail(libc::SYS_fcntl, &[is(1, F_SETOWN_EX)], libc::EPERM)?;
+        rules.fail(libc::SYS_ioctl, &[is(1, FIOSETOWN as i64)], libc::EPERM)?;
+        rules.fail(libc::SYS_ioctl, &[is(1, SIOCSPGRP as i64)], libc::EPERM)?;
+    }
+    Ok(())
+}
+
+/// Instructions that go before libseccomp's, which has no rule for a range of calls.
+fn refuse_unknown_calls() -> Vec<u8> {
+    const X32_BIT: u32 = 0x4000_0000;
+    let instructions = [
+        (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0),
+        (libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, 2, 0, X32_BIT),
+        (libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, 0, 1, LAST_KNOWN),
+        (libc::BPF_RET | libc::BPF_K, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+    ];
+    let encode = |(code, if_true, if_false, value): (u32, u8, u8, u32)| {
+        [&(code as u16).to_ne_bytes()[..], &[if_true, if_false], &value.to_ne_bytes()].concat()
+    };
+    instructions.into_iter().flat_map(encode).collect()
+}

@@ -1,0 +1,185 @@
+//! Starts one command and stays until the last of its processes has ended.
+//!
+//! A keeper has no more rights than the command. It leads the command's terminal session, since
+//! the kernel lets Ctrl-Z stop only a job whose parent is in the same one.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use agentsh_policy::environment;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::process::{self, DumpableBehavior};
+use rustix::termios::tcsetpgrp;
+
+use super::{Exit, Instruction, Report, Spawn, channel};
+use crate::sys::process::Strings;
+use crate::sys::{self, Pid};
+
+pub fn run(daemon: &UnixStream) -> io::Result<()> {
+    rustix::thread::set_name(c"agentsh-keeper")?;
+    process::setsid()?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    // Until its exec the command shares our memory, which a daemon without root must be able to read.
+    process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    let children = sys::signals::child_events()?;
+    // A daemon that has stopped listening is no fault of ours.
+    let report = |report: Report| drop(channel::send(daemon, &report, &[]));
+    let _ = channel::send(daemon, &std::process::id(), &[]);
+
+    let Ok((Instruction::Spawn(spawn), mut files)) = channel::receive(daemon) else { return Ok(()) };
+    let mut terminal = spawn.terminal.and_then(|_| files.pop());
+    let started = start(&spawn, files, terminal.as_ref());
+    let mut command = started.as_ref().ok().copied();
+    terminal = terminal.filter(|_| command.is_some());
+    report(started.map_or_else(|failure| failure, |pid| Report::Started { pid }));
+
+    let mut listening = true;
+    loop {
+        let _ = rustix::io::read(&children, &mut [0; 128]);
+        let childless = loop {
+            match sys::process::wait(-1, libc::WNOHANG | libc::WUNTRACED | libc::__WALL) {
+                Ok(Some((pid, status, _))) if Some(pid) == command && libc::WIFSTOPPED(status) => {
+                    report(Report::Stopped { signal: libc::WSTOPSIG(status) });
+                }
+                Ok(Some((pid, status, usage))) if Some(pid) == command => {
+                    (command, terminal) = (None, None);
+                    report(Report::Exited(exit(status, &usage)));
+                }
+                Ok(Some(_)) => {}
+                outcome => break outcome.is_err(),
+            }
+        };
+        if childless {
+            break;
+        }
+        let mut watched = [PollFd::new(&children, PollFlags::IN), PollFd::new(daemon, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut watched[..1 + usize::from(listening)], None))?;
+        if !watched[1].revents().is_empty() {
+            match (channel::receive(daemon), &terminal, command.and_then(process::Pid::from_raw)) {
+                (Ok((Instruction::Seat { foreground }, _)), Some(terminal), Some(group)) => {
+                    let _ = tcsetpgrp(terminal, if foreground { group } else { process::getpid() });
+                    report(Report::Seated);
+                }
+                (outcome, ..) => listening = outcome.is_ok(),
+            }
+        }
+    }
+    report(Report::Empty);
+    // Our id names this command until the daemon has let go of it.
+    while channel::receive::<Instruction>(daemon).is_ok() {}
+    Ok(())
+}
+
+fn exit(status: i32, usage: &libc::rusage) -> Exit {
+    let milliseconds = |time: libc::timeval| (time.tv_sec * 1000 + time.tv_usec / 1000).cast_unsigned();
+    let signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
+    Exit {
+        code: signal.map_or(libc::WEXITSTATUS(status), |signal| 128 + signal),
+        signal,
+        user_ms: milliseconds(usage.ru_utime),
+        system_ms: milliseconds(usage.ru_stime),
+        peak_kb: usage.ru_maxrss.cast_unsigned(),
+    }
+}
+
+fn start(spawn: &Spawn, files: Vec<OwnedFd>, terminal: Option<&OwnedFd>) -> Result<Pid, Report> {
+    let failed = |bad_directory: bool| {
+        move |errno: Errno| Report::NotStarted { bad_directory, errno: errno.raw_os_error() }
+    };
+    process::chdir(spawn.directory.as_slice()).map_err(failed(true))?;
+    let outcome = Prepared::new(spawn, files, terminal).and_then(|prepared| {
+        let mut failure = None;
+        let pid = sys::process::vfork(&mut || {
+            failure = Some(prepared.enter().unwrap_or_else(|errno| errno));
+            127
+        })?;
+        failure.map_or(Ok(pid), Err)
+    });
+    // A keeper may outlive its command by long, and must not keep a mount busy.
+    let _ = process::chdir("/");
+    outcome.map_err(failed(false))
+}
+
+/// All that the child needs, made beforehand so that it only has to make system calls.
+struct Prepared<'a> {
+    spawn: &'a Spawn,
+    program: CString,
+    argv: Strings,
+    /// For a file with no `#!` line, which goes to the shell as `execvp` would send it.
+    shell_argv: Strings,
+    environment: Strings,
+    files: Vec<OwnedFd>,
+    terminal: Option<&'a OwnedFd>,
+}
+
+impl<'a> Prepared<'a> {
+    fn new(spawn: &'a Spawn, files: Vec<OwnedFd>, terminal: Option<&'a OwnedFd>) -> Result<Self, Errno> {
+        terminal.map(process::ioctl_tiocsctty).transpose()?;
+        let program = find_program(&spawn.program, &spawn.environment, is_executable)?;
+        let argv = || spawn.argv.iter().map(Vec::as_slice);
+        // Moved above every number that they are to take, so that placing one overwrites no other.
+        let floor = spawn.descriptors.iter().max().map_or(3, |highest| highest.saturating_add(1).max(3));
+        Ok(Self {
+            spawn,
+            argv: Strings::new(argv())?,
+            shell_argv: Strings::new([b"/bin/sh", program.as_slice()].into_iter().chain(argv().skip(1)))?,
+            program: CString::new(program).map_err(|_| Errno::INVAL)?,
+            environment: Strings::new(spawn.environment.iter().map(Vec::as_slice))?,
+            files: files
+                .into_iter()
+                .map(|file| rustix::io::fcntl_dupfd_cloexec(file, floor))
+                .collect::<Result<_, _>>()?,
+            terminal,
+        })
+    }
+
+    /// Becomes the command, or returns why not.
+    fn enter(&self) -> Result<Errno, Errno> {
+        let spawn = self.spawn;
+        if spawn.own_group || self.terminal.is_some() {
+            process::setpgid(None, None)?;
+        }
+        if let Some(terminal) = self.terminal.filter(|_| spawn.terminal.is_some_and(|it| it.foreground)) {
+            tcsetpgrp(terminal, process::getpid())?;
+        }
+        (0..3)
+            .filter(|number| !spawn.descriptors.contains(number))
+            .try_for_each(|number| sys::process::place(None, number))?;
+        for (file, &number) in self.files.iter().zip(&spawn.descriptors) {
+            sys::process::place(Some(file.as_fd()), number)?;
+        }
+        process::umask(rustix::fs::Mode::from_raw_mode(spawn.umask & 0o777));
+        spawn.limits.iter().for_each(|&(resource, soft, hard)| sys::process::limit(resource, soft, hard));
+        if spawn.ignored_signals != 0 {
+            sys::signals::set_dispositions(spawn.ignored_signals);
+        }
+        sys::signals::set_mask(spawn.blocked_signals);
+        match sys::process::execute(&self.program, &self.argv, &self.environment) {
+            Errno::NOEXEC => Ok(sys::process::execute(c"/bin/sh", &self.shell_argv, &self.environment)),
+            errno => Ok(errno),
+        }
+    }
+}
+
+/// Whether this path is a file with an execute bit. `stat` is not trapped.
+pub fn is_executable(path: &[u8]) -> bool {
+    rustix::fs::stat(path)
+        .is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFREG && stat.st_mode & 0o111 != 0)
+}
+
+/// Where a shell with this environment would find `name`.
+pub fn find_program(
+    name: &[u8],
+    variables: &[Vec<u8>],
+    usable: impl Fn(&[u8]) -> bool,
+) -> Result<Vec<u8>, Errno> {
+    if name.contains(&b'/') {
+        return Ok(name.to_vec());
+    }
+    let search = environment::get(variables, "PATH").unwrap_or(super::DEFAULT_PATH.as_bytes());
+    let within = |folder: &[u8]| [if folder.is_empty() { b"." } else { folder }, b"/", name].concat();
+    search.split(|&byte| byte == b':').map(within).find(|path| usable(path)).ok_or(Errno::NOENT)
+}

@@ -1,0 +1,82 @@
+//! What the daemon and its helpers say to each other. Both ends are always the same binary.
+
+use serde::{Deserialize, Serialize};
+
+use crate::identity::Identity;
+
+/// The launcher's first message. The Landlock ruleset, if any, rides along.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Confinement {
+    pub owner: Identity,
+    pub filter: Vec<u8>,
+}
+
+/// On success the seccomp listener rides along.
+pub type LauncherReport = Result<(), String>;
+
+/// A command to start, with all that it would have inherited from its caller.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Spawn {
+    /// A path, or a name to look up in the `PATH` of `environment`.
+    pub program: Vec<u8>,
+    pub argv: Vec<Vec<u8>>,
+    pub environment: Vec<Vec<u8>>,
+    pub directory: Vec<u8>,
+    pub umask: u32,
+    /// Resource, soft limit, hard limit.
+    pub limits: Vec<(u32, u64, u64)>,
+    pub ignored_signals: u64,
+    pub blocked_signals: u64,
+    /// It leads a process group of its own.
+    pub own_group: bool,
+    /// The number that each accompanying descriptor gets.
+    pub descriptors: Vec<i32>,
+    /// If set, one more descriptor follows those: the controlling terminal.
+    pub terminal: Option<Terminal>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Terminal {
+    /// Otherwise the command stops when it first needs the keyboard, as a background job does.
+    pub foreground: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Instruction {
+    Spawn(Box<Spawn>),
+    /// Give the command its terminal's keyboard, or take it away.
+    Seat {
+        foreground: bool,
+    },
+}
+
+/// A keeper's news, in this order. It begins with its own process id.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Report {
+    Started {
+        pid: i32,
+    },
+    /// The working directory or the program was unusable. `Empty` follows.
+    NotStarted {
+        bad_directory: bool,
+        errno: i32,
+    },
+    Stopped {
+        signal: i32,
+    },
+    /// The command has been moved to the foreground or the background, and may continue.
+    Seated,
+    Exited(Exit),
+    /// No process of this command is left.
+    Empty,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Exit {
+    /// The exit status, or 128 plus `signal`.
+    pub code: i32,
+    pub signal: Option<i32>,
+    pub user_ms: u64,
+    pub system_ms: u64,
+    pub peak_kb: u64,
+}

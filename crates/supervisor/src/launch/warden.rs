@@ -1,0 +1,71 @@
+//! The one helper outside the sandbox. Once the daemon is gone, no process under the filter can
+//! open `/proc` or send a signal, so the session could not be ended from within.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{self, DumpableBehavior};
+
+use super::launcher;
+use crate::procfs;
+use crate::sys::{self, Pid};
+
+/// The body of `agentsh __session`, whose standard input is its socket to the daemon.
+pub fn main() -> ! {
+    // Helpers end when their sockets close. A stray signal must not take one away sooner.
+    sys::signals::set_mask(u64::MAX);
+    sys::signals::set_dispositions(0);
+    sys::process::close_inherited();
+    let outcome = guard();
+    end_descendants();
+    sys::process::exit(i32::from(outcome.is_err()))
+}
+
+fn guard() -> io::Result<()> {
+    process::setsid()?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    rustix::thread::set_name(c"agentsh-warden")?;
+    let control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdin(io::stderr())?;
+
+    let mut control = Some(control);
+    let launcher = sys::process::fork(|| {
+        i32::from(control.take().is_none_or(|control| launcher::run(control).is_err()))
+    })?;
+    let (control, children) = (control.ok_or(io::ErrorKind::NotConnected)?, sys::signals::child_events()?);
+    loop {
+        // Only the hang-up is ours. The messages are the launcher's.
+        let mut watched = [PollFd::new(&control, PollFlags::RDHUP), PollFd::new(&children, PollFlags::IN)];
+        let _ = rustix::io::read(&children, &mut [0; 128]);
+        while let Some((pid, ..)) = sys::process::wait(-1, libc::WNOHANG)? {
+            if pid == launcher {
+                return Ok(());
+            }
+        }
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        if !watched[0].revents().is_empty() {
+            return Ok(());
+        }
+    }
+}
+
+fn end_descendants() {
+    let own: Pid = std::process::id().cast_signed();
+    loop {
+        for (_, _, handle) in procfs::descendants(own) {
+            let _ = sys::signals::send_by_handle(handle.as_fd(), libc::SIGKILL);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+        loop {
+            match sys::process::wait(-1, libc::WNOHANG | libc::__WALL) {
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(_) => return,
+            }
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Runs a session's processes and decides their system calls.
+//!
+//! [`Sandbox`] is the daemon's handle. Behind it stand the helper processes of [`launch`], the
+//! seccomp filter, the threads that receive its notifications, and the brokers that answer them.
+//! Nothing that a supervised process says or points to is trusted.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("agentsh runs on Linux on x86-64");
+
+mod blocklist;
+mod broker;
+mod call;
+mod filter;
+mod identity;
+pub mod launch;
+mod lineage;
+mod notify;
+mod procfs;
+mod record;
+mod relaunch;
+mod sandbox;
+mod sys;
+
+pub use blocklist::{BlockAction, Blocklist, Family, Syscall};
+pub use broker::{Api, SESSION_API_NAME};
+pub use identity::Identity;
+pub use lineage::CommandSpec;
+pub use record::{Observer, Record, Subject};
+pub use sandbox::{Error, Recipients, Running, Sandbox, SandboxSpec};
+pub use sys::process::close_inherited;
+pub use sys::sockets::peer_groups;
+pub use sys::watch;

@@ -1,0 +1,318 @@
+//! The seccomp-notify backend: the threads that take a session's calls to the brokers.
+//!
+//! One worker, the leader, receives and answers calls, since waking several costs more than a call
+//! does. When it blocks, another takes over: at once if the broker said so, else when the watchdog
+//! notices. The watchdog also ends a blocked operation whose caller has a signal to handle.
+
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use rustix::io::{Errno, Result};
+
+use crate::broker::{self, Supervised};
+use crate::call::{Call, Reply};
+use crate::procfs::Fields;
+use crate::relaunch::{self, Replacement};
+use crate::sys::seccomp::Listener;
+use crate::sys::{self, Pid};
+
+const TICK: Duration = Duration::from_millis(4);
+/// Looking for a blocked caller's signals costs a read of `/proc`, so it is done less often.
+const TICKS_PER_SIGNAL_CHECK: u64 = 4;
+/// Beyond this many blocked operations, further calls wait for one to end.
+const MAX_WORKERS: usize = 1024;
+const SPARE_WORKERS: usize = 2;
+const WORKER_STACK: usize = 512 << 10;
+/// The kernel's own "interrupted": it restarts the call or fails it, as the handler's flags say.
+const ERESTARTSYS: i32 = 512;
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+const X32_BIT: i32 = 0x4000_0000;
+
+#[derive(Default)]
+struct Worker {
+    thread: AtomicI32,
+    leading: AtomicBool,
+    /// Counts up on taking a call and on answering it, so it is odd while one is in hand.
+    progress: AtomicU64,
+    /// What `progress` was at the watchdog's last tick.
+    seen: AtomicU64,
+    /// The call in hand.
+    id: AtomicU64,
+    caller: AtomicI32,
+    /// Which call to give up, by its `progress`, and with what error.
+    interrupt: Mutex<(u64, i32)>,
+}
+
+#[derive(Default)]
+struct Roster {
+    workers: Vec<Arc<Worker>>,
+    has_leader: bool,
+    idle: usize,
+}
+
+struct Pool {
+    listener: Listener,
+    session: Arc<Supervised>,
+    roster: Mutex<Roster>,
+    vacancy: Condvar,
+    stopping: AtomicBool,
+    watchdog: OnceLock<Thread>,
+    watchdog_asleep: AtomicBool,
+}
+
+/// Serves the listener until dropped. After that every trapped call fails.
+pub struct Backend(Arc<Pool>);
+
+impl Backend {
+    pub fn start(listener: Listener, session: Arc<Supervised>) -> std::io::Result<Self> {
+        let pool = Arc::new(Pool {
+            listener,
+            session,
+            roster: Mutex::default(),
+            vacancy: Condvar::new(),
+            stopping: AtomicBool::new(false),
+            watchdog: OnceLock::new(),
+            watchdog_asleep: AtomicBool::new(false),
+        });
+        let (ready, started) = std::sync::mpsc::sync_channel(1);
+        let backend = Self(Arc::clone(&pool));
+        std::thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
+            // Workers descend from this thread, and inherit its identity and signal mask.
+            sys::signals::accept_wakes();
+            pool.watchdog.get_or_init(std::thread::current);
+            let outcome = pool
+                .session
+                .owner
+                .supervise_as()
+                .map_err(Into::into)
+                .and_then(|()| pool.hire(&mut pool.roster.lock()));
+            let _ = ready.send(outcome);
+            pool.watch();
+        })?;
+        started.recv().map_err(std::io::Error::other)??;
+        Ok(backend)
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        self.0.stopping.store(true, SeqCst);
+        self.0.rouse_watchdog();
+    }
+}
+
+impl Pool {
+    fn hire(self: &Arc<Self>, roster: &mut Roster) -> std::io::Result<()> {
+        let (pool, worker) = (Arc::clone(self), Arc::<Worker>::default());
+        let listed = Arc::clone(&worker);
+        std::thread::Builder::new()
+            .name("broker".to_owned())
+            .stack_size(WORKER_STACK)
+            .spawn(move || pool.work(&worker))?;
+        roster.workers.push(listed);
+        roster.idle += 1;
+        Ok(())
+    }
+
+    fn work(self: &Arc<Self>, worker: &Arc<Worker>) {
+        worker.thread.store(rustix::thread::gettid().as_raw_pid(), SeqCst);
+        broker::prepare_thread();
+        let mut roster = self.roster.lock();
+        while !self.stopping.load(SeqCst) {
+            if !roster.has_leader {
+                (roster.has_leader, roster.idle) = (true, roster.idle - 1);
+                worker.leading.store(true, SeqCst);
+                drop(roster);
+                self.lead(worker);
+                roster = self.roster.lock();
+                roster.idle += 1;
+            } else if roster.idle > SPARE_WORKERS {
+                break;
+            } else {
+                self.vacancy.wait(&mut roster);
+            }
+        }
+        roster.idle -= 1;
+        roster.workers.retain(|other| !Arc::ptr_eq(other, worker));
+    }
+
+    fn lead(self: &Arc<Self>, worker: &Worker) {
+        while worker.leading.load(SeqCst) && !self.stopping.load(SeqCst) {
+            match self.listener.receive() {
+                Ok(notification) => self.serve(&Trapped { pool: self, worker, notification }),
+                Err(Errno::INTR) => {}
+                Err(Errno::NOENT) if !self.listener.is_deserted() => {}
+                Err(_) => {
+                    self.stopping.store(true, SeqCst);
+                    self.rouse_watchdog();
+                }
+            }
+        }
+    }
+
+    fn serve(&self, call: &Trapped<'_>) {
+        let (worker, id) = (call.worker, call.notification.id);
+        worker.id.store(id, SeqCst);
+        worker.caller.store(call.thread(), SeqCst);
+        let turn = worker.progress.fetch_add(1, SeqCst) + 1;
+        if self.watchdog_asleep.load(SeqCst) {
+            self.rouse_watchdog();
+        }
+        let outcome = loop {
+            match broker::decide(&self.session, call) {
+                Err(Errno::INTR) => match *worker.interrupt.lock() {
+                    (interrupted, error) if interrupted == turn => break Err(error),
+                    // The wake was meant for an earlier call.
+                    _ => continue,
+                },
+                outcome => break outcome.map_err(Errno::raw_os_error),
+            }
+        };
+        match outcome {
+            Ok(Reply::Continue) => self.listener.let_continue(id),
+            Ok(Reply::Value(value)) => self.listener.answer(id, value, 0),
+            Ok(Reply::Answered) => {}
+            Ok(Reply::Descriptor { file, close_on_exec }) => {
+                if let Err(error) = self.listener.answer_with(id, file.as_fd(), close_on_exec) {
+                    self.listener.answer(id, 0, error.raw_os_error());
+                }
+            }
+            Err(error) => self.listener.answer(id, 0, error),
+        }
+        worker.progress.fetch_add(1, SeqCst);
+    }
+
+    fn rouse_watchdog(&self) {
+        self.watchdog_asleep.store(false, SeqCst);
+        self.watchdog.get().into_iter().for_each(Thread::unpark);
+    }
+
+    /// Has another worker receive calls in place of `worker`.
+    fn relieve(self: &Arc<Self>, worker: &Worker, roster: &mut Roster) {
+        if worker.leading.swap(false, SeqCst) {
+            roster.has_leader = false;
+            if roster.idle > 0 {
+                self.vacancy.notify_one();
+            } else if roster.workers.len() < MAX_WORKERS {
+                // Failing that, the first worker to finish leads again.
+                let _ = self.hire(roster);
+            }
+        }
+    }
+
+    fn watch(self: &Arc<Self>) {
+        for tick in 0_u64.. {
+            let stopping = self.stopping.load(SeqCst);
+            let mut roster = self.roster.lock();
+            if stopping {
+                self.vacancy.notify_all();
+                if roster.workers.is_empty() {
+                    return;
+                }
+            }
+            // Set before looking, so that a call which arrives afterwards is sure to clear it.
+            self.watchdog_asleep.store(true, SeqCst);
+            let mut active = stopping;
+            let mut stuck = Vec::new();
+            for worker in roster.workers.clone() {
+                let progress = worker.progress.load(SeqCst);
+                let moved = worker.seen.swap(progress, SeqCst) != progress;
+                active |= moved || progress % 2 == 1;
+                if stopping {
+                    worker.give_up(progress, libc::ENOSYS);
+                } else if !moved && progress % 2 == 1 {
+                    self.relieve(&worker, &mut roster);
+                    stuck.push((worker, progress));
+                }
+            }
+            drop(roster);
+            for (worker, turn) in stuck.into_iter().filter(|_| tick % TICKS_PER_SIGNAL_CHECK == 0) {
+                if let Some(error) = self.reason_to_give_up(&worker) {
+                    worker.give_up(turn, error);
+                }
+            }
+            if active {
+                self.watchdog_asleep.store(false, SeqCst);
+                std::thread::park_timeout(TICK);
+            } else {
+                std::thread::park();
+            }
+        }
+    }
+
+    fn reason_to_give_up(&self, worker: &Worker) -> Option<i32> {
+        let caller = worker.caller.load(SeqCst);
+        if !self.listener.is_waiting(worker.id.load(SeqCst)) {
+            return Some(libc::EINTR);
+        }
+        let status = Fields::status(caller).ok()?;
+        let deliverable = |key: &str| Some(status.get(key, 16).ok()? & !status.get("SigBlk", 16).ok()? != 0);
+        if deliverable("SigPnd")? {
+            return Some(ERESTARTSYS);
+        }
+        // A signal for the whole process goes to its first thread by preference. Only a thread
+        // that really has it may be told to restart; any other would see that code as its error.
+        let is_first = status.pid("Tgid").ok()? == caller;
+        let alone = status.get("Threads", 10).ok()? == 1;
+        (deliverable("ShdPnd")? && is_first).then_some(if alone { ERESTARTSYS } else { libc::EINTR })
+    }
+}
+
+impl Worker {
+    fn give_up(&self, turn: u64, error: i32) {
+        *self.interrupt.lock() = (turn, error);
+        sys::signals::wake(self.thread.load(SeqCst));
+    }
+}
+
+struct Trapped<'a> {
+    pool: &'a Arc<Pool>,
+    worker: &'a Worker,
+    notification: libc::seccomp_notif,
+}
+
+impl Call for Trapped<'_> {
+    fn thread(&self) -> Pid {
+        self.notification.pid.cast_signed()
+    }
+
+    fn number(&self) -> Option<i64> {
+        let data = &self.notification.data;
+        (data.arch == AUDIT_ARCH_X86_64 && data.nr & X32_BIT == 0).then_some(data.nr.into())
+    }
+
+    fn arguments(&self) -> [u64; 6] {
+        self.notification.data.args
+    }
+
+    fn read(&self, address: u64, buffer: &mut [u8]) -> Result<usize> {
+        sys::memory::read(self.thread(), address, buffer)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<usize> {
+        if self.is_waiting() { sys::memory::write(self.thread(), address, bytes) } else { Err(Errno::SRCH) }
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.pool.listener.is_waiting(self.notification.id)
+    }
+
+    fn will_block(&self) {
+        self.pool.relieve(self.worker, &mut self.pool.roster.lock());
+    }
+
+    fn replace_descriptor(&self, number: RawFd, file: BorrowedFd<'_>, close_on_exec: bool) -> Result<()> {
+        self.pool.listener.replace(self.notification.id, file, number, close_on_exec)
+    }
+
+    fn relaunch(&self, replacement: &Replacement) -> Result<bool> {
+        relaunch::relaunch(self.thread(), replacement, || {
+            self.pool.listener.let_continue(self.notification.id)
+        })
+    }
+}

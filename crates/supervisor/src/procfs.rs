@@ -1,0 +1,136 @@
+//! What `/proc` says about a process. A process chooses its own name, so that is parsed with care.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::str::FromStr;
+
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use crate::sys::Pid;
+
+/// Reads a whole file of `/proc`, which reports no sizes.
+pub fn read_at(folder: impl AsFd, path: &str) -> Result<Vec<u8>> {
+    let file = rustix::fs::openat(folder, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let mut content = Vec::with_capacity(2048);
+    loop {
+        content.reserve(1024);
+        if rustix::io::retry_on_intr(|| {
+            rustix::io::read(&file, rustix::buffer::spare_capacity(&mut content))
+        })? == 0
+        {
+            return Ok(content);
+        }
+    }
+}
+
+/// A handle that goes stale when the process ends, even if its id is used again.
+pub fn open(pid: Pid) -> Result<OwnedFd> {
+    rustix::fs::open(
+        format!("/proc/{pid}"),
+        OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )
+}
+
+pub fn number<T: FromStr>(text: &[u8]) -> Option<T> {
+    str::from_utf8(text).ok()?.parse().ok()
+}
+
+pub fn numbered_entries(folder: &str) -> Vec<Pid> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| number(entry.file_name().as_encoded_bytes())).collect()
+}
+
+#[derive(Debug, Clone)]
+pub struct Stat {
+    pub name: Vec<u8>,
+    pub parent: Pid,
+    pub group: Pid,
+    /// The controlling terminal's device number, or 0.
+    pub terminal: u32,
+    pub is_kernel_thread: bool,
+    /// With the id, this tells one process from any other.
+    pub started: u64,
+}
+
+impl Stat {
+    pub fn of(pid: Pid) -> Result<Self> {
+        Self::parse(&read_at(CWD, &format!("/proc/{pid}/stat"))?).ok_or(Errno::SRCH)
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        const PF_KTHREAD: u32 = 0x0020_0000;
+        let (open, close) =
+            (line.iter().position(|&byte| byte == b'(')?, line.iter().rposition(|&byte| byte == b')')?);
+        let fields: Vec<&[u8]> = line.get(close + 2..)?.split(|&byte| byte == b' ').take(20).collect();
+        Some(Self {
+            name: line.get(open + 1..close)?.to_vec(),
+            parent: number(fields.get(1)?)?,
+            group: number(fields.get(2)?)?,
+            terminal: number::<i32>(fields.get(4)?)?.cast_unsigned(),
+            is_kernel_thread: number::<u32>(fields.get(6)?)? & PF_KTHREAD != 0,
+            started: number(fields.get(19)?)?,
+        })
+    }
+}
+
+/// A file of `Key: value` lines.
+pub struct Fields(Vec<u8>);
+
+impl Fields {
+    pub fn status(thread: Pid) -> Result<Self> {
+        read_at(CWD, &format!("/proc/{thread}/status")).map(Self)
+    }
+
+    pub fn descriptor(pid: Pid, number: i32) -> Result<Self> {
+        read_at(CWD, &format!("/proc/{pid}/fdinfo/{number}")).map(Self)
+    }
+
+    /// The first word of a value.
+    pub fn get(&self, key: &str, radix: u32) -> Result<u64> {
+        let mut lines = self.0.split(|&byte| byte == b'\n');
+        let value = lines.find_map(|line| line.strip_prefix(key.as_bytes())?.strip_prefix(b":"));
+        let word = value.and_then(|value| str::from_utf8(value).ok()?.split_whitespace().next());
+        word.and_then(|word| u64::from_str_radix(word, radix).ok()).ok_or(Errno::SRCH)
+    }
+
+    pub fn pid(&self, key: &str) -> Result<Pid> {
+        self.get(key, 10).map(|pid| pid as Pid)
+    }
+}
+
+/// Every process below `ancestor`, with a handle that is known to be that very process.
+pub fn descendants(ancestor: Pid) -> impl Iterator<Item = (Pid, Stat, OwnedFd)> {
+    let mut children = rustc_hash::FxHashMap::<Pid, Vec<(Pid, Stat)>>::default();
+    for (pid, stat) in
+        numbered_entries("/proc").into_iter().filter_map(|pid| Some((pid, Stat::of(pid).ok()?)))
+    {
+        children.entry(stat.parent).or_default().push((pid, stat));
+    }
+    let mut found = children.remove(&ancestor).unwrap_or_default();
+    let mut next = 0;
+    while let Some((pid, _)) = found.get(next) {
+        let below = children.remove(pid).unwrap_or_default();
+        found.extend(below);
+        next += 1;
+    }
+    found.into_iter().filter_map(|(pid, stat)| {
+        let handle = open(pid).ok()?;
+        let now = Stat::parse(&read_at(&handle, "stat").ok()?)?;
+        (now.started == stat.started).then_some((pid, now, handle))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pass_for_other_fields() {
+        let stat = Stat::parse(b"7 (a) S 1 (b) R 5 6 7 34816 0 0 0 0 0 0 0 0 0 0 20 0 1 0 99 0").unwrap();
+        assert_eq!(
+            (stat.name.as_slice(), stat.parent, stat.group, stat.started),
+            (&b"a) S 1 (b"[..], 5, 6, 99)
+        );
+    }
+}

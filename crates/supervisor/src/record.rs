@@ -1,0 +1,36 @@
+//! What the brokers tell the rest of the daemon.
+
+use agentsh_policy::Rule;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    File,
+    Command,
+    Network,
+    UnixSocket,
+    Signal,
+    Syscall,
+    SocketFamily,
+}
+
+/// A program that started, or a decision other than a plain allow.
+#[derive(Debug, Clone, Copy)]
+pub struct Record<'a> {
+    pub subject: Subject,
+    pub operation: &'a str,
+    pub target: &'a [u8],
+    pub rule: &'a Rule,
+    /// `None` for a command that was judged without being started.
+    pub pid: Option<i32>,
+    /// The program that made the call.
+    pub program: &'a [u8],
+    /// For a command: its arguments, and its depth below the caller of agentsh.
+    pub invocation: Option<(&'a [Vec<u8>], u32)>,
+    /// The program was only finding out what works, and has another way.
+    pub probe: bool,
+}
+
+pub trait Observer: Send + Sync {
+    /// Called while the process waits, so it must not block.
+    fn record(&self, record: Record<'_>);
+}

@@ -1,0 +1,242 @@
+//! The daemon's handle on one confined session and the commands in it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use agentsh_policy::Policy;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+
+use crate::blocklist::Blocklist;
+use crate::broker::{Api, Supervised};
+use crate::identity::Identity;
+use crate::launch::{Confinement, HELPER_ARGUMENT, Instruction, LauncherReport, Report, Spawn, channel};
+use crate::lineage::CommandSpec;
+use crate::notify::Backend;
+use crate::record::Observer;
+use crate::sys::seccomp::Listener;
+use crate::sys::{self, Pid};
+use crate::{filter, procfs};
+
+/// A launcher answers in milliseconds. This only keeps a stuck one from holding the daemon.
+const HELPER_DEADLINE: Duration = Duration::from_secs(20);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot compile the seccomp filter: {0}")]
+    Filter(#[from] filter::Error),
+    #[error("cannot start the session's launcher: {0}")]
+    Launcher(#[from] io::Error),
+    #[error("{0}")]
+    Confine(String),
+}
+
+pub struct SandboxSpec {
+    pub policy: Arc<Policy>,
+    pub owner: Identity,
+    pub blocklist: Blocklist,
+    /// The Landlock ruleset, where the kernel has Landlock.
+    pub ruleset: Option<OwnedFd>,
+    /// The ruleset confines signals to the session.
+    pub scoped: bool,
+    /// Hears of processes that cannot be traced to a command.
+    pub observer: Arc<dyn Observer>,
+    pub api: Arc<dyn Api>,
+}
+
+/// Dropping it ends the session's processes, without waiting for that.
+pub struct Sandbox {
+    control: UnixStream,
+    /// A keeper that is already forked, so that no command waits for one.
+    spare: Mutex<Option<UnixStream>>,
+    warden: Mutex<Child>,
+    session: Arc<Supervised>,
+    _backend: Backend,
+}
+
+impl Sandbox {
+    /// Blocks for a few milliseconds.
+    pub fn start(mut spec: SandboxSpec) -> Result<Self, Error> {
+        let (control, theirs) = UnixStream::pair()?;
+        control.set_read_timeout(Some(HELPER_DEADLINE))?;
+        control.set_write_timeout(Some(HELPER_DEADLINE))?;
+        let mut command = Command::new("/proc/self/exe");
+        std::os::unix::process::CommandExt::arg0(&mut command, "agentsh")
+            .arg(HELPER_ARGUMENT)
+            .env_clear()
+            .current_dir("/");
+        let mut warden =
+            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        drop(command);
+
+        let ruleset = spec.ruleset.take();
+        let confine = || {
+            let filter = filter::compile(&spec.policy, &spec.blocklist, spec.scoped)?;
+            let confinement = Confinement { owner: spec.owner.clone(), filter };
+            channel::send(&control, &confinement, ruleset.as_ref().map(AsFd::as_fd).as_slice())?;
+            let session = Arc::new(Supervised::new(spec).map_err(io::Error::from)?);
+            let (report, mut listener) = channel::receive::<LauncherReport>(&control)?;
+            report.map_err(Error::Confine)?;
+            let listener = Listener::new(listener.pop().ok_or(io::Error::from(io::ErrorKind::InvalidData))?);
+            Ok((Backend::start(listener, Arc::clone(&session))?, session))
+        };
+        match confine() {
+            Ok((backend, session)) => Ok(Self {
+                control,
+                spare: Mutex::new(None),
+                warden: Mutex::new(warden),
+                session,
+                _backend: backend,
+            }),
+            Err(error) => {
+                drop(control);
+                let _ = warden.wait();
+                Err(error)
+            }
+        }
+    }
+
+    /// Has a keeper forked ahead of the next command. Best called when nothing is waiting on us.
+    pub fn prepare(&self) {
+        let mut spare = self.spare.lock();
+        if spare.is_none() {
+            *spare = self.new_keeper().ok();
+        }
+    }
+
+    fn new_keeper(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        channel::send(&self.control, &(), &[theirs.as_fd()])?;
+        Ok(ours)
+    }
+
+    pub async fn spawn(
+        &self,
+        spawn: Spawn,
+        files: &[BorrowedFd<'_>],
+        command: CommandSpec,
+    ) -> io::Result<Running> {
+        let keeper = self.spare.lock().take().map_or_else(|| self.new_keeper(), Ok)?;
+        keeper.set_nonblocking(true)?;
+        let stream = tokio::net::UnixStream::from_std(keeper)?;
+        let mut running =
+            Running { stream, unread: Vec::new(), keeper: 0, pid: None, session: Arc::clone(&self.session) };
+        let greeting = tokio::time::timeout(HELPER_DEADLINE, running.receive::<u32>()).await?;
+        running.keeper = greeting?.cast_signed();
+        self.session.lineage.add(running.keeper, command);
+
+        let frame = channel::encode(&Instruction::Spawn(Box::new(spawn)))?;
+        let stream = &mut running.stream;
+        let sent =
+            stream.async_io(Interest::WRITABLE, || channel::send_some(&*stream, &frame, files)).await?;
+        stream.write_all(&frame[sent..]).await?;
+        Ok(running)
+    }
+
+    /// Resolves when the session's helpers are gone, whatever the reason.
+    pub fn lost(&self) -> io::Result<impl Future<Output = ()> + use<>> {
+        let warden = rustix::process::Pid::from_child(&self.warden.lock());
+        let handle = rustix::process::pidfd_open(warden, rustix::process::PidfdFlags::empty())?;
+        let watched = sys::watch(handle, Interest::READABLE)?;
+        Ok(async move { drop(watched.readable().await) })
+    }
+
+    /// Ends every process of the session, and blocks until they are gone.
+    pub fn end(&self) {
+        // The warden does this too, unless someone has killed it.
+        for keeper in self.session.lineage.keepers() {
+            signal_below(keeper, libc::SIGKILL, |_| true);
+        }
+        let _ = self.control.shutdown(std::net::Shutdown::Both);
+        let _ = self.warden.lock().wait();
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        let _ = self.control.shutdown(std::net::Shutdown::Both);
+    }
+}
+
+fn signal_below(keeper: Pid, signal: i32, chosen: impl Fn(&procfs::Stat) -> bool) {
+    for (_, _, handle) in procfs::descendants(keeper).filter(|(_, stat, _)| chosen(stat)) {
+        let _ = sys::signals::send_by_handle(handle.as_fd(), signal);
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Recipients {
+    /// The command's first process.
+    Process,
+    /// That process's group, as a terminal would signal it.
+    Group,
+    /// Every process that the command has started, daemons too.
+    Tree,
+}
+
+/// One command. Keep it until [`Report::Empty`], or its processes can no longer be told apart.
+pub struct Running {
+    stream: tokio::net::UnixStream,
+    unread: Vec<u8>,
+    keeper: Pid,
+    pid: Option<Pid>,
+    session: Arc<Supervised>,
+}
+
+impl Running {
+    /// Cancel-safe. It fails if the session ends first.
+    pub async fn next(&mut self) -> io::Result<Report> {
+        let report = self.receive().await?;
+        match report {
+            Report::Started { pid } => self.pid = Some(pid),
+            Report::Exited(_) => self.pid = None,
+            _ => {}
+        }
+        Ok(report)
+    }
+
+    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        const LONGEST_REPORT: usize = 4096;
+        loop {
+            if let Some(message) = channel::decode(&mut self.unread)? {
+                return Ok(message);
+            }
+            self.unread.reserve(256);
+            if self.unread.len() > LONGEST_REPORT || self.stream.read_buf(&mut self.unread).await? == 0 {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the session has ended"));
+            }
+        }
+    }
+
+    /// Moves the command to its terminal's foreground or background. [`Report::Seated`] follows.
+    pub async fn seat(&mut self, foreground: bool) -> io::Result<()> {
+        self.stream.write_all(&channel::encode(&Instruction::Seat { foreground })?).await
+    }
+
+    pub fn signal(&self, signal: i32, recipients: Recipients) {
+        if recipients == Recipients::Tree {
+            return signal_below(self.keeper, signal, |_| true);
+        }
+        // The handle comes first, so that the parent that we check is that process's.
+        let Some((pid, Ok(handle))) = self.pid.map(|pid| (pid, procfs::open(pid))) else { return };
+        let Some(first) = procfs::Stat::of(pid).ok().filter(|stat| stat.parent == self.keeper) else {
+            return;
+        };
+        if recipients == Recipients::Group {
+            signal_below(self.keeper, signal, |stat| stat.group == first.group);
+        } else {
+            let _ = sys::signals::send_by_handle(handle.as_fd(), signal);
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.session.lineage.remove(self.keeper);
+    }
+}

@@ -1,0 +1,34 @@
+//! Each raw system call that no safe crate offers, wrapped once.
+
+pub mod memory;
+pub mod process;
+pub mod ptrace;
+pub mod seccomp;
+pub mod signals;
+pub mod sockets;
+
+use std::os::fd::OwnedFd;
+
+use rustix::io::{Errno, Result};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub type Pid = libc::pid_t;
+
+/// Turns the C convention for failure into a `Result`.
+fn check(status: impl TryInto<i64>) -> Result<i64> {
+    match status.try_into() {
+        Ok(status) if status != -1 => Ok(status),
+        _ => Err(errno(&std::io::Error::last_os_error())),
+    }
+}
+
+/// Lets the runtime wait on a descriptor.
+pub fn watch(file: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` is open, and is the same descriptor, for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(file, interest) }?)
+}
+
+pub fn errno(error: &std::io::Error) -> Errno {
+    Errno::from_io_error(error).unwrap_or(Errno::IO)
+}

@@ -1,0 +1,117 @@
+//! Making, confining and waiting for processes.
+
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+
+use rustix::io::{Errno, Result};
+
+use super::{Pid, check};
+
+/// Runs `child` in a copy of this process, which then exits.
+///
+/// Only the helper processes call this, and they have a single thread whenever they do.
+pub fn fork(child: impl FnOnce() -> i32) -> Result<Pid> {
+    // SAFETY: with no other thread, no lock is held in the copy.
+    match check(unsafe { libc::fork() })? {
+        0 => exit(child()),
+        pid => Ok(pid as Pid),
+    }
+}
+
+pub fn exit(status: i32) -> ! {
+    // SAFETY: it ends the process and runs nothing.
+    unsafe { libc::_exit(status) }
+}
+
+/// Runs `child` in a new process that borrows this one's memory, and waits until it has called
+/// `execve` or returned. That spares copying page tables. The caller must have no signal handlers.
+pub fn vfork(mut child: &mut dyn FnMut() -> i32) -> Result<Pid> {
+    extern "C" fn enter(closure: *mut libc::c_void) -> libc::c_int {
+        // SAFETY: this is the pointer passed below, and its owner is suspended.
+        unsafe { (*closure.cast::<&mut dyn FnMut() -> i32>())() }
+    }
+    let mut stack = Vec::<u128>::with_capacity(16 << 10);
+    let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: the child has a stack of its own, and this thread sleeps for as long as the child
+    // can touch their memory.
+    check(unsafe { libc::clone(enter, top.cast(), flags, (&raw mut child).cast()) }).map(|pid| pid as Pid)
+}
+
+/// A list of strings in the form that `execve` takes.
+pub struct Strings {
+    _owned: Vec<CString>,
+    pointers: Vec<*const libc::c_char>,
+}
+
+impl Strings {
+    pub fn new<'a>(strings: impl IntoIterator<Item = &'a [u8]>) -> Result<Self> {
+        let owned: Vec<CString> = strings
+            .into_iter()
+            .map(CString::new)
+            .collect::<std::result::Result<_, _>>()
+            .map_err(|_| Errno::INVAL)?;
+        let pointers = owned.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect();
+        Ok(Self { _owned: owned, pointers })
+    }
+}
+
+/// Returns only if it failed.
+pub fn execute(program: &CStr, argv: &Strings, environment: &Strings) -> Errno {
+    // SAFETY: both lists end in a null pointer, and own the strings that they point to.
+    let status =
+        unsafe { libc::execve(program.as_ptr(), argv.pointers.as_ptr(), environment.pointers.as_ptr()) };
+    check(status).err().unwrap_or(Errno::IO)
+}
+
+/// Makes `number` a copy of `file`, or closes it. For a process that is about to call `execve`, in
+/// which no owner of the old descriptor will run again.
+pub fn place(file: Option<BorrowedFd<'_>>, number: RawFd) -> Result<()> {
+    // SAFETY: see above; no memory is passed.
+    check(unsafe { file.map_or_else(|| libc::close(number), |file| libc::dup2(file.as_raw_fd(), number)) })
+        .map(drop)
+}
+
+/// Closes whatever was inherited beyond the standard three. For the start of `main`.
+pub fn close_inherited() {
+    let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for number in numbers.into_iter().filter(|&number| number > 2) {
+        // SAFETY: this early, nothing in the process owns a descriptor.
+        unsafe { libc::close(number) };
+    }
+}
+
+/// Sets a limit, or as much of it as the present hard limit allows.
+pub fn limit(resource: u32, soft: u64, hard: u64) {
+    let mut current = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the kernel writes, and then reads, one structure.
+    unsafe {
+        if libc::getrlimit64(resource, &mut current) == 0 {
+            let hard = hard.min(current.rlim_max);
+            libc::setrlimit64(resource, &libc::rlimit64 { rlim_cur: soft.min(hard), rlim_max: hard });
+        }
+    }
+}
+
+/// A child that has changed state, with its wait status and what it used.
+pub fn wait(which: Pid, options: libc::c_int) -> Result<Option<(Pid, libc::c_int, libc::rusage)>> {
+    let mut status = 0;
+    // SAFETY: all zeroes is a valid `rusage`.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes only to these two locals.
+    let pid =
+        rustix::io::retry_on_intr(|| check(unsafe { libc::wait4(which, &mut status, options, &mut usage) }))?;
+    Ok((pid != 0).then_some((pid as Pid, status, usage)))
+}
+
+pub fn enter_landlock(ruleset: BorrowedFd<'_>) -> Result<()> {
+    // SAFETY: no memory is passed.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
+}
+
+/// Gives the calling thread its own umask and working directory.
+pub fn unshare_directories() -> Result<()> {
+    // SAFETY: unlike CLONE_FILES, this flag takes nothing away that another thread relies on.
+    check(unsafe { libc::unshare(libc::CLONE_FS) }).map(drop)
+}

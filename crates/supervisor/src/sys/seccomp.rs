@@ -1,0 +1,131 @@
+//! Loading a filter, and the ioctls of its listener.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use rustix::io::{Errno, Result};
+
+use super::check;
+
+const SYNC_WAKE_UP: libc::c_ulong = 1;
+
+/// Puts the calling thread under `program`, and returns the listener.
+pub fn load(program: &[u8]) -> Result<OwnedFd> {
+    let length = u16::try_from(program.len() / size_of::<libc::sock_filter>()).map_err(|_| Errno::INVAL)?;
+    let program = libc::sock_fprog { len: length, filter: program.as_ptr().cast_mut().cast() };
+    let load = |flags: libc::c_ulong| {
+        // SAFETY: the kernel copies `length` instructions, which the slice holds.
+        check(unsafe {
+            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+        })
+    };
+    // Since Linux 5.19 a call that we have taken up can be shielded from signals.
+    let listener =
+        match load(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+            Err(Errno::INVAL) => load(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER),
+            outcome => outcome,
+        }?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else knows it.
+    Ok(unsafe { OwnedFd::from_raw_fd(listener as RawFd) })
+}
+
+#[derive(Debug)]
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    pub fn new(descriptor: OwnedFd) -> Self {
+        // Hands the CPU straight between caller and broker. Before Linux 6.6 this just fails.
+        // SAFETY: the argument is a value, not a pointer.
+        unsafe { libc::ioctl(descriptor.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        Self(descriptor)
+    }
+
+    pub fn receive(&self) -> Result<libc::seccomp_notif> {
+        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+        let mut notification = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+        // SAFETY: the request's number encodes the size of the structure that the kernel fills.
+        check(unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut notification)
+        })?;
+        Ok(notification)
+    }
+
+    pub fn is_waiting(&self, id: u64) -> bool {
+        // SAFETY: the kernel reads one u64, and `id` outlives the call.
+        retry(|| unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const id)
+        })
+        .is_ok()
+    }
+
+    /// True once no process is left under the filter.
+    pub fn is_deserted(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        let mut watched = [PollFd::new(&self.0, PollFlags::IN)];
+        poll(&mut watched, Some(&Timespec::default())).is_ok()
+            && watched[0].revents().contains(PollFlags::HUP)
+    }
+
+    /// Ends the call with a value, or with the error whose number is `error`.
+    pub fn answer(&self, id: u64, value: i64, error: i32) {
+        self.send(libc::seccomp_notif_resp { id, val: value, error: -error, flags: 0 });
+    }
+
+    pub fn let_continue(&self, id: u64) {
+        self.send(libc::seccomp_notif_resp {
+            id,
+            val: 0,
+            error: 0,
+            flags: libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
+        });
+    }
+
+    /// This fails only when the caller is gone, and then nobody is waiting for the answer.
+    fn send(&self, response: libc::seccomp_notif_resp) {
+        // SAFETY: the kernel reads the one structure.
+        let _ = retry(|| unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response)
+        });
+    }
+
+    /// Ends the call with a new descriptor of the caller's for `file`.
+    pub fn answer_with(&self, id: u64, file: BorrowedFd<'_>, close_on_exec: bool) -> Result<()> {
+        match self.add(id, file, libc::SECCOMP_ADDFD_FLAG_SEND, 0, close_on_exec) {
+            // Before Linux 5.14 adding and answering are two steps.
+            Err(Errno::INVAL) => {
+                self.add(id, file, 0, 0, close_on_exec).map(|number| self.answer(id, number, 0))
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Puts `file` in the place of the caller's descriptor `number`.
+    pub fn replace(&self, id: u64, file: BorrowedFd<'_>, number: RawFd, close_on_exec: bool) -> Result<()> {
+        self.add(id, file, libc::SECCOMP_ADDFD_FLAG_SETFD, number, close_on_exec).map(drop)
+    }
+
+    fn add(
+        &self,
+        id: u64,
+        file: BorrowedFd<'_>,
+        flags: libc::c_ulong,
+        number: RawFd,
+        close_on_exec: bool,
+    ) -> Result<i64> {
+        let request = libc::seccomp_notif_addfd {
+            id,
+            flags: flags as u32,
+            srcfd: file.as_raw_fd().cast_unsigned(),
+            newfd: number.cast_unsigned(),
+            newfd_flags: if close_on_exec { libc::O_CLOEXEC.cast_unsigned() } else { 0 },
+        };
+        // The kernel marks the call answered before it waits for the caller to take the descriptor.
+        // If a signal cut that wait short, the call would return 0 as if it were one.
+        let _shield = super::signals::Shield::raise();
+        // SAFETY: the kernel reads the one structure.
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) })
+    }
+}
+
+fn retry(call: impl Fn() -> libc::c_int) -> Result<i64> {
+    rustix::io::retry_on_intr(|| check(call()))
+}

@@ -1,0 +1,216 @@
+//! Runs one command in a session, standing in for it until it ends.
+
+use alloc::vec::Vec;
+
+use crate::caller::{BLOCKED, Caller, FORWARDED};
+use crate::grpc::{Call, Closed};
+use crate::sys::{self, Fd, POLLIN, PollFd, SIGCONT, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
+use crate::terminal::Terminal;
+use crate::wire::{Message, field, fields};
+
+/// How the command ended.
+#[derive(Debug, Clone, Copy)]
+pub struct Ending {
+    pub code: i32,
+    /// The signal that ended it, or 0.
+    pub signal: u32,
+    /// The `Outcome` of `sessions.proto`.
+    pub outcome: u64,
+    /// Ctrl-C ended it, on a terminal that was ours at the time.
+    pub interrupted: bool,
+}
+
+/// The daemon went away before the command ended.
+#[derive(Debug)]
+pub struct Lost;
+
+impl From<Closed> for Lost {
+    fn from(_: Closed) -> Self {
+        Self
+    }
+}
+
+impl Ending {
+    /// Ends this process the same way, so that its parent sees what it would have seen.
+    pub fn imitate(self) -> ! {
+        if (1..=64).contains(&self.signal) {
+            sys::forbid_core_dump();
+            sys::set_ignored(self.signal, false);
+            sys::kill(if self.interrupted { 0 } else { sys::process_id() }, self.signal);
+            sys::set_mask(!sys::bit(self.signal));
+        }
+        sys::exit(self.code)
+    }
+}
+
+struct Attached {
+    call: Call,
+    terminal: Option<Terminal>,
+    quiet: bool,
+}
+
+/// Sends `start`, a `Start` message, with the caller's descriptors. `quiet` drops notes on refusals.
+pub fn attach(socket: Fd, start: &[u8], caller: &Caller, quiet: bool) -> Result<Ending, Lost> {
+    let mut attached = Attached {
+        call: Call::new(socket, "/agentsh.v1.Sessions/Exec"),
+        terminal: Terminal::find(&caller.open),
+        quiet,
+    };
+    let ending = attached.begin(start, caller).and_then(|keys| attached.follow(keys));
+    attached.terminal.iter_mut().for_each(Terminal::release);
+    ending
+}
+
+impl Attached {
+    /// Returns the pipe that takes the user's keys.
+    fn begin(&mut self, start: &[u8], caller: &Caller) -> Result<Fd, Lost> {
+        let on_terminal =
+            |fd: &Fd| self.terminal.as_ref().is_some_and(|terminal| terminal.numbers.contains(fd));
+        let mut files: Vec<Fd> = caller.open.iter().copied().filter(|fd| !on_terminal(fd)).collect();
+        let numbered = |numbers: &[Fd]| {
+            let mut message = Message::default();
+            for &number in numbers {
+                message.number(1, number as u64);
+            }
+            message
+        };
+        let mut descriptors = numbered(&files);
+        let (passed, mut keys) = (files.len(), [-1; 2]);
+        if let Some(terminal) = &self.terminal {
+            keys = sys::pipe().map_err(|_| Lost)?;
+            files.extend([terminal.output, keys[0]]);
+            descriptors.bytes(
+                2,
+                &numbered(&terminal.numbers)
+                    .number(2, (terminal.wanted && terminal.in_foreground()).into())
+                    .0,
+            );
+        }
+        // A second `caller` field is merged into the first.
+        let mut start = Message(start.to_vec());
+        start.bytes(4, &Message::default().bytes(8, &descriptors.0).0);
+        self.call.send(&Message::default().bytes(1, &start.0).0, &files)?;
+        // When the command closes a pipe, the other end must see that. Notes still need stderr.
+        sys::let_go(files[..passed].iter().copied().filter(|&fd| fd != 2));
+        if self.terminal.is_some() {
+            sys::close(keys[0]);
+        }
+        Ok(keys[1])
+    }
+
+    fn follow(&mut self, keys: Fd) -> Result<Ending, Lost> {
+        let signals = sys::signal_fd(FORWARDED).map_err(|_| Lost)?;
+        loop {
+            let keyboard = self
+                .terminal
+                .as_ref()
+                .filter(|terminal| terminal.is_taken())
+                .map_or(-1, |terminal| terminal.input);
+            let mut watched = [self.call.socket, signals, keyboard].map(|fd| PollFd::new(fd, POLLIN));
+            sys::poll(&mut watched, -1).map_err(|_| Lost)?;
+            if watched[0].happened != 0 {
+                self.call.receive()?;
+                while let Some(message) = self.call.message()? {
+                    if let Some(ending) = self.react(&message) {
+                        return Ok(ending);
+                    }
+                }
+            } else if watched[1].happened != 0 {
+                self.forward(signals);
+            } else if let Some(terminal) = &mut self.terminal {
+                terminal.relay(keys);
+            }
+        }
+    }
+
+    /// Acts on one `ExecOutput`.
+    fn react(&mut self, message: &[u8]) -> Option<Ending> {
+        let output = fields(message).next()?;
+        match output.tag {
+            // Only now has the daemon copied the terminal's settings to the pty.
+            1 => drop(self.terminal.as_mut().map(Terminal::take)),
+            3 => self.stopped(field(output.bytes, 1).number as u32),
+            4 => {
+                self.terminal.iter_mut().for_each(Terminal::release);
+                self.note(field(output.bytes, 3).bytes);
+                let _ = sys::write_all(2, field(output.bytes, 4).bytes);
+                let [code, signal, outcome] = [1, 2, 5].map(|tag| field(output.bytes, tag).number);
+                let interrupted = signal == SIGINT.into()
+                    && self.terminal.as_ref().is_some_and(|terminal| terminal.interrupted);
+                return Some(Ending { code: code as i32, signal: signal as u32, outcome, interrupted });
+            }
+            5 => self.note(output.bytes),
+            _ => {}
+        }
+        None
+    }
+
+    fn note(&self, text: &[u8]) {
+        let is_raw = self
+            .terminal
+            .as_ref()
+            .is_some_and(|terminal| terminal.is_taken() && terminal.numbers.contains(&2));
+        for line in text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty() && !self.quiet) {
+            let _ = sys::write_all(2, &[line, if is_raw { b"\r\n" } else { b"\n" }].concat());
+        }
+    }
+
+    fn forward(&mut self, signals: Fd) {
+        const FROM_KERNEL: [u8; 4] = 0x80_i32.to_ne_bytes();
+        let mut info = [0; 128];
+        if sys::read(signals, &mut info).is_err() {
+            return;
+        }
+        let signal = u32::from(info[0]);
+        if signal == SIGCONT {
+            let foreground = self.terminal.as_mut().is_some_and(Terminal::take);
+            return self.resume(foreground);
+        }
+        // What a terminal sends goes to a whole job. We cannot tell whether anything else did.
+        let group = info[8..12] == FROM_KERNEL || [SIGINT, SIGQUIT, SIGTSTP].contains(&signal);
+        self.tell(2, Message::default().number(1, signal.into()).number(2, group.into()));
+    }
+
+    /// The command has stopped, so we stop too, unless all it wants is a keyboard that we can give.
+    fn stopped(&mut self, signal: u32) {
+        let wants_keyboard = signal == SIGTTIN || signal == SIGTTOU;
+        let Some(terminal) = &mut self.terminal else {
+            // Whoever stopped it with SIGSTOP will continue it, and would not know to continue us.
+            if signal == SIGTSTP && !suspend(sys::process_id(), signal) {
+                self.resume(false);
+            }
+            return;
+        };
+        terminal.wanted |= wants_keyboard;
+        if !(wants_keyboard && terminal.in_foreground()) {
+            // A Ctrl-Z that we passed on would have stopped the caller's whole job.
+            let target = if terminal.is_taken() { 0 } else { sys::process_id() };
+            terminal.release();
+            if suspend(target, if wants_keyboard { signal } else { SIGTSTP }) {
+                return;
+            }
+        }
+        let foreground = terminal.take() || wants_keyboard;
+        self.resume(foreground);
+    }
+
+    fn resume(&mut self, foreground: bool) {
+        if self.terminal.is_some() {
+            self.tell(2, Message::default().number(1, SIGWINCH.into()));
+        }
+        self.tell(3, Message::default().number(1, foreground.into()));
+    }
+
+    /// Sends an `ExecInput`. If the connection is gone, the next read says so.
+    fn tell(&mut self, tag: u64, input: &Message) {
+        let _ = self.call.send(&Message::default().bytes(tag, &input.0).0, &[]);
+    }
+}
+
+/// Stops until continued. False if the kernel declined, as it does when no shell could continue us.
+fn suspend(target: i32, signal: u32) -> bool {
+    sys::kill(target, signal);
+    sys::set_mask(BLOCKED & !sys::bit(signal));
+    sys::set_mask(BLOCKED);
+    sys::pending_signals() & sys::bit(SIGCONT) != 0
+}
