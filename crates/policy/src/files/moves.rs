@@ -34,7 +34,10 @@ impl FileRules {
             arrival,
             actor,
         ));
-        self.loosened(object, actor).map_or(ends, |refusal| ends.and(refusal))
+        // A new name that would expose the content is the first thing to be told of.
+        self.lifted(object, Ops::OPEN, actor)
+            .filter(|_| object.kind == Kind::File)
+            .unwrap_or_else(|| self.loosened(object, actor).map_or(ends, |refusal| ends.and(refusal)))
     }
 
     /// The rule, if any, that stops `object` from moving along with a folder above it.

@@ -15,6 +15,7 @@ const MAX_EVENTS: usize = 1000;
 const DENIALS_PER_RULE: usize = 20;
 const LINES: usize = 8;
 const LINES_PER_RULE: usize = 3;
+const PRIVILEGE_TOOLS: [&str; 4] = ["sudo", "su", "doas", "pkexec"];
 const MAX_TARGET_CHARS: usize = 300;
 
 pub struct Journal {
@@ -31,6 +32,8 @@ pub struct Entries {
     pub denials: Vec<Denial>,
     pub events: Vec<String>,
     pub counts: EventCounts,
+    /// A program that was allowed, and cannot do what it is for.
+    pub powerless: Option<&'static str>,
 }
 
 impl Journal {
@@ -51,7 +54,7 @@ impl Journal {
     }
 
     fn tally(&self, record: &Record<'_>, event: &Event) {
-        let Entries { denials, events, counts } = &mut *self.entries.lock();
+        let Entries { denials, events, counts, powerless } = &mut *self.entries.lock();
         let count = match record.subject {
             _ if record.rule.refuses() => &mut counts.blocked,
             Subject::File => &mut counts.file,
@@ -61,6 +64,12 @@ impl Journal {
         *count += 1;
         if self.keeps_events && *count <= MAX_EVENTS as u64 {
             events.extend(serde_json::to_string(event));
+        }
+        if record.subject == Subject::Command && record.rule.permits() {
+            let is_named = |name: &&str| {
+                record.target.strip_suffix(name.as_bytes()).is_some_and(|folder| folder.ends_with(b"/"))
+            };
+            *powerless = powerless.or(PRIVILEGE_TOOLS.into_iter().find(is_named));
         }
         if !record.rule.refuses() || record.probe {
             return;

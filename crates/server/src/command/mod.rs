@@ -238,10 +238,16 @@ impl Command<'_> {
         {
             exit.error += &format!("agentsh: warning: {error}\n");
         }
+        let mut note = journal::note(&entries.denials, &self.session.id);
+        if let Some(name) = entries.powerless.filter(|_| exit.code != 0) {
+            note += &format!(
+                "agentsh: {name} is allowed, but no_new_privs keeps every program in a session from gaining or changing privileges\n"
+            );
+        }
         Exit {
             command_id: self.id().to_owned(),
             session_id: self.session.id.clone(),
-            note: journal::note(&entries.denials, &self.session.id),
+            note,
             denials: entries.denials,
             events: entries.events,
             counts: Some(entries.counts),

@@ -1,0 +1,140 @@
+//! Sessions, `exec` and the daemon's life.
+
+use serde_json::json;
+
+use crate::harness::{Entry, Machine, Setup, User};
+
+#[test]
+fn sessions_are_created_listed_and_destroyed_by_their_owner_alone() {
+    let way = Setup::default().way(Entry::Exec, User::Dev);
+    let roots = way.machine.root("agentsh session create --json --policy ci-strict").json();
+    assert_eq!([&roots["policy"], &roots["state"], &roots["cwd"]], ["ci-strict", "ready", "/workspace"]);
+    assert_eq!(roots["layers"], json!(["seccomp", "landlock"]));
+    let id = roots["id"].as_str().unwrap();
+    for command in ["info", "destroy"] {
+        way.outside(&format!("agentsh session {command} {id}")).exits(1).says("session not found");
+    }
+    way.outside(&format!("agentsh exec {id} -- id -u")).exits(1);
+    let own = way.outside("agentsh session list").json();
+    assert_eq!(own.as_array().unwrap().len(), 1);
+
+    way.inside("sleep 771 >/dev/null 2>&1 &").ok();
+    way.outside(&format!(
+        "await pgrep -x sleep >/dev/null; agentsh session destroy {}; ! pgrep -fx 'sleep 771'",
+        own[0]["id"]
+    ))
+    .prints("ok");
+    way.machine.root(&format!("agentsh exec {id} -- id -u")).prints("0");
+}
+
+#[test]
+fn the_json_envelope_tells_outcomes_apart() {
+    let machine = Machine::new();
+    let exec = |arguments: &str, code: i32| {
+        machine.root(&format!("agentsh exec --output json s {arguments}")).exits(code).json()
+    };
+
+    let failed = exec("-- sh -c 'echo out; echo err >&2; exit 3'", 3);
+    assert_eq!(
+        [&failed["result"]["stdout"], &failed["result"]["stderr"], &failed["guidance"]["status"]],
+        ["out\n", "err\n", "failed"]
+    );
+    assert_eq!((&failed["result"]["exit_code"], &failed["result"]["error"]), (&json!(3), &json!(null)));
+
+    let denied = exec("-- sudo id", 126);
+    assert_eq!(
+        [&denied["result"]["error"]["code"], &denied["result"]["error"]["policy_rule"]],
+        ["E_POLICY_DENIED", "deny-privilege-tools"]
+    );
+    assert_eq!(denied["events"]["blocked_operations"][0]["argv"], json!(["sudo", "id"]));
+    assert_eq!(exec("--events none -- sudo id", 126)["events"]["blocked_operations"], json!([]));
+
+    assert_eq!(exec("-- absent", 127)["result"]["error"]["code"], "E_COMMAND_FAILED");
+    assert!(
+        exec("--timeout 100ms -- sleep 100", 124)["result"]["stderr"]
+            .as_str()
+            .unwrap()
+            .contains("command timed out")
+    );
+    exec(r#"--json '{"command": "pwd", "working_dir": "/etc"}'"#, 2);
+    let given = exec(
+        r#"--json '{"command": "sh", "args": ["-c", "cat; echo $A"], "stdin": "in ", "env": {"A": "b"}}'"#,
+        0,
+    );
+    assert_eq!(given["result"]["stdout"], "in b\n");
+
+    let capped = exec("-- head -c 3000000 /dev/zero", 0);
+    assert_eq!(capped["result"]["stdout"].as_str().unwrap().len(), 1 << 20);
+    assert_eq!(
+        (&capped["result"]["stdout_truncated"], &capped["result"]["stdout_total_bytes"]),
+        (&json!(true), &json!(3_000_000))
+    );
+}
+
+#[test]
+fn cd_and_export_last_for_the_session() {
+    let machine = Machine::new();
+    machine.root("mkdir sub; for line in 'cd sub' 'export A=1 B=2' 'unset B'; do agentsh exec s -- $line; done; agentsh exec s -- sh -c 'echo $PWD $A$B'").prints("/workspace/sub 1");
+    machine.root("AGENTSH_NO_AUTO=1 agentsh exec t -- true").exits(1).says("session not found");
+}
+
+#[test]
+fn kill_ends_a_running_command() {
+    let machine = Machine::new();
+    let ran = machine.root(
+        "agentsh exec s -- sh -c 'sleep 771 & touch up; wait' & await test -e up
+        agentsh kill s $(agentsh session info s | grep -o 'cmd-[0-9a-f-]*'); wait $!; echo $?; ! pgrep -fx 'sleep 771'",
+    );
+    assert_eq!(ran.ok().says("command killed").stdout, "ok\n143\n");
+}
+
+#[test]
+fn shells_that_start_together_share_one_daemon_and_one_session() {
+    let machine = Machine::new();
+    machine.install_shim("--force");
+    machine
+        .root("{ for n in 1 2 3 4 5 6; do sh -c 'echo up' 5>&1 & done; } | cat")
+        .prints(&["up"; 6].join("\n"));
+    machine.root("await eval '[ $(pgrep -cx agentsh) = 1 ]'; pgrep -cx agentsh-warden").prints("1");
+}
+
+#[test]
+fn with_the_daemon_down_nothing_runs_unsupervised() {
+    let way = Setup::default().way(Entry::Shim, User::Dev);
+    let id = way.outside("agentsh session list").json()[0]["id"].to_string();
+    way.machine.root("kill $(ps -o ppid= -C agentsh-warden); await eval '! pgrep agentsh >/dev/null'").ok();
+    way.inside("touch ran").exits(126).says("is not running");
+    way.machine.root("sh -c 'echo root starts it'").prints("root starts it");
+    way.outside(&format!("AGENTSH_SESSION_ID={id} sh -c 'touch ran'")).exits(126).says("session not found");
+    way.inside("ls").prints("");
+}
+
+#[test]
+fn an_ordinary_user_can_run_a_daemon_of_their_own() {
+    let way = Setup::files("echo SECRET > .env").way(Entry::Native, User::Dev);
+    way.outside("agentsh exec s -- id -un").prints("dev");
+    way.outside("agentsh exec s -- cat .env").refused("deny-env-files");
+}
+
+#[test]
+fn commands_leave_no_descriptors_or_processes_behind() {
+    let way = Setup::default().way(Entry::Shim, User::Root);
+    let held = "echo $(ls /proc/$(pgrep -ox agentsh)/fd | wc -l) $(pgrep -c agentsh)";
+    let ran = way.outside(&format!(
+        "batch() {{ for n in $(seq 100); do sh -c 'echo x; cat /etc/shadow' >/tmp/out 2>&1; done; sleep 0.3; {held}; }}; batch; batch"
+    ));
+    let counts: Vec<i32> = ran.stdout.split_whitespace().map(|word| word.parse().unwrap()).collect();
+    assert!(counts[2] <= counts[0] + 2 && counts[3] <= counts[1] + 1, "{counts:?}");
+}
+
+#[test]
+fn detect_proves_the_layers_and_keeps_stderr_empty() {
+    let machine = Machine::new();
+    for user in [User::Root, User::Dev] {
+        let ran = machine.sh(user, "agentsh detect --output json");
+        assert_eq!((ran.ok().stderr.as_str(), &ran.json()["security_mode"]), ("", &json!("landlock")));
+        assert_eq!(ran.json()["capabilities"]["landlock"], true);
+    }
+    // In a session the listener is taken, so no trial can pass.
+    machine.root("agentsh run --quiet -- agentsh detect -o yaml").ok().shows("security_mode: minimal");
+}

@@ -1,0 +1,331 @@
+//! A throwaway machine, and the ways into a session on it.
+
+use std::io::{BufRead, BufReader, Read, Seek};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+const DEADLINE: Duration = Duration::from_secs(180);
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/e2e/fixtures");
+
+/// Available to every script. `await CMD` repeats CMD until it succeeds, for up to 20 seconds.
+const PRELUDE: &str = "await() { for _ in $(seq 1000); do \"$@\" && return; sleep 0.02; done; echo \"never: $*\" >&2; return 1; }\n";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum User {
+    Root,
+    Dev,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Entry {
+    /// No agentsh at all, for comparison.
+    Native,
+    Run,
+    Exec,
+    Shim,
+}
+
+pub struct Machine {
+    init: Child,
+    /// The id that process 1 has outside.
+    pid: String,
+    _scratch: tempfile::TempDir,
+}
+
+impl Machine {
+    pub fn new() -> Self {
+        static SYSROOT: LazyLock<String> = LazyLock::new(|| {
+            let cargo = std::env::var_os("CARGO").unwrap_or(env!("CARGO").into());
+            let rustc = Path::new(&cargo).with_file_name("rustc");
+            String::from_utf8(Command::new(rustc).args(["--print", "sysroot"]).output().unwrap().stdout)
+                .unwrap()
+        });
+        assert!(rustix::process::geteuid().is_root(), "these tests need root; run them with `make test`");
+        let binaries = Path::new(env!("CARGO_BIN_EXE_agentsh")).parent().unwrap();
+        assert!(binaries.join("agentsh-shell-shim").exists(), "the shim is not built; run `make test`");
+        let scratch = tempfile::tempdir().unwrap();
+        let mut init = Command::new("unshare")
+            .args(["--mount", "--net", "--pid", "--ipc", "--fork", "--kill-child"])
+            .arg(Path::new(FIXTURES).join("throwaway-root"))
+            .args([scratch.path(), binaries, SYSROOT.trim().as_ref(), FIXTURES.as_ref()])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut line = String::new();
+        BufReader::new(init.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line, "ready\n", "the throwaway root could not be made");
+        let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", init.id())).unwrap();
+        Self { init, pid: children.trim().to_owned(), _scratch: scratch }
+    }
+
+    /// Runs a script outside any session, in /workspace.
+    #[track_caller]
+    pub fn sh(&self, user: User, script: &str) -> Ran {
+        let (id, home) = if user == User::Root { ("0", "/root") } else { ("4242", "/home/dev") };
+        let (mut stdout, mut stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+        for file in [&stdout, &stderr] {
+            rustix::fs::fchmod(file, 0o666.into()).unwrap();
+        }
+        let mut child = Command::new("/usr/bin/setsid")
+            .args(["--wait", "/usr/bin/nsenter", "--target", &self.pid, "--mount", "--net", "--pid", "--ipc"])
+            .args(["--setuid", id, "--setgid", id, "/opt/test/bash", "-c"])
+            .arg(format!("cd /workspace; umask 022; {PRELUDE}{script}"))
+            .env_clear()
+            .envs([("HOME", home), ("LANG", "C.UTF-8"), ("TERM", "xterm"), ("PYTHONPATH", "/opt/test")])
+            .env(
+                "PATH",
+                format!("{home}/.toolchain/bin:/opt/test/bin:/usr/bin:/bin:/usr/local/bin:/usr/sbin"),
+            )
+            .stdin(Stdio::null())
+            .stdout(stdout.try_clone().unwrap())
+            .stderr(stderr.try_clone().unwrap())
+            .spawn()
+            .unwrap();
+        let began = Instant::now();
+        let status = loop {
+            match child.try_wait().unwrap() {
+                None if began.elapsed() < DEADLINE => std::thread::sleep(Duration::from_millis(2)),
+                status => break status,
+            }
+        };
+        let [stdout, stderr] = [&mut stdout, &mut stderr].map(|file| {
+            let mut bytes = Vec::new();
+            file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
+            String::from_utf8_lossy(&bytes).into_owned()
+        });
+        let ran = Ran {
+            script: script.to_owned(),
+            code: status.and_then(|status| status.code()).unwrap_or(-1),
+            stdout,
+            stderr,
+        };
+        assert!(status.is_some(), "it hung: {ran:#?}");
+        ran
+    }
+
+    #[track_caller]
+    pub fn root(&self, script: &str) -> Ran {
+        self.sh(User::Root, script)
+    }
+
+    #[track_caller]
+    pub fn write(&self, path: &str, text: &str) {
+        self.root(&format!("mkdir -p $(dirname {path}) && printf %s {} > {path}", quote(text))).ok();
+    }
+
+    pub fn install_shim(&self, flags: &str) {
+        self.root(&format!(
+            "agentsh shim install-shell --bash {flags} --i-understand-this-modifies-the-host"
+        ))
+        .ok();
+    }
+
+    pub fn build_probe(&self) {
+        self.root("mkdir -p /opt/test/bin && cc -pthread -o /opt/test/bin/probe /opt/test/probe.c").ok();
+    }
+}
+
+impl Drop for Machine {
+    /// Process 1 ends when its input does, and takes every other process of the machine with it.
+    fn drop(&mut self) {
+        drop(self.init.stdin.take());
+        let _ = self.init.wait();
+    }
+}
+
+pub fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    #[expect(dead_code, reason = "it is shown when a test fails")]
+    script: String,
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn ok(&self) -> &Self {
+        self.exits(0)
+    }
+
+    #[track_caller]
+    pub fn exits(&self, code: i32) -> &Self {
+        assert_eq!(self.code, code, "{self:#?}");
+        self
+    }
+
+    /// It succeeded, printed exactly this, and heard nothing from us.
+    #[track_caller]
+    pub fn prints(&self, expected: &str) -> &Self {
+        assert!(
+            self.stdout.trim_end() == expected && !self.stderr.contains("agentsh:"),
+            "expected {expected:?} from {self:#?}"
+        );
+        self.ok()
+    }
+
+    #[track_caller]
+    pub fn shows(&self, part: &str) -> &Self {
+        assert!(self.stdout.contains(part), "expected {part:?} on stdout of {self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn says(&self, part: &str) -> &Self {
+        assert!(self.stderr.contains(part), "expected {part:?} on stderr of {self:#?}");
+        self
+    }
+
+    /// It failed, named the rule, and printed no secret.
+    #[track_caller]
+    pub fn refused(&self, rule: &str) -> &Self {
+        assert!(self.code != 0 && !self.stdout.contains("SECRET"), "expected a refusal: {self:#?}");
+        self.says(&format!("(rule={rule})"))
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
+    }
+}
+
+/// One user's way into a session. On its machine, `via ARGS` is `bash ARGS` by that way.
+pub struct Way {
+    pub machine: Machine,
+    pub entry: Entry,
+    pub user: User,
+}
+
+/// What is in place before the session starts.
+#[derive(Default, Clone, Copy)]
+pub struct Setup<'a> {
+    /// The policy, from below its `version` and `name`. The default policy if empty.
+    pub policy: &'a str,
+    pub config: &'a str,
+    /// Run by the user in the workspace.
+    pub files: &'a str,
+}
+
+impl<'a> Setup<'a> {
+    pub fn files(files: &'a str) -> Self {
+        Self { files, ..Self::default() }
+    }
+
+    pub fn policy(policy: &'a str) -> Self {
+        Self { policy, ..Self::default() }
+    }
+
+    /// Through `run`, `exec` and the shim, as root and as an ordinary user.
+    pub fn every_way(self, test: impl Fn(&Way)) {
+        self.these(&[Entry::Run, Entry::Exec, Entry::Shim], test);
+    }
+
+    /// The ways whose session outlives a command.
+    pub fn with_daemon(self, test: impl Fn(&Way)) {
+        self.these(&[Entry::Exec, Entry::Shim], test);
+    }
+
+    fn these(self, entries: &[Entry], test: impl Fn(&Way)) {
+        for &entry in entries {
+            for user in [User::Root, User::Dev] {
+                println!("-- {entry:?} as {user:?}");
+                test(&self.way(entry, user));
+            }
+        }
+    }
+
+    pub fn way(self, entry: Entry, user: User) -> Way {
+        let machine = Machine::new();
+        if user == User::Dev {
+            machine.root("chown dev: /workspace").ok();
+        }
+        machine.sh(user, &format!("set -e\n{}", self.files)).ok();
+        let mut options = String::new();
+        if !self.policy.is_empty() {
+            machine.write("/opt/test/policy.yml", &format!("version: 1\nname: test\n{}", self.policy));
+            options += " --policy /opt/test/policy.yml";
+        }
+        if !self.config.is_empty() {
+            machine.write("/etc/agentsh/config.yml", self.config);
+        }
+        if matches!(entry, Entry::Exec | Entry::Shim) {
+            machine.root("umask 077; agentsh server --detach").ok();
+            machine.sh(user, &format!("agentsh session create{options} >/tmp/created")).ok();
+        }
+        let via = match entry {
+            Entry::Run if self.config.is_empty() => format!("agentsh run{options} -- bash"),
+            Entry::Run => format!("agentsh run{options} --config /etc/agentsh/config.yml -- bash"),
+            Entry::Exec => {
+                format!("agentsh exec {} -- bash", machine.root("cut -d' ' -f2 /tmp/created").stdout.trim())
+            }
+            Entry::Native | Entry::Shim => "bash".to_owned(),
+        };
+        machine.write("/opt/test/bin/via", &format!("#!/opt/test/bash\nexec {via} \"$@\"\n"));
+        machine.root("chmod +x /opt/test/bin/via").ok();
+        if entry == Entry::Shim {
+            machine.install_shim("--force");
+        }
+        Way { machine, entry, user }
+    }
+
+    /// Requires every way to give the output and status that bash gives with no agentsh.
+    /// `script` runs outside, and calls `via`.
+    pub fn same_as_native(self, prepare: impl Fn(&Machine), script: &str) {
+        for user in [User::Root, User::Dev] {
+            let run = |entry| {
+                println!("-- {entry:?} as {user:?}");
+                let way = self.way(entry, user);
+                prepare(&way.machine);
+                way.outside(script)
+            };
+            let native = run(Entry::Native);
+            assert!(native.ok().stdout.len() > 1, "nothing to compare: {native:#?}");
+            for entry in [Entry::Run, Entry::Exec, Entry::Shim] {
+                let ran = run(entry);
+                assert_eq!(ran.ok().stdout, native.stdout, "{ran:#?}");
+                assert_eq!(ran.stderr, native.stderr);
+            }
+        }
+    }
+}
+
+impl Way {
+    #[track_caller]
+    pub fn inside(&self, script: &str) -> Ran {
+        self.outside(&format!("via -c {}", quote(script)))
+    }
+
+    #[track_caller]
+    pub fn outside(&self, script: &str) -> Ran {
+        self.machine.sh(self.user, script)
+    }
+
+    #[track_caller]
+    pub fn python(&self, program: &str) -> Ran {
+        self.inside(&format!("python3 -Bc {}", quote(program)))
+    }
+
+    #[track_caller]
+    pub fn events(&self, filter: &str) -> Vec<Value> {
+        self.outside(&format!("agentsh events query {filter}")).ok().json().as_array().unwrap().clone()
+    }
+
+    /// The script fails with `rule` named, and the log's newest refusals have it too.
+    #[track_caller]
+    pub fn refuses(&self, script: &str, rule: &str) {
+        let ran = self.inside(script);
+        ran.refused(rule);
+        let command = &self.events("--type command_started --limit 1")[0]["command_id"];
+        let denials = self.events(&format!("--decision deny --command {command}"));
+        assert!(denials.iter().any(|event| event["policy"]["rule"] == rule), "{denials:#?} after {ran:#?}");
+    }
+}

@@ -1,0 +1,51 @@
+//! Signal rules.
+
+use crate::harness::Setup;
+
+#[test]
+fn signals_stay_within_the_session() {
+    Setup::default().every_way(|way| {
+        way.inside("sleep 100 & kill $!; wait $!; echo $?; timeout 0.1 sleep 100; echo $?")
+            .prints("143\n124");
+        let outsider = way.outside("sleep 100 >/dev/null 2>&1 & echo $!").stdout;
+        way.refuses(&format!("kill {outsider}"), "default-deny-signals");
+        way.refuses(&format!("prlimit --cpu=0 --pid {outsider}"), "self-protection");
+        way.outside(&format!("kill {outsider}")).ok();
+    });
+}
+
+#[test]
+fn commands_of_one_session_run_together_and_signal_each_other() {
+    Setup::default().with_daemon(|way| {
+        way.outside("via -c 'trap \"echo got; exit\" USR1; echo $$ > pid; while :; do sleep 0.02; done' & await test -s pid; via -c 'kill -USR1 $(cat pid)'; wait")
+            .prints("got");
+    });
+}
+
+#[test]
+fn a_signal_to_the_caller_reaches_the_command() {
+    Setup::default().same_as_native(
+        |_| (),
+        "via -c 'trap \"echo usr1\" USR1; trap \"echo term; exit 5\" TERM; touch up; while :; do sleep 0.02; done' >/tmp/out &
+        await test -e up; kill -USR1 $!; await grep -q usr1 /tmp/out; kill $!; wait $!; echo $?; cat /tmp/out",
+    );
+}
+
+#[test]
+fn rules_refuse_absorb_redirect_and_let_out() {
+    let policy = "
+extends: agent-default
+signal_rules:
+  - {name: no-quit, signals: QUIT, target: {type: children}, decision: deny}
+  - {name: swallow, signals: '@reload', decision: absorb}
+  - {name: soften, signals: SIGKILL, decision: redirect, redirect_to: SIGTERM}
+  - {name: outside, signals: TERM, target: {type: external}, decision: allow}
+";
+    Setup::policy(policy).every_way(|way| {
+        way.refuses("sleep 100 & kill -QUIT $!; status=$?; kill $!; exit $status", "no-quit");
+        way.inside("sleep 100 & kill -HUP $! && kill -KILL $!; wait $!; echo $?").prints("143");
+        assert_eq!(way.events("--type signal_absorbed,signal_redirected").len(), 2);
+        way.outside("sleep 100 & via -c \"kill $!\"; wait $!; echo $?").prints("143");
+        way.refuses("kill $(pgrep -x agentsh)", "self-protection");
+    });
+}
