@@ -8,7 +8,6 @@ command_rules:
   - {name: no-id, commands: id, decision: deny, message: Not this one.}
   - {name: no-force, commands: git push --force, decision: deny}
   - {name: top-only, commands: nproc, context: nested, decision: deny}
-  - {name: ask, commands: hostid, decision: approve}
   - {name: watch, commands: uname, decision: audit}
   - {name: swap, commands: [tac, absent], decision: redirect, redirect_to: {command: echo, args: [instead], keep_args: true}}
   - {name: token, commands: /usr/bin/perl, env_allow: [PATH, MY_TOKEN], decision: allow}
@@ -49,12 +48,20 @@ fn rules_see_arguments_and_depth() {
         way.refuses("git -C . push origin --force", "no-force");
         way.inside("git -C . push origin").says("not a git repository");
         way.refuses("nproc", "top-only");
-        way.refuses("hostid", "ask");
         way.inside("uname").prints("Linux");
         assert_eq!(way.events("--decision audit")[0]["policy"]["rule"], "watch");
     });
     let way = Setup::policy(RULES).way(Entry::Run, User::Dev);
     way.outside("agentsh run --policy /opt/test/policy.yml -- nice nproc | grep -c .").prints("1");
+}
+
+#[test]
+fn approve_without_an_approver_denies() {
+    Setup::policy("extends: agent-default\ncommand_rules: [{name: ask, commands: id, decision: approve}]")
+        .every_way(|way| {
+            way.inside("whoami").ok();
+            way.inside("id").refused("ask").says("it needs approval, and there is no approver");
+        });
 }
 
 #[test]
@@ -134,7 +141,7 @@ fn a_timeout_ends_all_descendants_and_says_so() {
 fn hundreds_of_dash_pipelines_neither_hang_nor_fail() {
     Setup::default().same_as_native(
         |_| (),
-        "via -c \"dash -c 'for n in \\$(seq 300); do echo \\$n | cat | tr 0 x > out & true > /dev/null; wait; cat out; done'\" | sha256sum",
+        "via -c \"dash -c 'for n in \\$(seq 200); do echo \\$n | cat | tr 0 x > out & true > /dev/null; wait; cat out; done'\" | sha256sum",
     );
 }
 

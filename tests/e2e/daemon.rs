@@ -18,6 +18,9 @@ fn sessions_are_created_listed_and_destroyed_by_their_owner_alone() {
     let own = way.outside("agentsh session list").json();
     assert_eq!(own.as_array().unwrap().len(), 1);
 
+    way.outside("agentsh exec taken -- true").ok();
+    way.machine.root("agentsh exec taken -- true").exits(1).says("exists already");
+
     way.inside("sleep 771 >/dev/null 2>&1 &").ok();
     way.outside(&format!(
         "await pgrep -x sleep >/dev/null; agentsh session destroy {}; ! pgrep -fx 'sleep 771'",

@@ -14,6 +14,7 @@ fn the_default_policy_keeps_secrets() {
         way.refuses("cat .env", "deny-env-files");
         way.refuses("cat /etc/shadow", "deny-shadow");
         way.refuses("sleep 9 & cat /proc/$!/environ; status=$?; kill $!; exit $status", "deny-process-environments");
+        way.refuses("sleep 9 & cat /proc/$!/mem; status=$?; kill $!; exit $status", "self-protection");
         way.refuses("mkdir new; echo SECRET > new/.env; cat new/.env", "deny-env-files");
         way.outside("via -c 'touch up; until test -e sub/.env.late; do sleep 0.02; done; cat sub/.env.late' & await test -e up; echo SECRET > sub/.env.late; wait $!")
             .refused("deny-env-files");
@@ -65,6 +66,8 @@ fn no_other_name_reaches_a_denied_file() {
         }
         way.refuses("mkdir node_modules; mv sub node_modules/ && cat node_modules/sub/.env", "deny-env-files");
         way.inside("mv sub renamed").prints("");
+        way.python("import os; f = os.open('renamed/.env', os.O_PATH); os.unlink('renamed/.env'); os.rename('renamed', 'node_modules/x'); print(open(f'/dev/fd/{f}').read())")
+            .refused("self-protection");
         way.refuses("python3 -c 'import os; f = os.open(\".env\", os.O_PATH); os.unlink(\".env\"); print(open(f\"/dev/fd/{f}\").read())'", "deny-env-files");
     });
 }
@@ -122,6 +125,12 @@ fn a_root_daemon_lends_an_ordinary_user_nothing() {
             let ran = way.inside(script);
             assert!(ran.code != 0 && ran.stdout.is_empty(), "{ran:#?}");
         }
+        let sender = "import socket, struct, subprocess; a, b = socket.socketpair(); a.setsockopt(1, socket.SO_PASSCRED, 1)
+subprocess.run(['via', '-c', 'echo'], stdout=b); print(struct.unpack('3i', a.recvmsg(9, 99)[1][0][2])[1:])";
+        way.outside(&format!("python3 -c {}", quote(sender))).prints("(4242, 4242)");
+        way.inside("head -c1 /proc/1/status").prints("N");
+        way.machine.root("mount -o remount,hidepid=2 /proc").ok();
+        way.inside("head -c1 /proc/1/status").exits(1);
         way.machine.root("echo 'SECRET: x' > /tmp/private.yml; chmod 600 /tmp/private.yml").ok();
         assert!(
             !way.outside("agentsh session create --policy /tmp/private.yml")
@@ -147,7 +156,7 @@ def interrupt(*_): raise OSError(errno.ETIME, "")
 signal.signal(signal.SIGALRM, interrupt)
 for text in '''os.open("", 0)|os.open("f/", 0)|os.open("f/x", 0)|os.open("loop", 0)|os.open("l", os.O_NOFOLLOW)|os.open("d", 1)
 os.open("f", os.O_DIRECTORY)|os.open("dangling", os.O_CREAT + os.O_EXCL)|os.open("dangling", os.O_CREAT) > 0|os.open("n/", os.O_CREAT)
-os.open("x" * 300, 0)|os.open("f", 0, dir_fd=99)|os.open("../f", 0, dir_fd=d) > 0|os.open("dl/", os.O_NOFOLLOW) > 0
+os.open("x" * 300, 0)|os.open("f", 0, dir_fd=99)|os.open("f", 0, dir_fd=-1)|os.open("../f", 0, dir_fd=d) > 0|os.open("dl/", os.O_NOFOLLOW) > 0
 os.mkdir("d")|os.mkdir("dangling")|os.mkdir("a/b")|os.mkdir("e/")|os.rmdir("dl")|os.rmdir("dl/")|os.rmdir("d/.")|os.unlink("d")|os.unlink("f/")
 os.rename("f", "d")|os.rename("d", "d/in")|os.rename("e/", "e2/")|os.rename("no", "x")|os.link("l", "h", follow_symlinks=False)|os.link("d", "dh")
 os.symlink("x", "f")|os.truncate("d", 0)|os.truncate("l", 5)|os.chmod("l", 0o604)|os.utime("l", (5, 6), follow_symlinks=False)|os.lstat("l").st_mtime
@@ -158,6 +167,14 @@ open(f"/proc/self/fd/{os.memfd_create('m')}", "w").write("x")|open("/dev/tty")''
 print(sorted((name, stat.filemode(os.lstat(name).st_mode)) for name in os.listdir()), os.path.getsize("f"))"#;
     Setup::default()
         .same_as_native(|_| (), &format!("via -c {}", quote(&format!("python3 -c {}", quote(program)))));
+}
+
+#[test]
+fn folders_deeper_than_path_max_can_be_made_and_removed() {
+    Setup::default().same_as_native(
+        |_| (),
+        r#"via -c 'python3 -c "import os; [(os.mkdir(200 * chr(97)), os.chdir(200 * chr(97))) for _ in range(30)]"; find | wc -l; rm -rf a*; ls'"#,
+    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A throwaway machine, and the ways into a session on it.
 
 use std::io::{BufRead, BufReader, Read, Seek};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
@@ -100,7 +101,7 @@ impl Machine {
         });
         let ran = Ran {
             script: script.to_owned(),
-            code: status.and_then(|status| status.code()).unwrap_or(-1),
+            code: status.and_then(|status| status.code().or(Some(128 + status.signal()?))).unwrap_or(-1),
             stdout,
             stderr,
         };

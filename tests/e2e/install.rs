@@ -40,6 +40,8 @@ fn an_unarmed_host_supervises_only_terminals_and_named_sessions_and_says_so() {
         .root("sleep 1 | python3 -c 'import pty; pty.spawn([\"bash\", \"-c\", \"cat .env\"])'")
         .shows("rule=deny-env-files");
     machine.install_shim("--force");
+    machine.write("/tmp/lax.yml", "version: 1\nname: lax");
+    machine.root("export AGENTSH_SERVER=unix:///tmp/lax.sock; agentsh session create --policy /tmp/lax.yml >&2; sh -c 'cat .env'").refused("deny-env-files");
     assert_eq!(machine.root("agentsh shim status --output json").json()["armed"], true);
 }
 

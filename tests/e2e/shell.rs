@@ -55,6 +55,13 @@ fn large_output_is_whole_and_keeps_its_streams_apart() {
 }
 
 #[test]
+fn output_that_cannot_be_written_is_a_failure() {
+    Setup::default().every_way(|way| {
+        way.outside("via -c 'echo lost' >/dev/full").exits(1).says("No space left on device");
+    });
+}
+
+#[test]
 fn the_caller_sees_how_the_command_ended() {
     Setup::default().every_way(|way| {
         way.outside("via -c 'exit 3'; echo $?; via -c 'kill -KILL $$'; echo $?").prints("3\n137");

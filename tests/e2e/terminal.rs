@@ -14,7 +14,7 @@ fn ctrl_c_ends_the_job_and_leaves_the_terminal_as_it_was() {
     at_a_terminal(
         r#"
 t.type("stty -g; echo mark$?\n"); before = t.expect("mark0").split()[-1]
-t.type("via -c 'echo re$?dy; sleep 100; echo on'\n"); t.expect("re0dy")
+t.type("via -c 'sh -c \"echo re$?dy; exec sleep 100\"; echo on'\n"); t.expect("re0dy")
 t.type("\x03"); t.expect("outer> ")
 t.type("echo status $?; stty -g; echo mark$?\n"); t.expect("status 130")
 assert t.expect("mark0").strip() == before"#,
@@ -60,7 +60,8 @@ t.type("via --norc\n"); t.expect("bash-")
 t.type("sh -c 'echo re$?dy; exec sleep 100'\r"); t.expect("re0dy"); t.type("\x1a"); t.expect("Stopped")
 t.type("cat .env\r"); t.expect("rule=deny-env-files")
 t.type("echo t$?y > /dev/tty; echo o$?t > /dev/stdout; echo n$?me > $(tty)\r"); t.expect("t1y"); t.expect("o0t"); t.expect("n0me")
-t.type("kill -9 %1; wait; exit 7\r"); t.expect("outer> "); t.type("echo status $?\n"); t.expect("status 7")"#,
+t.type("fg\r"); t.expect("sleep 100'"); time.sleep(0.3); t.type("\x03"); t.expect("bash-")
+t.type("exit 7\r"); t.expect("outer> "); t.type("echo status $?\n"); t.expect("status 7")"#,
     );
 }
 

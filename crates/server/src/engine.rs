@@ -118,7 +118,12 @@ impl Engine {
         };
         let existing = || match start.session_id.as_str() {
             "" => self.sessions.lock().iter().rfind(|session| session.owner.uid == user.uid).cloned(),
-            id => self.find(peer, id).ok(),
+            // Another user may have taken a name that root was about to create, to be handed its files.
+            id => self.find(peer, id).ok().filter(|session| {
+                let is_generated =
+                    id.strip_prefix("session-").is_some_and(|rest| rest.parse::<uuid::Uuid>().is_ok());
+                session.owner.uid == user.uid || start.create.is_none() || is_generated
+            }),
         };
         if let Some(session) = existing() {
             return Ok((session, false));

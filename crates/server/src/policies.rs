@@ -140,6 +140,14 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
+    fn look<T: Send>(
+        &self,
+        as_caller: bool,
+        work: impl FnOnce() -> std::io::Result<T> + Send,
+    ) -> std::io::Result<T> {
+        if as_caller { as_user(self.subject.owner, work) } else { work() }
+    }
+
     /// A file beside `from`, then in the policy folders, then a preset.
     fn lookup(&self, name: &str, from: Option<&Source>) -> Result<Source, String> {
         let beside = from.filter(|from| !from.built_in).and_then(|from| Path::new(&from.label).parent());
@@ -154,11 +162,12 @@ impl Machine<'_> {
         for (folder, as_caller) in folders.chain(operators.map(|folder| (folder.as_path(), false))) {
             for file in [".yaml", ".yml", ""].map(|extension| folder.join(format!("{name}{extension}"))) {
                 // A policy may extend the preset whose name it has taken.
-                if !file.is_file() || from.is_some_and(|from| Path::new(&from.label) == file) {
+                if !self.look(as_caller, || file.metadata()).is_ok_and(|found| found.is_file())
+                    || from.is_some_and(|from| Path::new(&from.label) == file)
+                {
                     continue;
                 }
-                let read =
-                    if as_caller { as_user(self.subject.owner, || source(&file)) } else { source(&file) };
+                let read = self.look(as_caller, || source(&file));
                 return read.map_err(|cause| format!("cannot read the policy {}: {cause}", file.display()));
             }
         }
@@ -181,29 +190,11 @@ impl Host for Machine<'_> {
     }
 
     fn resolve(&self, given: &[u8]) -> Vec<u8> {
-        let reversed = |path: &Path| path.iter().rev().map(ToOwned::to_owned).collect::<Vec<_>>();
-        let (mut resolved, mut pending, mut links) = (PathBuf::from("/"), reversed(path(given)), 0);
-        while let Some(name) = pending.pop() {
-            if name == ".." {
-                resolved.pop();
-                continue;
-            }
-            let next = resolved.join(name);
-            match next.read_link() {
-                // Its links lead wherever the daemon's own files are.
-                _ if next.starts_with("/proc") => return given.to_vec(),
-                Ok(target) if links < MAX_SYMLINKS => {
-                    links += 1;
-                    pending.extend(reversed(&target));
-                }
-                _ => resolved = next,
-            }
-        }
-        bytes(&resolved.components().collect::<PathBuf>())
+        self.look(self.from_caller, || Ok(follow_links(given))).unwrap_or_else(|_| given.to_vec())
     }
 
     fn exists(&self, given: &[u8]) -> bool {
-        path(given).symlink_metadata().is_ok()
+        self.look(self.from_caller, || path(given).symlink_metadata()).is_ok()
     }
 
     fn variable(&self, name: &str) -> Option<Vec<u8>> {
@@ -218,4 +209,26 @@ impl Host for Machine<'_> {
             _ => std::env::var_os(name).map(|value| value.into_encoded_bytes()),
         }
     }
+}
+
+fn follow_links(given: &[u8]) -> Vec<u8> {
+    let reversed = |path: &Path| path.iter().rev().map(ToOwned::to_owned).collect::<Vec<_>>();
+    let (mut resolved, mut pending, mut links) = (PathBuf::from("/"), reversed(path(given)), 0);
+    while let Some(name) = pending.pop() {
+        if name == ".." {
+            resolved.pop();
+            continue;
+        }
+        let next = resolved.join(name);
+        match next.read_link() {
+            // Its links lead wherever the daemon's own files are.
+            _ if next.starts_with("/proc") => return given.to_vec(),
+            Ok(target) if links < MAX_SYMLINKS => {
+                links += 1;
+                pending.extend(reversed(&target));
+            }
+            _ => resolved = next,
+        }
+    }
+    bytes(&resolved.components().collect::<PathBuf>())
 }

@@ -1,6 +1,11 @@
 //! Whose rights a session has, and how a process or a thread of ours takes them on.
 
-use rustix::io::Result;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use rustix::io::{Errno, Result};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, UCred};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
@@ -58,6 +63,33 @@ impl Identity {
     pub(crate) fn supervise_as(&self) -> Result<()> {
         self.switch(false)?;
         self.set_effective(CapabilitySet::SYS_PTRACE)
+    }
+
+    /// Runs `work` on a supervising thread as the user alone could.
+    pub(crate) fn without_inspection<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.set_effective(CapabilitySet::empty())?;
+        let outcome = work();
+        self.set_effective(CapabilitySet::SYS_PTRACE).and(outcome)
+    }
+
+    /// One write by a thread that acts as this user. A plain one would tell the reader of a socket
+    /// that the bytes come from our real user.
+    pub fn write(&self, file: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize> {
+        if rustix::process::getuid().as_raw() != self.uid {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            let sender = UCred {
+                pid: rustix::process::getpid(),
+                uid: Uid::from_raw(self.uid),
+                gid: Gid::from_raw(self.gid),
+            };
+            control.push(SendAncillaryMessage::ScmCredentials(sender));
+            match rustix::net::sendmsg(file, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL) {
+                Err(Errno::NOTSOCK) => {}
+                sent => return sent,
+            }
+        }
+        rustix::io::write(file, bytes)
     }
 
     fn set_effective(&self, extra: CapabilitySet) -> Result<()> {

@@ -16,7 +16,7 @@ use rustix::io::{Errno, Result};
 
 use crate::broker::{self, Supervised};
 use crate::call::{Call, Reply};
-use crate::procfs::Fields;
+use crate::procfs::{self, Fields};
 use crate::relaunch::{self, Replacement};
 use crate::sys::seccomp::Listener;
 use crate::sys::{self, Pid};
@@ -251,15 +251,21 @@ impl Pool {
             return Some(libc::EINTR);
         }
         let status = Fields::status(caller).ok()?;
-        let deliverable = |key: &str| Some(status.get(key, 16).ok()? & !status.get("SigBlk", 16).ok()? != 0);
-        if deliverable("SigPnd")? {
+        let deliverable = |key: &str| Some(status.get(key, 16).ok()? & !status.get("SigBlk", 16).ok()?);
+        if deliverable("SigPnd")? != 0 {
             return Some(ERESTARTSYS);
         }
-        // A signal for the whole process goes to its first thread by preference. Only a thread
-        // that really has it may be told to restart; any other would see that code as its error.
-        let is_first = status.pid("Tgid").ok()? == caller;
-        let alone = status.get("Threads", 10).ok()? == 1;
-        (deliverable("ShdPnd")? && is_first).then_some(if alone { ERESTARTSYS } else { libc::EINTR })
+        // Only a thread that really has a signal may be told to restart; any other would see that
+        // code as its error. One for the whole process goes to its first thread by preference.
+        let shared = deliverable("ShdPnd").filter(|&signals| signals != 0)?;
+        let process = status.pid("Tgid").ok()?;
+        let others = procfs::numbered_entries(&format!("/proc/{process}/task"))
+            .into_iter()
+            .filter(|&thread| thread != caller);
+        let blocked_by =
+            |thread: Pid| Fields::status(thread).and_then(|other| other.get("SigBlk", 16)).unwrap_or(0);
+        let ours_alone = others.fold(shared, |signals, thread| signals & blocked_by(thread));
+        if ours_alone != 0 { Some(ERESTARTSYS) } else { (process == caller).then_some(libc::EINTR) }
     }
 }
 

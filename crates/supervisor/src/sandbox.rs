@@ -227,7 +227,10 @@ impl Running {
         let Some(first) = procfs::Stat::of(pid).ok().filter(|stat| stat.parent == self.keeper) else {
             return;
         };
-        if recipients == Recipients::Group {
+        if recipients == Recipients::Group && !matches!(signal, libc::SIGKILL | libc::SIGSTOP) {
+            // In one call, so that no fork slips past. The keeper may be in the group, and blocks it.
+            let _ = sys::signals::send(-first.group, signal);
+        } else if recipients == Recipients::Group {
             signal_below(self.keeper, signal, |stat| stat.group == first.group);
         } else {
             let _ = sys::signals::send_by_handle(handle.as_fd(), signal);

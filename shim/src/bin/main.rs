@@ -131,7 +131,9 @@ fn supervise(
 }
 
 fn reach_daemon(environment: &Environment<'_>, settings: &Settings) -> Fd {
-    let server = settings.server.as_deref().or(environment.get("AGENTSH_SERVER"));
+    // On an armed host the caller's environment has no say in which daemon answers, or starts.
+    let trusted = Environment(if settings.force { &[] } else { environment.0 });
+    let server = settings.server.as_deref().or(trusted.get("AGENTSH_SERVER"));
     let Some(mut sockets) = locate::candidates(server, environment.get("XDG_RUNTIME_DIR")) else {
         fail(REFUSED, &[b"the shim needs a daemon on this machine, not ", server.unwrap_or_default()])
     };
@@ -143,7 +145,7 @@ fn reach_daemon(environment: &Environment<'_>, settings: &Settings) -> Fd {
         && sys::user_id() == 0
         && environment.get("AGENTSH_NO_AUTO") != Some(b"1")
     {
-        start_daemon(environment, settings, server);
+        start_daemon(&trusted, settings, server);
         connected = locate::connect(&sockets);
     }
     connected.unwrap_or_else(|errno| {
@@ -157,9 +159,7 @@ fn reach_daemon(environment: &Environment<'_>, settings: &Settings) -> Fd {
 }
 
 /// Waits until a daemon is up, or has said on stderr why it is not.
-fn start_daemon(environment: &Environment<'_>, settings: &Settings, server: Option<&[u8]>) {
-    // On an armed host, the caller's environment has no say in which daemon starts, or with what.
-    let trusted = Environment(if settings.force { &[] } else { environment.0 });
+fn start_daemon(trusted: &Environment<'_>, settings: &Settings, server: Option<&[u8]>) {
     let usual = [&b"/usr/local/bin/agentsh"[..], b"/usr/bin/agentsh"];
     let mut places = trusted.get("AGENTSH_BIN").into_iter().chain(settings.binary.as_deref()).chain(usual);
     let Some(binary) = places.find(|path| Stat::at(path).is_ok()) else { return };

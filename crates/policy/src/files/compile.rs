@@ -21,7 +21,8 @@ impl FileRules {
         rules.extend(compiler.section(section, |document| &document.file_rules, compile_rule)?);
 
         let default = compiler.default(|defaults| defaults.file);
-        let mut essentials = vec![("null-device", "/dev/null", Ops::READ | Ops::MODIFY | Ops::TRUNCATE)];
+        let mut essentials =
+            vec![("own-devices", "/dev/{null,tty}", Ops::READ | Ops::MODIFY | Ops::TRUNCATE)];
         essentials.extend(default.is_some_and(Decision::refuses).then_some((
             "program-loading",
             RUNTIME,

@@ -107,6 +107,11 @@ impl FileRules {
         found.map_or_else(|| self.default_for(op), |found| &found.rule)
     }
 
+    /// Whether a rule grants something by a path that leads through `folder`.
+    pub fn grants_beneath(&self, folder: &[u8]) -> bool {
+        self.granted_roots.contains(folder)
+    }
+
     pub fn default_for(&self, op: Ops) -> &Rule {
         if Ops::READ.contains(op) { &self.default_read } else { &self.default_change }
     }

@@ -175,10 +175,10 @@ impl Command<'_> {
         let notes =
             (is_attached && request::is_open_ended(start)).then_some((&*self.journal, session.id.as_str()));
         let ended = watch.until_exit(client, &streams, notes, timeout).await;
-        let [stdout_total_bytes, stderr_total_bytes] = tokio::select! {
+        let [stdout, stderr] = tokio::select! {
             totals = streams.finish() => totals,
-            () = client.outputs.closed() => [0; 2],
-            () = tokio::time::sleep(LAST_OUTPUT_WAIT), if watch.cause.is_some() => [0; 2],
+            () = client.outputs.closed() => Default::default(),
+            () = tokio::time::sleep(LAST_OUTPUT_WAIT), if watch.cause.is_some() => Default::default(),
         };
         let Some(ended) = ended else { return Ok(session_ended()) };
         let own = Exit {
@@ -197,11 +197,19 @@ impl Command<'_> {
                 signal: own.signal,
                 ..failure(cause, if own.code == 0 { 128 + 15 } else { own.code }, "command killed")
             },
-            (None, _) => own,
+            (None, _) => match stdout.failure.or(stderr.failure) {
+                // The command's own write went into our pipe, so it could not know.
+                Some(cause) => failure(
+                    Outcome::Finished,
+                    own.code.max(1),
+                    format!("cannot write the command's output: {cause}"),
+                ),
+                None => own,
+            },
         };
         Ok(Exit {
-            stdout_total_bytes,
-            stderr_total_bytes,
+            stdout_total_bytes: stdout.bytes,
+            stderr_total_bytes: stderr.bytes,
             cpu_user_ms: ended.user_ms,
             cpu_system_ms: ended.system_ms,
             memory_peak_kb: ended.peak_kb,

@@ -19,7 +19,15 @@ const CHUNK: usize = 64 << 10;
 /// More than a pty holds, whose count of waiting bytes cannot be relied on.
 const PTY_CAPACITY: u64 = 128 << 10;
 
-type Job = (Vec<u8>, oneshot::Sender<Vec<u8>>);
+type Job = (Vec<u8>, oneshot::Sender<Result<Vec<u8>, Errno>>);
+
+/// How one stream has fared.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Delivered {
+    pub bytes: u64,
+    /// Why output that the command believes written was lost, other than its reader having left.
+    pub failure: Option<Errno>,
+}
 
 pub enum Sink {
     /// A descriptor of the caller's. Writing to it may block, and must be done with the session's
@@ -38,16 +46,16 @@ impl Sink {
         Self::Messages { outputs: outputs.downgrade(), stream, room: if cap == 0 { u64::MAX } else { cap } }
     }
 
-    /// Gives the buffer back for reuse, unless the reader has gone.
-    async fn write(&mut self, bytes: Vec<u8>) -> Option<Vec<u8>> {
+    /// Gives the buffer back for reuse.
+    async fn write(&mut self, bytes: Vec<u8>) -> Result<Vec<u8>, Errno> {
         match self {
             Self::File { file, owner, writer } => {
                 if writer.is_none() {
                     *writer = start_writer(Arc::clone(file), owner.clone()).ok();
                 }
                 let (done, written) = oneshot::channel();
-                writer.as_ref()?.send((bytes, done)).ok()?;
-                written.await.ok()
+                writer.as_ref().ok_or(Errno::NOMEM)?.send((bytes, done)).map_err(|_| Errno::IO)?;
+                written.await.unwrap_or(Err(Errno::IO))
             }
             Self::Messages { outputs, stream, room } => {
                 let data = bytes[..bytes.len().min(usize::try_from(*room).unwrap_or(usize::MAX))].to_vec();
@@ -55,7 +63,7 @@ impl Sink {
                 if let Some(outputs) = outputs.upgrade().filter(|_| !data.is_empty()) {
                     super::send(&outputs, Output::Data(proto::Output { stream: *stream, data })).await;
                 }
-                Some(bytes)
+                Ok(bytes)
             }
         }
     }
@@ -63,49 +71,51 @@ impl Sink {
 
 fn start_writer(file: Arc<OwnedFd>, owner: Identity) -> io::Result<std::sync::mpsc::Sender<Job>> {
     let (sender, jobs) = std::sync::mpsc::channel::<Job>();
-    std::thread::Builder::new().name("output".to_owned()).stack_size(128 << 10).spawn(
-        move || -> Result<(), Errno> {
-            owner.act_as()?;
-            for (bytes, done) in jobs {
-                let mut rest = bytes.as_slice();
-                while !rest.is_empty() {
-                    match rustix::io::write(&file, rest) {
-                        Err(Errno::AGAIN | Errno::INTR) => {
-                            drop(poll(&mut [PollFd::new(&file, PollFlags::OUT)], None))
-                        }
-                        written => rest = &rest[written?..],
-                    }
-                }
-                let _ = done.send(bytes);
+    let write_all = move |owner: &Identity, mut rest: &[u8]| {
+        while !rest.is_empty() {
+            match owner.write(file.as_fd(), rest) {
+                Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(&file, PollFlags::OUT)], None),
+                written => rest = &rest[written?..],
             }
-            Ok(())
-        },
-    )?;
+        }
+        Ok(())
+    };
+    std::thread::Builder::new().name("output".to_owned()).stack_size(128 << 10).spawn(move || {
+        let acting = owner.act_as();
+        for (bytes, done) in jobs {
+            let _ = done.send(acting.and_then(|()| write_all(&owner, &bytes)).map(|()| bytes));
+        }
+    })?;
     Ok(sender)
 }
 
 /// The copying goes on after this is dropped, for as long as a background process has the stream.
 pub struct Pump {
-    requests: mpsc::Sender<oneshot::Sender<u64>>,
-    task: tokio::task::JoinHandle<u64>,
+    requests: mpsc::Sender<oneshot::Sender<Delivered>>,
+    task: tokio::task::JoinHandle<Delivered>,
 }
 
 impl Pump {
     /// `source` is the reading end of a pipe, or with `is_pty`, a pty's master.
     pub fn start(source: OwnedFd, sink: Sink, is_pty: bool) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&source, true)?;
-        let copier =
-            Copier { source: watch(source, Interest::READABLE)?, sink, is_pty, buffer: Vec::new(), total: 0 };
+        let copier = Copier {
+            source: watch(source, Interest::READABLE)?,
+            sink,
+            is_pty,
+            buffer: Vec::new(),
+            delivered: Delivered::default(),
+        };
         let (requests, inbox) = mpsc::channel(1);
         Ok(Self { requests, task: tokio::spawn(copier.run(inbox)) })
     }
 
     /// Waits until all that has been written so far is delivered, and returns how much that is.
-    pub async fn drain(self) -> u64 {
+    pub async fn drain(self) -> Delivered {
         let (reply, drained) = oneshot::channel();
         let _ = self.requests.send(reply).await;
         match drained.await {
-            Ok(total) => total,
+            Ok(delivered) => delivered,
             Err(_) => self.task.await.unwrap_or_default(),
         }
     }
@@ -116,16 +126,16 @@ struct Copier {
     sink: Sink,
     is_pty: bool,
     buffer: Vec<u8>,
-    total: u64,
+    delivered: Delivered,
 }
 
 impl Copier {
     /// When the reader goes, so does `source`, and the command gets its SIGPIPE.
-    async fn run(mut self, mut inbox: mpsc::Receiver<oneshot::Sender<u64>>) -> u64 {
+    async fn run(mut self, mut inbox: mpsc::Receiver<oneshot::Sender<Delivered>>) -> Delivered {
         loop {
             let outcome = tokio::select! {
                 biased;
-                Some(reply) = inbox.recv() => self.catch_up().await.map(|()| reply.send(self.total).unwrap_or_default()),
+                Some(reply) = inbox.recv() => self.catch_up().await.map(|()| reply.send(self.delivered).unwrap_or_default()),
                 Ok(mut ready) = self.source.readable() => match read(&self.source, &mut self.buffer) {
                     Err(Errno::AGAIN) => {
                         ready.clear_ready();
@@ -137,16 +147,16 @@ impl Copier {
                 else => Err(Errno::IO),
             };
             if outcome.is_err() {
-                return self.total;
+                return self.delivered;
             }
         }
     }
 
     /// Bounded, since a background process may never stop writing.
     async fn catch_up(&mut self) -> Result<(), Errno> {
-        let goal =
-            self.total + if self.is_pty { PTY_CAPACITY } else { rustix::io::ioctl_fionread(&self.source)? };
-        while self.total < goal {
+        let goal = self.delivered.bytes
+            + if self.is_pty { PTY_CAPACITY } else { rustix::io::ioctl_fionread(&self.source)? };
+        while self.delivered.bytes < goal {
             match read(&self.source, &mut self.buffer) {
                 Err(Errno::AGAIN) => break,
                 outcome => outcome?,
@@ -158,7 +168,7 @@ impl Copier {
 
     async fn deliver(&mut self) -> Result<(), Errno> {
         let mut bytes = std::mem::take(&mut self.buffer);
-        self.total += bytes.len() as u64;
+        self.delivered.bytes += bytes.len() as u64;
         if let (true, Sink::File { file, .. }) = (self.is_pty, &self.sink)
             && adds_returns(file)
             && adds_returns(&self.source)
@@ -168,7 +178,10 @@ impl Copier {
                 .map(|at| bytes[at])
                 .collect();
         }
-        self.buffer = self.sink.write(bytes).await.ok_or(Errno::PIPE)?;
+        let written = self.sink.write(bytes).await;
+        let has_left = |errno: &Errno| matches!(*errno, Errno::PIPE | Errno::CONNRESET) || self.is_pty;
+        self.delivered.failure = written.as_ref().err().copied().filter(|errno| !has_left(errno));
+        self.buffer = written?;
         Ok(())
     }
 }

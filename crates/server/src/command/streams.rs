@@ -14,7 +14,7 @@ use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr, tcset
 use tokio::io::{AsyncReadExt, Interest};
 
 use super::Outputs;
-use super::pump::{Pump, Sink};
+use super::pump::{Delivered, Pump, Sink};
 use crate::proto;
 
 const MAX_DESCRIPTOR_NUMBER: u32 = 65_535;
@@ -152,11 +152,15 @@ impl Streams {
         }
     }
 
-    /// Delivers what the command has written, and returns the bytes of stdout and of stderr.
-    pub async fn finish(self) -> [u64; 2] {
-        let mut totals = [0; 2];
+    /// Delivers what the command has written, and says how stdout and stderr have fared.
+    pub async fn finish(self) -> [Delivered; 2] {
+        let mut totals = [Delivered::default(); 2];
         for (stream, pump) in self.pumps {
-            totals[usize::from(stream == 2)] += pump.drain().await;
+            let (delivered, total) = (pump.drain().await, &mut totals[usize::from(stream == 2)]);
+            *total = Delivered {
+                bytes: total.bytes + delivered.bytes,
+                failure: total.failure.or(delivered.failure),
+            };
         }
         totals
     }

@@ -9,7 +9,7 @@ use crate::record::Subject;
 use crate::sys;
 
 impl Caller<'_> {
-    pub(super) fn is_blocked(&self, number: i64) -> bool {
+    pub(in crate::broker) fn is_blocked(&self, number: i64) -> bool {
         self.session.blocklist.syscalls.contains(&Syscall(number))
     }
 

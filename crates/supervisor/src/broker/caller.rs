@@ -135,6 +135,9 @@ impl<'a> Caller<'a> {
     }
 
     pub fn descriptor_of(&self, thread: Pid, number: i32) -> Result<OwnedFd> {
+        if number < 0 {
+            return Err(Errno::BADF);
+        }
         let open = |pid: Pid, flags: PidfdFlags| {
             pidfd_open(rustix::process::Pid::from_raw(pid).ok_or(Errno::SRCH)?, flags)
         };

@@ -15,6 +15,7 @@ mod sockets;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use agentsh_policy::{Decision, Policy, Rule};
 use parking_lot::{Mutex, RwLock};
@@ -58,6 +59,8 @@ pub struct Supervised {
     /// Held for reading from a path's resolution until its use, and for writing by what moves
     /// folders, so that a file is still where it was judged to be.
     layout: RwLock<()>,
+    /// Changes with each rename, for a reader that cannot hold `layout`.
+    renames: AtomicU64,
     starting: Mutex<Vec<images::Starting>>,
     bound: Mutex<sockets::Bound>,
 }
@@ -77,6 +80,7 @@ impl Supervised {
             root: folder("/")?,
             pinned: folder("/proc/self/fd")?,
             layout: RwLock::default(),
+            renames: AtomicU64::default(),
             starting: Mutex::default(),
             bound: Mutex::default(),
         })

@@ -1,6 +1,7 @@
 //! Calls that add, remove or move a name in a folder.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::SeqCst;
 
 use agentsh_policy::Rule;
 use agentsh_policy::files::{Kind, Move, Ops};
@@ -104,6 +105,10 @@ impl Caller<'_> {
         if old.is_anonymous {
             return Err(Errno::XDEV);
         }
+        // With no link left, the kernel itself takes only a file from O_TMPFILE.
+        if node.stat.st_nlink > 0 {
+            self.still_named(&old)?;
+        }
         let files = &self.session.policy.files;
         let rule = files.link(Move { from: &old.path, to: &new.path, kind: node.kind() }, self);
         // The link would only make a file writable that no rule mentions. Tools that are told
@@ -141,14 +146,17 @@ impl Caller<'_> {
             self.judge_move(&new, &old)?;
         }
         self.verify()?;
-        fs::renameat_with(
+        // Counted on both sides, so that a reader that overlaps this in any way sees a change.
+        self.session.renames.fetch_add(1, SeqCst);
+        let moved = fs::renameat_with(
             self.folder_of(&old),
             old.name.as_slice(),
             self.folder_of(&new),
             new.name.as_slice(),
             flags,
-        )?;
-        Ok(Reply::DONE)
+        );
+        self.session.renames.fetch_add(1, SeqCst);
+        moved.map(|()| Reply::DONE)
     }
 
     fn judge_move(&self, old: &Place, new: &Place) -> Result<()> {

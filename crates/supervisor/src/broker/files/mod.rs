@@ -6,6 +6,7 @@
 
 mod attributes;
 mod entries;
+mod naming;
 mod open;
 mod resolve;
 mod special;

@@ -1,9 +1,10 @@
 //! `open` and `access`.
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::SeqCst;
 
-use agentsh_policy::Decision;
 use agentsh_policy::files::{Kind, Ops};
+use agentsh_policy::{Decision, Rule};
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 
@@ -57,16 +58,20 @@ impl Caller<'_> {
 
     fn open_once(&self, folder: i32, path: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
         let changes = writes(flags) || flags.intersects(OFlags::CREATE | OFlags::TRUNC | UNNAMED);
-        let mut start = None;
+        let renames = self.session.renames.load(SeqCst);
+        // It may block, so it takes no lock. If a folder has moved meanwhile we look again, unless
+        // the other end of a FIFO has seen us already.
         if !changes
-            && let Some(file) = self.open_plainly(start.insert(self.start(folder, path)?), path, flags)?
+            && let Some(file) = self.open_plainly(&self.start(folder, path)?, path, flags)?
+            && (self.session.renames.load(SeqCst) == renames
+                || FileType::from_raw_mode(fs::fstat(&file)?.st_mode) == FileType::Fifo)
         {
             return Ok(file);
         }
         let exclusive = flags.contains(OFlags::CREATE | OFlags::EXCL);
         let last = if exclusive || flags.contains(OFlags::NOFOLLOW) { Last::NoFollow } else { Last::Follow };
         let layout = self.session.layout.read();
-        let place = self.walk(start.map_or_else(|| self.start(folder, path), Ok)?, path, last)?;
+        let place = self.resolve(folder, path, last)?;
         match &place.node {
             Some(node) if flags.intersects(UNNAMED) => {
                 let unnamed = join(&place.path, b"#unnamed");
@@ -79,10 +84,11 @@ impl Caller<'_> {
             }
             Some(_) if exclusive => Err(Errno::EXIST),
             Some(node) => {
+                let substitute = self.device(&place, node)?;
                 self.judge_open(&place, node, flags)?;
                 // The file is pinned, and opening it may take as long as a FIFO likes.
                 drop(layout);
-                self.reopen(&place, node, flags)
+                self.reopen(&place, node, substitute, flags)
             }
             None if flags.contains(OFlags::CREATE) => {
                 self.judge(&place, Ops::MKFILE)?;
@@ -136,16 +142,24 @@ impl Caller<'_> {
         }
         // Opening /dev/stdin or /dev/fd/3 gains nothing over the descriptor itself.
         let (has_read, has_write) = place.held.map_or((false, false), |held| (reads(held), writes(held)));
+        if reads(flags) && !has_read && node.kind() == Kind::File {
+            self.judge(place, Ops::OPEN).and_then(|()| self.still_named(place))?;
+        }
         let needs = [
-            (reads(flags) && !has_read, read_op(node.kind())),
+            (reads(flags) && !has_read && node.kind() == Kind::Directory, Ops::LIST),
             (writes(flags) && !has_write, Ops::MODIFY),
             (truncates && !has_write, Ops::TRUNCATE),
         ];
         needs.into_iter().filter(|&(needed, _)| needed).try_for_each(|(_, op)| self.judge(place, op))
     }
 
-    fn reopen(&self, place: &Place, node: &Node, flags: OFlags) -> Result<OwnedFd> {
-        let substitute = self.device(place, node)?;
+    fn reopen(
+        &self,
+        place: &Place,
+        node: &Node,
+        substitute: Option<OwnedFd>,
+        flags: OFlags,
+    ) -> Result<OwnedFd> {
         if node.file_type() == FileType::Fifo && !place.is_anonymous && !flags.contains(OFlags::NONBLOCK) {
             self.call.will_block();
         }
@@ -183,7 +197,13 @@ impl Caller<'_> {
                 _ => (Ops::MODIFY, self.verdict(&place, Ops::MODIFY)),
             }),
         ];
-        for (op, rule) in verdicts.into_iter().flatten().filter(|(_, rule)| rule.refuses()) {
+        // pip asks about the home folder before it makes its cache there.
+        let in_part = |op: Ops, rule: &Rule| {
+            op == Ops::MKFILE && rule.is_default() && files.grants_beneath(&place.path)
+        };
+        for (op, rule) in
+            verdicts.into_iter().flatten().filter(|&(op, rule)| rule.refuses() && !in_part(op, rule))
+        {
             self.enforce(
                 Act { probe: rule.is_default(), ..Act::new(Subject::File, op.name(), &place.path) },
                 rule,

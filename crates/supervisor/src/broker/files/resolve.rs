@@ -10,7 +10,7 @@ use agentsh_policy::files::Kind;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::{Errno, Result};
 
-use super::pin_name;
+use super::naming;
 use super::special::ProcessEntry;
 use crate::broker::caller::Caller;
 
@@ -75,6 +75,8 @@ pub struct Place {
     pub links: Vec<Vec<u8>>,
     /// A pipe, a socket or a memory file, which has no path to judge.
     pub is_anonymous: bool,
+    /// `path` is only where it would be now, had it not been deleted.
+    pub is_deleted: bool,
     /// It was reached through a descriptor, which has this access to it already.
     pub held: Option<OFlags>,
     /// The way led through a process's own links, which would mean something else to us.
@@ -159,20 +161,8 @@ impl Caller<'_> {
         }
     }
 
-    /// The path of an open file, or the one it had when it was deleted. `None` if it never had one.
     fn name_of(&self, file: &OwnedFd) -> Result<Option<Vec<u8>>> {
-        let mut path: Vec<u8> = fs::readlinkat(&self.session.pinned, pin_name(file), Vec::new())?.into();
-        if let Some(former) = path.strip_suffix(b" (deleted)") {
-            let own = fs::fstat(file)?;
-            let named = fs::lstat(path.as_slice());
-            if !named.is_ok_and(|named| (named.st_dev, named.st_ino) == (own.st_dev, own.st_ino)) {
-                if former.starts_with(b"/memfd:") {
-                    return Ok(None);
-                }
-                path.truncate(former.len());
-            }
-        }
-        Ok(path.starts_with(b"/").then_some(path))
+        Ok(naming::name_of(self.session.pinned.as_fd(), file)?.map(|name| name.path))
     }
 
     pub(super) fn resolve_descriptor(&self, number: i32) -> Result<Place> {
@@ -181,10 +171,11 @@ impl Caller<'_> {
 
     /// Completes `place` for a file that was reached by a jump and not by its name.
     fn arrive(&self, file: OwnedFd, place: Place) -> Result<Place> {
-        let path = self.name_of(&file)?;
+        let name = naming::name_of(self.session.pinned.as_fd(), &file)?;
         let place = Place {
-            is_anonymous: path.is_none(),
-            path: path.unwrap_or_default(),
+            is_anonymous: name.is_none(),
+            is_deleted: name.as_ref().is_some_and(|name| name.is_former),
+            path: name.map(|name| name.path).unwrap_or_default(),
             node: Some(Node::new(file)?),
             ..place
         };

@@ -85,16 +85,41 @@ impl Caller<'_> {
 
     pub(super) fn check_process_entry(&self, entry: &ProcessEntry<'_>) -> Result<()> {
         let in_session = || self.session.lineage.trace(entry.pid).is_some();
-        if PUBLIC_ENTRIES.contains(&entry.entry) || entry.pid == self.process()? || in_session() {
+        if entry.pid == self.process()? {
             return Ok(());
         }
-        procfs::open(entry.pid)?;
+        if !PUBLIC_ENTRIES.contains(&entry.entry) && in_session() {
+            // It would give what ptrace gives, such as variables that are hidden from the caller.
+            let is_own_thread =
+                || Fields::status(entry.pid).and_then(|status| status.pid("Tgid")) == self.process();
+            if entry.entry == b"mem" && self.is_blocked(libc::SYS_ptrace) && !is_own_thread() {
+                return Err(self
+                    .shield(entry.path, "A process cannot read another's memory while ptrace is blocked."));
+            }
+            return Ok(());
+        }
+        // A /proc mounted with `hidepid` shows more to us than to the caller.
+        self.session.owner.without_inspection(|| procfs::open(entry.pid))?;
+        if PUBLIC_ENTRIES.contains(&entry.entry) {
+            return Ok(());
+        }
         // The policy's own word is the more useful one, where it has any.
         let rule = self.session.policy.files.decide(entry.path, agentsh_policy::files::Ops::OPEN, self);
         if rule.refuses() {
             return self.enforce(Act::new(Subject::File, "read", entry.path), rule);
         }
         Err(self.shield(entry.path, "A session cannot look into a process outside it."))
+    }
+
+    /// A deleted file's folder may have moved since, out from under the rule that protected it.
+    pub(super) fn still_named(&self, place: &Place) -> Result<()> {
+        if place.is_deleted {
+            return Err(self.shield(
+                &place.path,
+                "A deleted file is readable only through a descriptor that could read it.",
+            ));
+        }
+        Ok(())
     }
 
     fn shield(&self, path: &[u8], message: &str) -> Errno {
