@@ -1,0 +1,65 @@
+//! The last good download of a feed, on disk.
+//!
+//! Four lines of header (version, ETag, skipped lines, count) and then a name on each line.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::list::{Format, List};
+
+const VERSION: &str = "agentsh threat feed 1";
+
+#[derive(Clone)]
+pub struct Cache {
+    folder: PathBuf,
+    file: PathBuf,
+}
+
+pub struct Cached {
+    pub list: List,
+    pub etag: Option<String>,
+    pub fetched: SystemTime,
+}
+
+impl Cache {
+    pub fn new(folder: &Path, url: &str, format: Format) -> Self {
+        // FNV-1a is the same in every build, and keeps an access key in the URL off the disk.
+        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        let hash = url.bytes().chain([format as u8]).fold(0xcbf2_9ce4_8422_2325, step);
+        Self { folder: folder.to_owned(), file: folder.join(format!("{hash:016x}.feed")) }
+    }
+
+    /// A cache that is missing, damaged or of another version is no cache: the feed is fetched anew.
+    pub fn load(&self) -> Option<Cached> {
+        let fetched = fs::metadata(&self.file).ok().filter(|found| found.is_file())?.modified().ok()?;
+        let mut text = BufReader::new(File::open(&self.file).ok()?);
+        let mut header = text.by_ref().lines().map_while(Result::ok);
+        header.next().filter(|version| version == VERSION)?;
+        let etag = Some(header.next()?).filter(|etag| !etag.is_empty());
+        let skipped = header.next()?.parse().ok()?;
+        let count: usize = header.next()?.parse().ok()?;
+        let List { names, .. } = List::read(text, Format::DomainList).ok()?;
+        (names.len() == count).then_some(Cached { list: List { names, skipped }, etag, fetched })
+    }
+
+    pub fn store(&self, list: &List, etag: Option<&str>) -> io::Result<()> {
+        fs::create_dir_all(&self.folder)?;
+        let draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+        let mut text = BufWriter::new(draft.as_file());
+        writeln!(text, "{VERSION}\n{}\n{}\n{}", etag.unwrap_or_default(), list.skipped, list.names.len())?;
+        for name in list.names.iter() {
+            text.write_all(name)?;
+            text.write_all(b"\n")?;
+        }
+        text.into_inner()?.sync_all()?;
+        draft.persist(&self.file)?;
+        Ok(())
+    }
+
+    /// Notes that the server still has this list. Failing costs one more request after a restart.
+    pub fn touch(&self) {
+        let _ = File::open(&self.file).and_then(|file| file.set_modified(SystemTime::now()));
+    }
+}

@@ -1,0 +1,202 @@
+//! The `threat_feeds` section of the daemon's config.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use agentsh_policy::Decision;
+use agentsh_policy::yaml::{Flag, List, Span, Word, Words, keyword};
+use globset::{Glob, GlobMatcher};
+use serde::Deserialize;
+use ureq::http::Uri;
+
+use super::list::Format;
+use super::names::{canonical, is_name_byte, with_parents};
+
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(6 * 3600);
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(from = "Section")]
+pub struct FeedsConfig {
+    /// Where downloads are kept between runs. While it is empty, they are not kept.
+    pub cache_dir: PathBuf,
+    pub(super) allowlist: Vec<Allowed>,
+    pub(super) feeds: Vec<FeedConfig>,
+}
+
+impl FeedsConfig {
+    /// No feed is listed, or the section is turned off.
+    pub fn is_empty(&self) -> bool {
+        self.feeds.is_empty()
+    }
+
+    /// Makes the paths of local feeds relative to `folder`.
+    pub fn anchor(&mut self, folder: &Path) {
+        for feed in &mut self.feeds {
+            if let Location::File(path) = &mut feed.location {
+                *path = folder.join(&*path);
+            }
+        }
+    }
+
+    /// The local feeds, which a session must not be able to edit.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.feeds.iter().filter_map(|feed| match &feed.location {
+            Location::File(path) => Some(path.as_path()),
+            Location::Url(_) => None,
+        })
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct FeedConfig {
+    pub name: String,
+    pub location: Location,
+    pub format: Format,
+    pub interval: Duration,
+    pub action: Decision,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Location {
+    Url(Uri),
+    File(PathBuf),
+}
+
+impl FromStr for Location {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if let Some(path) = text.trim().strip_prefix("file://") {
+            return Ok(Self::File(path.into()));
+        }
+        let on_the_web = |url: &Uri| {
+            matches!(url.scheme_str(), Some("http" | "https"))
+                && url.host().is_some_and(|host| !host.is_empty())
+        };
+        // The message leaves the URL out, because it may hold an access key.
+        let url = text.trim().parse().ok().filter(on_the_web);
+        url.map(Self::Url).ok_or("this is not an http or https URL; for a path, use `file`")
+    }
+}
+
+/// An entry of the allowlist.
+#[derive(Debug, Clone)]
+pub(super) struct Allowed(GlobMatcher);
+
+impl Allowed {
+    pub fn covers(&self, name: &str) -> bool {
+        with_parents(name).any(|name| self.0.is_match(name))
+    }
+}
+
+impl FromStr for Allowed {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut pattern = canonical(text.trim()).into_owned();
+        while pattern.contains("**") {
+            pattern = pattern.replace("**", "*");
+        }
+        let is_label = |label: &str| {
+            !label.is_empty() && label.bytes().all(|byte| is_name_byte(byte) || b"*?".contains(&byte))
+        };
+        let glob = Glob::new(&pattern).ok().filter(|_| pattern.split('.').all(is_label));
+        glob.map(|glob| Self(glob.compile_matcher()))
+            .ok_or_else(|| format!("`{text}` is not a host name or a pattern such as *.example.com"))
+    }
+}
+
+struct Action(Decision);
+
+impl FromStr for Action {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        keyword("action", word, &[("deny", Decision::Deny), ("audit", Decision::Audit)]).map(Self)
+    }
+}
+
+struct Interval(Duration);
+
+impl FromStr for Interval {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let Span(interval) = word.parse()?;
+        if interval < Duration::from_secs(1) {
+            return Err(format!("`{word}` is too short; a feed is refreshed at most once a second"));
+        }
+        Ok(Self(interval))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Section {
+    enabled: Option<Word<Flag>>,
+    action: Option<Word<Action>>,
+    allowlist: Words<Allowed>,
+    sync_interval: Option<Word<Interval>>,
+    feeds: Entries,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    name: Word<String>,
+    url: Option<Word<Location>>,
+    file: Option<Word<PathBuf>>,
+    format: Word<Format>,
+    refresh_interval: Option<Word<Interval>>,
+    action: Option<Word<Action>>,
+}
+
+/// Checked while `feeds` is being read, so that an error has that key's line.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "List<Entry>")]
+struct Entries(Vec<(Location, Entry)>);
+
+impl TryFrom<List<Entry>> for Entries {
+    type Error = String;
+
+    fn try_from(List(written): List<Entry>) -> Result<Self, String> {
+        let mut entries: Vec<(Location, Entry)> = Vec::new();
+        for mut entry in written {
+            let Word(name) = &entry.name;
+            // The name goes into denial notes and HTTP headers.
+            if name.trim().is_empty() || name.contains(char::is_control) {
+                return Err(format!("{name:?} cannot be the name of a feed"));
+            }
+            if entries.iter().any(|(_, earlier)| earlier.name.0 == *name) {
+                return Err(format!("two feeds are named `{name}`"));
+            }
+            let location = match (entry.url.take(), entry.file.take()) {
+                (Some(Word(location)), None) => location,
+                (None, Some(Word(path))) => Location::File(path),
+                _ => return Err(format!("feed `{name}` needs either `url` or `file`")),
+            };
+            entries.push((location, entry));
+        }
+        Ok(Self(entries))
+    }
+}
+
+impl From<Section> for FeedsConfig {
+    fn from(section: Section) -> Self {
+        if matches!(section.enabled, Some(Word(Flag(false)))) {
+            return Self::default();
+        }
+        let action = section.action.map_or(Decision::Deny, |word| word.0.0);
+        let interval = section.sync_interval.map_or(DEFAULT_INTERVAL, |word| word.0.0);
+        let feeds = section.feeds.0.into_iter().map(|(location, entry)| FeedConfig {
+            name: entry.name.0,
+            location,
+            format: entry.format.0,
+            interval: entry.refresh_interval.map_or(interval, |word| word.0.0),
+            action: entry.action.map_or(action, |word| word.0.0),
+        });
+        let allowlist = section.allowlist.values().cloned().collect();
+        Self { cache_dir: PathBuf::new(), allowlist, feeds: feeds.collect() }
+    }
+}

@@ -1,0 +1,82 @@
+//! The text of a feed, parsed as it streams in.
+
+use std::io::{self, BufRead, Read};
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use agentsh_policy::yaml::keyword;
+
+use super::names::{Builder, NameSet, canonical};
+
+const MAX_BYTES: u64 = 100_000_000;
+/// Room for a hosts line with hundreds of names.
+const MAX_LINE: u64 = 64 << 10;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Format {
+    Hostfile,
+    DomainList,
+}
+
+impl FromStr for Format {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        keyword("format", word, &[("hostfile", Self::Hostfile), ("domain-list", Self::DomainList)])
+    }
+}
+
+#[derive(Default)]
+pub struct List {
+    pub names: NameSet,
+    /// Lines with something on them that is neither a name nor a comment.
+    pub skipped: usize,
+}
+
+impl List {
+    pub fn read(text: impl BufRead, format: Format) -> io::Result<Self> {
+        let mut text = text.take(MAX_BYTES + 1);
+        let (mut names, mut skipped, mut line) = (Builder::default(), 0, Vec::new());
+        while text.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
+            if line.len() as u64 == MAX_LINE && !line.ends_with(b"\n") {
+                text.skip_until(b'\n')?;
+                skipped += 1;
+            } else if !add_line(&mut names, &line, format) {
+                skipped += 1;
+            }
+            line.clear();
+        }
+        if text.limit() == 0 {
+            return Err(io::Error::other("it is larger than 100 MB"));
+        }
+        Ok(Self { names: names.finish(), skipped })
+    }
+}
+
+/// Says whether all of the line was understood.
+fn add_line(names: &mut Builder, line: &[u8], format: Format) -> bool {
+    // The comment goes first, so that it may be in any encoding.
+    let content = line.split(|&byte| byte == b'#').next().unwrap_or_default();
+    let Ok(content) = str::from_utf8(content) else { return false };
+    let mut words = content.trim_start_matches('\u{feff}').split_ascii_whitespace();
+    let Some(first) = words.next() else { return true };
+    let mut add = |word: &str| {
+        let name = canonical(word.strip_prefix("*.").unwrap_or(word));
+        is_local(&name) || names.add(&name)
+    };
+    match format {
+        Format::DomainList => words.next().is_none() && add(first),
+        Format::Hostfile => {
+            let address = first.split_once('%').map_or(first, |(address, _zone)| address);
+            address.parse::<IpAddr>().is_ok() && words.map(add).reduce(|all, one| all && one).unwrap_or(false)
+        }
+    }
+}
+
+/// Hosts files open with the machine's own names, which are no threat.
+fn is_local(name: &str) -> bool {
+    matches!(
+        name,
+        "localhost" | "localhost.localdomain" | "local" | "broadcasthost" | "0.0.0.0" | "127.0.0.1"
+    ) || (name.starts_with("ip6-") && !name.contains('.'))
+}

@@ -1,0 +1,176 @@
+//! Threat feeds: lists of bad names, kept fresh in the background and asked on every look-up.
+//!
+//! The operator's config is trusted. What a feed holds is not: it is bounded, and junk is skipped.
+#![forbid(unsafe_code)]
+
+mod cache;
+mod config;
+pub(crate) mod http;
+mod list;
+mod names;
+mod source;
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use agentsh_policy::{Decision, Rule};
+use parking_lot::RwLock;
+use tokio::runtime::Handle;
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
+
+use config::Allowed;
+pub use config::FeedsConfig;
+use list::List;
+use source::{Outcome, Source};
+
+/// The wait after a failure, which doubles until it reaches the feed's interval.
+const FIRST_RETRY: Duration = Duration::from_secs(30);
+
+pub struct Feeds {
+    /// Those that deny come first, so the first match is the one to act on.
+    feeds: Vec<Arc<Feed>>,
+    allowlist: Vec<Allowed>,
+    /// Each feed's task holds a receiver until it has read what is on disk.
+    loading: watch::Sender<()>,
+    _refreshers: JoinSet<()>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FeedStatus {
+    pub name: String,
+    pub count: usize,
+    pub skipped: usize,
+    /// Why the latest refresh failed. The counts are then those of the last good list.
+    pub last_error: Option<String>,
+}
+
+impl Feeds {
+    /// Returns at once. Refreshing needs the runtime's timers, and ends when the feeds are dropped.
+    pub fn start(config: FeedsConfig, runtime: &Handle) -> Arc<Self> {
+        let loading = watch::Sender::new(());
+        let mut refreshers = JoinSet::new();
+        let mut feeds = Vec::new();
+        for written in config.feeds {
+            let message = format!("This name is listed in the threat feed {}.", written.name);
+            let rule = Rule::built_in(&format!("threat-feed:{}", written.name), written.action, &message);
+            let feed = Arc::new(Feed { name: written.name, rule: Arc::new(rule), state: RwLock::default() });
+            let source = Source::new(written.location, written.format, &config.cache_dir);
+            refreshers
+                .spawn_on(keep_fresh(feed.clone(), source, written.interval, loading.subscribe()), runtime);
+            feeds.push(feed);
+        }
+        feeds.sort_by_key(|feed| feed.rule.decision != Decision::Deny);
+        Arc::new(Self { feeds, allowlist: config.allowlist, loading, _refreshers: refreshers })
+    }
+
+    /// The rule of the feed that lists `name` or a parent of it, unless the allowlist covers it.
+    pub fn check(&self, name: &str) -> Option<Arc<Rule>> {
+        if self.feeds.is_empty() {
+            return None;
+        }
+        let name = names::canonical(name);
+        let feed = self.feeds.iter().find(|feed| feed.state.read().list.names.covers(&name))?;
+        let allowed = self.allowlist.iter().any(|entry| entry.covers(&name));
+        (!allowed).then(|| feed.rule.clone())
+    }
+
+    /// Resolves once local files and disk caches have been read. It never waits for a download.
+    pub async fn loaded(&self) {
+        self.loading.closed().await;
+    }
+
+    pub fn status(&self) -> Vec<FeedStatus> {
+        self.feeds.iter().map(|feed| feed.status()).collect()
+    }
+}
+
+struct Feed {
+    name: String,
+    rule: Arc<Rule>,
+    state: RwLock<State>,
+}
+
+#[derive(Default)]
+struct State {
+    list: List,
+    last_error: Option<String>,
+}
+
+impl Feed {
+    fn status(&self) -> FeedStatus {
+        let state = self.state.read();
+        FeedStatus {
+            name: self.name.clone(),
+            count: state.list.names.len(),
+            skipped: state.list.skipped,
+            last_error: state.last_error.clone(),
+        }
+    }
+
+    /// Puts the result of a refresh in force, and says whether it was a success.
+    fn apply(&self, outcome: io::Result<Outcome>) -> bool {
+        match outcome {
+            Ok(Outcome::Unchanged) => self.state.write().last_error = None,
+            Ok(Outcome::Loaded { list, cache_error }) => {
+                if list.skipped > 0 {
+                    self.report(&format!(
+                        "{} names loaded, {} lines skipped",
+                        list.names.len(),
+                        list.skipped
+                    ));
+                }
+                if let Some(cause) = cache_error {
+                    self.report(&format!("cannot write the cache: {cause}"));
+                }
+                // The old list is freed after the lock is released, so no look-up waits for that.
+                let old = std::mem::replace(&mut *self.state.write(), State { list, last_error: None });
+                drop(old);
+            }
+            Err(cause) => {
+                self.state.write().last_error = Some(cause.to_string());
+                self.report(&format!("{cause}; {} names stay in force", self.status().count));
+                return false;
+            }
+        }
+        true
+    }
+
+    fn report(&self, text: &str) {
+        // `eprintln!` would panic once nobody reads the daemon's stderr.
+        let _ = writeln!(io::stderr(), "agentsh: threat feed {}: {text}", self.name);
+    }
+}
+
+async fn keep_fresh(feed: Arc<Feed>, mut source: Source, interval: Duration, loading: watch::Receiver<()>) {
+    let mut loading = Some(loading);
+    let mut retry = FIRST_RETRY;
+    loop {
+        let first = loading.is_some();
+        let (sender, receiver) = oneshot::channel();
+        let mut working = source.clone();
+        // Not `spawn_blocking`: a runtime waits for those when it shuts down, and a fetch may take 30 s.
+        let spawned = std::thread::Builder::new().name("threat-feed".to_owned()).spawn(move || {
+            let outcome = if first { working.read_disk() } else { working.refresh() };
+            let _ = sender.send((working, outcome));
+        });
+        let outcome = match receiver.await {
+            Ok((advanced, outcome)) => {
+                source = advanced;
+                outcome
+            }
+            Err(gone) => Err(spawned.err().unwrap_or_else(|| io::Error::other(gone))),
+        };
+        let wait = if feed.apply(outcome) {
+            retry = FIRST_RETRY;
+            source.age().map_or(Duration::ZERO, |age| interval.saturating_sub(age))
+        } else {
+            let wait = retry.min(interval);
+            retry = wait * 2;
+            wait
+        };
+        loading = None;
+        tokio::time::sleep(wait).await;
+    }
+}

@@ -1,0 +1,121 @@
+//! Reading a feed from its file or its server. Everything here blocks.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use ureq::http::{StatusCode, Uri, header};
+
+use super::cache::Cache;
+use super::config::Location;
+use super::http;
+use super::list::{Format, List};
+
+const DEADLINE: Duration = Duration::from_secs(30);
+
+pub enum Outcome {
+    Unchanged,
+    Loaded { list: List, cache_error: Option<io::Error> },
+}
+
+#[derive(Clone)]
+pub struct Source {
+    location: Location,
+    format: Format,
+    cache: Option<Cache>,
+    /// Identifies the list in force: the server's ETag, or the file's inode, size and change time.
+    version: Option<String>,
+    refreshed: Option<SystemTime>,
+}
+
+impl Source {
+    pub(super) fn new(location: Location, format: Format, cache_dir: &Path) -> Self {
+        let cache = match &location {
+            Location::Url(url) if !cache_dir.as_os_str().is_empty() => {
+                Some(Cache::new(cache_dir, &url.to_string(), format))
+            }
+            _ => None,
+        };
+        Self { location, format, cache, version: None, refreshed: None }
+    }
+
+    /// How long ago the list was known to be current.
+    pub fn age(&self) -> Option<Duration> {
+        self.refreshed?.elapsed().ok()
+    }
+
+    /// Loads what can be had without the network.
+    pub fn read_disk(&mut self) -> io::Result<Outcome> {
+        if let Location::File(_) = self.location {
+            return self.refresh();
+        }
+        let Some(cached) = self.cache.as_ref().and_then(Cache::load) else { return Ok(Outcome::Unchanged) };
+        self.version = cached.etag;
+        self.refreshed = Some(cached.fetched);
+        Ok(Outcome::Loaded { list: cached.list, cache_error: None })
+    }
+
+    pub fn refresh(&mut self) -> io::Result<Outcome> {
+        let outcome = match self.location.clone() {
+            Location::File(path) => {
+                self.read_file(&path).map_err(|cause| format!("cannot read {}: {cause}", path.display()))
+            }
+            // Only the host is named, because the rest of a URL may hold an access key.
+            Location::Url(url) => self
+                .fetch(&url)
+                .map_err(|cause| format!("cannot fetch from {}: {cause}", url.host().unwrap_or_default())),
+        };
+        outcome.map_err(io::Error::other).inspect(|_| self.refreshed = Some(SystemTime::now()))
+    }
+
+    fn read_file(&mut self, path: &Path) -> io::Result<Outcome> {
+        let found = fs::metadata(path)?;
+        // Opening a pipe would wait for a writer, and the first look-up with it.
+        if !found.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let version =
+            Some(format!("{} {} {}.{}", found.ino(), found.len(), found.ctime(), found.ctime_nsec()));
+        if version == self.version {
+            return Ok(Outcome::Unchanged);
+        }
+        let list = List::read(BufReader::new(File::open(path)?), self.format)?;
+        if list.names.len() == 0 && list.skipped > 0 {
+            return Err(no_names(&list));
+        }
+        self.version = version;
+        Ok(Outcome::Loaded { list, cache_error: None })
+    }
+
+    fn fetch(&mut self, url: &Uri) -> io::Result<Outcome> {
+        let mut request = http::client(DEADLINE).get(url);
+        if let Some(etag) = &self.version {
+            request = request.header(header::IF_NONE_MATCH, etag);
+        }
+        let response = request.call().map_err(ureq::Error::into_io)?;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::NOT_MODIFIED if self.version.is_some() => {
+                self.cache.iter().for_each(Cache::touch);
+                return Ok(Outcome::Unchanged);
+            }
+            status => return Err(io::Error::other(format!("the server answered {status}"))),
+        }
+        let etag =
+            response.headers().get(header::ETAG).and_then(|etag| etag.to_str().ok()).map(str::to_owned);
+        let list = List::read(BufReader::new(response.into_body().into_reader()), self.format)?;
+        // A login page or an empty answer must not switch the feed off.
+        if list.names.len() == 0 {
+            return Err(no_names(&list));
+        }
+        let cache_error = self.cache.as_ref().and_then(|cache| cache.store(&list, etag.as_deref()).err());
+        self.version = etag;
+        Ok(Outcome::Loaded { list, cache_error })
+    }
+}
+
+fn no_names(list: &List) -> io::Error {
+    io::Error::other(format!("it holds no names in the feed's format ({} lines skipped)", list.skipped))
+}
