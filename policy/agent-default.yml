@@ -16,6 +16,23 @@ network_rules:
     cidrs: [127.0.0.0/8, "::1"]
     decision: allow
 
+  - name: allow-code-hosts
+    domains:
+      - "{,*.}github.com"
+      - "*.githubusercontent.com"
+      - "{,*.}gitlab.com"
+      - "{,*.}bitbucket.org"
+      - bbuseruploads.s3.amazonaws.com
+      - "{,*.}codeberg.org"
+    ports: [22, 80, 443]
+    decision: allow
+
+  # Ahead of the private ranges, where a company's mirror usually is.
   - name: allow-registries
     registries: [npm, pypi, cargo, go, maven, rubygems]
     decision: allow
+
+  - name: deny-private-ranges
+    cidrs: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, "fc00::/7"]
+    decision: deny
+    message: This address is on a private network. Allow it with a `cidrs` rule.

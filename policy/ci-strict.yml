@@ -20,6 +20,11 @@ file_rules:
     decision: allow
 
 network_rules:
+  - name: deny-cloud-metadata
+    cidrs: [169.254.0.0/16, 100.100.100.200, "fd00:ec2::254", "fe80::/10"]
+    decision: deny
+    message: The metadata service hands out the machine's credentials.
+
   - name: allow-registries
     registries: [npm, pypi, cargo, go, maven, rubygems]
     decision: allow

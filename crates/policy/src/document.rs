@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
@@ -10,7 +11,9 @@ use serde::de::{self, Deserializer, IgnoredAny, IntoDeserializer, MapAccess, Seq
 use crate::commands::{ArgsPattern, Nesting};
 use crate::environment::NamePattern;
 use crate::files::Ops;
-use crate::network::{Cidr, DomainPattern, Ports, Registry};
+use crate::network::{
+    Authority, Cidr, DomainPattern, Expression, OnFailure, Ports, Registry, TlsMode, Visibility,
+};
 use crate::rule::Decision;
 use crate::signals::{SignalSet, TargetKind};
 use crate::sockets::SocketOps;
@@ -37,6 +40,10 @@ pub struct Document {
     #[serde(default)]
     pub network_rules: List<NetworkRule>,
     #[serde(default)]
+    pub dns_redirects: List<DnsRedirect>,
+    #[serde(default)]
+    pub connect_redirects: List<ConnectRedirect>,
+    #[serde(default)]
     pub unix_socket_rules: List<SocketRule>,
     #[serde(default)]
     pub signal_rules: List<SignalRule>,
@@ -47,8 +54,6 @@ pub struct Document {
     pub resource_limits: Option<Spanned<Limits>>,
     pub audit: Option<Spanned<AuditSection>>,
 
-    dns_redirects: Unenforced,
-    connect_redirects: Unenforced,
     package_rules: Unenforced,
     providers: Unenforced,
     http_services: Unenforced,
@@ -67,8 +72,6 @@ impl Document {
     /// The name and line of the first section that asks for something we do not do.
     pub fn unenforced(&self) -> Option<(&'static str, u64)> {
         let sections = [
-            ("dns_redirects", &self.dns_redirects),
-            ("connect_redirects", &self.connect_redirects),
             ("package_rules", &self.package_rules),
             ("providers", &self.providers),
             ("http_services", &self.http_services),
@@ -177,7 +180,44 @@ rule!(NetworkRule {
     pub cidrs: Option<Words<Cidr>>,
     #[serde(default, deserialize_with = "present")]
     pub ports: Option<Words<Ports>>,
+    pub redirect_to: Option<Word<Authority>>,
 });
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DnsRedirect {
+    pub name: Option<String>,
+    #[serde(rename = "match")]
+    pub pattern: Spanned<Word<Expression>>,
+    pub resolve_to: Word<IpAddr>,
+    pub message: Option<String>,
+    pub visibility: Option<Word<Visibility>>,
+    /// A fixed answer cannot fail, so every choice holds.
+    #[serde(rename = "on_failure")]
+    _on_failure: Option<Word<OnFailure>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConnectRedirect {
+    pub name: Option<String>,
+    #[serde(rename = "match")]
+    pub pattern: Spanned<Word<Expression>>,
+    pub redirect_to: Option<Word<Authority>>,
+    pub redirect_to_unix: Option<Spanned<String>>,
+    pub tls: Option<RedirectTls>,
+    pub message: Option<String>,
+    pub visibility: Option<Word<Visibility>>,
+    pub on_failure: Option<Word<OnFailure>>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RedirectTls {
+    #[serde(rename = "mode")]
+    _mode: Option<Word<TlsMode>>,
+    pub sni: Option<Spanned<String>>,
+}
 
 rule!(SocketRule {
     pub paths: Words<String>,

@@ -74,13 +74,10 @@ fn a_circle_of_extends_is_an_error() {
 #[test]
 fn what_is_not_enforced_is_named() {
     let policy = policy(
-        "resource_limits: {pids_max: 10}\nnetwork_rules: [{domains: x.test, decision: deny}]\n\
+        "resource_limits: {pids_max: 10}\n\
          file_rules: [{paths: /missing/**, decision: allow}]\n",
     );
     let said =
         |text: &str| policy.notices.iter().find(|notice| notice.text.contains(text)).map(|it| it.degrades);
-    assert_eq!(
-        [said("pids_max"), said("not names"), said("/missing")],
-        [Some(true), Some(true), Some(false)]
-    );
+    assert_eq!([said("pids_max"), said("/missing")], [Some(true), Some(false)]);
 }

@@ -1,3 +1,4 @@
+use agentsh_policy::network::{Host, Query, RegistryHosts, normalize};
 use agentsh_policy::signals::Target;
 use agentsh_policy::sockets::{SocketName, SocketOps};
 
@@ -47,4 +48,132 @@ fn a_signal_rule_selects_by_signal_and_target() {
     assert_eq!(policy.signals.decide(9, &child).replacement, Some(1));
     assert_eq!(policy.signals.decide(10, &child).replacement, None);
     assert_eq!(policy.signals.decide(9, &Target { descent: Some(2), ..child }).replacement, None);
+}
+
+/// A machine whose npm uses a company mirror, and whose pip uses a bare address.
+struct Mirrors;
+
+impl RegistryHosts for Mirrors {
+    fn ports(&self, ecosystem: &'static str, host: &str) -> Vec<u16> {
+        match (ecosystem, host) {
+            ("npm", "mirror.corp.test") => vec![443],
+            ("pypi", "10.0.0.9") => vec![8081],
+            _ => Vec::new(),
+        }
+    }
+}
+
+fn query<'a>(name: &'a str, peer: &str) -> Query<'a> {
+    let peer: std::net::SocketAddr = peer.parse().unwrap();
+    let name = Some(name).filter(|name| !name.is_empty());
+    Query { name, address: Some(peer.ip()), port: peer.port(), vouched: false }
+}
+
+fn judged<'a>(policy: &'a Policy, name: &str, peer: &str) -> &'a str {
+    &policy.network.judge(&query(name, peer), &Mirrors).rule.name
+}
+
+#[test]
+fn a_star_covers_subdomains_at_any_depth_and_not_the_domain_itself() {
+    let policy = policy("network_rules: [{name: r, domains: ['*.X.test.', '**.y.test'], decision: allow}]");
+    for name in ["a.x.test", "a.b.x.test", "a.b.y.test"] {
+        assert_eq!(judged(&policy, name, "192.0.2.1:443"), "r");
+    }
+    for name in ["x.test", "ax.test", "a.x.test.other.test", ""] {
+        assert_eq!(judged(&policy, name, "192.0.2.1:443"), "default-deny-network");
+    }
+}
+
+#[test]
+fn names_have_one_spelling_and_disguised_addresses_are_not_names() {
+    assert_eq!(normalize("A.Test.").as_deref(), Some("a.test"));
+    for text in ["", ".", "a..test", "a b.test", "2130706433", "0x7f.1", "0x7f000001"] {
+        assert_eq!(normalize(text), None, "{text}");
+    }
+}
+
+#[test]
+fn a_name_opens_an_internal_address_only_with_the_operators_word() {
+    let policy = policy(
+        "network_rules:\n- {name: early, cidrs: [192.0.2.9, 10.9.0.0/16], decision: deny}\n\
+         - {name: both, domains: b.test, cidrs: 10.2.0.0/16, decision: allow}\n\
+         - {name: named, domains: a.test, decision: allow}\n- {cidrs: 10.1.0.0/16, decision: allow}",
+    );
+    for peer in ["10.0.0.1:80", "127.0.0.1:80", "[fe80::1]:80", "[::ffff:10.0.0.1]:80", "0.0.0.0:80"] {
+        assert_eq!(judged(&policy, "a.test", peer), "deny-internal-address", "{peer}");
+    }
+    assert_eq!(judged(&policy, "a.test", "10.1.0.1:80"), "named");
+    assert_eq!(judged(&policy, "b.test", "10.2.0.1:80"), "both");
+    assert_eq!(judged(&policy, "a.test", "192.0.2.9:80"), "early");
+    for (peer, rule) in [("10.0.0.1:80", "named"), ("10.9.0.1:80", "early")] {
+        let vouched = Query { vouched: true, ..query("a.test", peer) };
+        assert_eq!(policy.network.judge(&vouched, &Mirrors).rule.name, rule);
+    }
+}
+
+#[test]
+fn a_name_is_looked_up_only_if_some_port_of_it_is_allowed() {
+    let policy = policy(
+        "network_rules:\n- {cidrs: 127.0.0.0/8, decision: allow}\n- {ports: 1-442, decision: deny}\n\
+         - {domains: a.test, ports: 80, decision: allow}\n- {domains: b.test, ports: 80-443, decision: allow}\n\
+         - {registries: npm, decision: allow}",
+    );
+    let may = |name| policy.network.judge_lookup(name, &Mirrors).rule.permits();
+    assert_eq!(["a.test", "b.test", "c.test", "mirror.corp.test"].map(may), [false, true, false, true]);
+}
+
+#[test]
+fn the_presets_reach_mirrors_and_code_hosts_but_never_metadata() {
+    let preset = |name| compile(agentsh_policy::presets::find(name).unwrap(), &[], &[]).unwrap();
+    let (default, open) = (preset("agent-default"), preset("dev-safe"));
+    for (name, peer, rule) in [
+        ("github.com", "192.0.2.1:22", "allow-code-hosts"),
+        ("raw.githubusercontent.com", "192.0.2.1:443", "allow-code-hosts"),
+        ("github.com", "10.0.0.1:443", "deny-private-ranges"),
+        ("mirror.corp.test", "10.0.0.1:443", "allow-registries"),
+        ("mirror.corp.test", "10.0.0.1:22", "deny-private-ranges"),
+        ("mirror.corp.test", "169.254.169.254:443", "deny-cloud-metadata"),
+        ("", "10.0.0.9:8081", "allow-registries"),
+        ("other.test", "192.0.2.1:443", "default-deny-network"),
+    ] {
+        assert_eq!(judged(&default, name, peer), rule, "{name} {peer}");
+    }
+    assert_eq!(judged(&open, "other.test", "10.0.0.1:80"), "allow-private-ranges");
+    for peer in ["169.254.169.254:80", "100.100.100.200:80", "[fd00:ec2::254]:80"] {
+        assert_eq!(judged(&open, "", peer), "deny-cloud-metadata");
+    }
+    let peer = "192.0.2.1:443".parse().unwrap();
+    assert!(default.network.depends_on_name(peer) && !open.network.depends_on_name(peer));
+}
+
+#[test]
+fn a_redirect_refuses_where_it_cannot_be_followed_and_yields_to_an_earlier_deny() {
+    let policy = policy(
+        "network_rules:\n- {name: early, cidrs: 192.0.2.9, decision: deny}\n\
+         - {name: r, ports: 80, decision: redirect, redirect_to: 'm.test:8080'}\n\
+         connect_redirects: {match: '^a\\.test:443$', redirect_to: '[::1]:1'}",
+    );
+    let network = &policy.network;
+    assert!(network.decide("192.0.2.1:80".parse().unwrap()).refuses());
+    let verdict = network.judge(&query("a.test", "192.0.2.1:80"), &Mirrors);
+    assert_eq!(verdict.redirect_to.unwrap().port, Some(8080));
+    let onward = |peer| &network.judge_redirected(verdict.rule, &query("m.test", peer), &Mirrors).name;
+    assert_eq!(["192.0.2.2:8080", "192.0.2.9:8080"].map(onward), ["r", "early"]);
+    let host = Host::Name("a.test".to_owned());
+    assert!(network.connect_redirect(&host, 443).is_some() && network.connect_redirect(&host, 80).is_none());
+}
+
+#[test]
+fn a_redirect_that_cannot_be_enforced_is_an_error_with_its_line() {
+    for (body, expected) in [
+        ("network_rules:\n- decision: redirect", ":4: rule network_rules[0]: `redirect` needs"),
+        ("dns_redirects:\n- match: '('\n  resolve_to: 192.0.2.1", ":4: bad regular"),
+        (
+            "connect_redirects:\n- match: a\n  redirect_to_unix: /s",
+            ":5: rule connect_redirects[0]: this build",
+        ),
+        ("connect_redirects:\n- match: a\n  redirect_to: b\n  tls: {mode: rewrite_sni}", ":6: this build"),
+    ] {
+        assert!(error(body).contains(expected), "{}", error(body));
+    }
 }

@@ -1,0 +1,283 @@
+//! Network rules: by name, address and port. Names come in as [`normalize`] leaves them.
+
+mod redirects;
+mod selectors;
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+pub use redirects::{ConnectRedirect, DnsRedirect};
+pub(crate) use redirects::{Expression, OnFailure, TlsMode, Visibility};
+pub use selectors::{Authority, Host, destination, is_internal, normalize};
+pub(crate) use selectors::{Cidr, DomainPattern, Ports, Registry};
+
+use crate::document;
+use crate::glob::Wildcard;
+use crate::load::Compiler;
+use crate::rule::{Decision, Rule};
+use crate::yaml::LoadError;
+
+const EVERY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
+
+/// What `registries:` stands for. It is asked only when a verdict hangs on the answer.
+pub trait RegistryHosts {
+    /// The ports on which the client of `ecosystem` uses `host`, a name or a bare address.
+    fn ports(&self, ecosystem: &'static str, host: &str) -> Vec<u16>;
+}
+
+/// One connection, as far as it is known.
+#[derive(Debug, Clone, Copy)]
+pub struct Query<'a> {
+    pub name: Option<&'a str>,
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    /// The operator tied this name to this address, in the hosts file or in a redirect.
+    pub vouched: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Verdict<'a> {
+    pub rule: &'a Rule,
+    /// Set when the rule's decision is `redirect`.
+    pub redirect_to: Option<&'a Authority>,
+    /// The rule singles the name out, rather than covering every name.
+    pub by_name: bool,
+}
+
+impl<'a> Verdict<'a> {
+    fn plain(rule: &'a Rule) -> Self {
+        Self { rule, redirect_to: None, by_name: false }
+    }
+}
+
+#[derive(Debug)]
+struct Redirect {
+    to: Authority,
+    /// Stands in for the rule where nothing can be redirected, as for a datagram.
+    refusal: Rule,
+}
+
+#[derive(Debug)]
+struct NetworkRule {
+    rule: Rule,
+    /// `None` also for a lone `*`, which covers bare addresses too.
+    domains: Option<Vec<Wildcard>>,
+    registries: Option<Vec<Registry>>,
+    cidrs: Option<Vec<Cidr>>,
+    ports: Option<Vec<Ports>>,
+    redirect: Option<Redirect>,
+}
+
+impl NetworkRule {
+    fn by_name(&self) -> bool {
+        self.domains.is_some() || self.registries.is_some()
+    }
+
+    fn verdict(&self) -> Verdict<'_> {
+        let redirect_to = self.redirect.as_ref().map(|redirect| &redirect.to);
+        Verdict { rule: &self.rule, redirect_to, by_name: self.by_name() }
+    }
+
+    fn covers_name(&self, name: Option<&str>) -> bool {
+        self.domains.as_ref().is_none_or(|domains| {
+            name.is_some_and(|name| domains.iter().any(|domain| domain.matches(name.as_bytes())))
+        })
+    }
+
+    fn covers_port(&self, port: u16) -> bool {
+        self.ports.as_ref().is_none_or(|ports| ports.iter().any(|range| range.0.contains(&port)))
+    }
+
+    fn covers(&self, address: Option<IpAddr>, port: u16) -> bool {
+        self.covers_port(port)
+            && self.cidrs.as_ref().is_none_or(|cidrs| {
+                address
+                    .map(destination)
+                    .is_some_and(|address| cidrs.iter().any(|cidr| cidr.0.contains(&address)))
+            })
+    }
+
+    fn lists_registry(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> bool {
+        let Some(registries) = &self.registries else { return false };
+        let literal = || query.address.map(|address| destination(address).to_string());
+        query.name.map(str::to_owned).or_else(literal).is_some_and(|host| {
+            registries.iter().any(|registry| hosts.ports(registry.0, &host).contains(&query.port))
+        })
+    }
+
+    fn matches(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> bool {
+        self.covers(query.address, query.port)
+            && self.covers_name(query.name)
+            && (self.registries.is_none() || self.lists_registry(query, hosts))
+    }
+
+    /// Offers `found` the ports on which this rule covers `name`, until it returns true.
+    fn any_ports(
+        &self,
+        name: &str,
+        hosts: &dyn RegistryHosts,
+        mut found: impl FnMut(RangeInclusive<u16>) -> bool,
+    ) -> bool {
+        match (&self.registries, &self.ports) {
+            (Some(registries), _) => registries
+                .iter()
+                .flat_map(|registry| hosts.ports(registry.0, name))
+                .any(|port| self.covers_port(port) && found(port..=port)),
+            (None, Some(ports)) => ports.iter().any(|range| found(range.0.clone())),
+            (None, None) => found(EVERY_PORT),
+        }
+    }
+}
+
+/// Whether some port of `range` lies outside all of `closed`.
+fn has_open_port(range: &RangeInclusive<u16>, closed: &[RangeInclusive<u16>]) -> bool {
+    // The lowest open port is the range's first, or comes straight after a closed range.
+    let mut candidates = closed.iter().filter_map(|it| it.end().checked_add(1)).chain([*range.start()]);
+    candidates.any(|port| range.contains(&port) && !closed.iter().any(|it| it.contains(&port)))
+}
+
+#[derive(Debug)]
+pub struct NetworkRules {
+    rules: Vec<NetworkRule>,
+    dns_redirects: Vec<DnsRedirect>,
+    connect_redirects: Vec<ConnectRedirect>,
+    internal: Rule,
+    pub default: Rule,
+}
+
+impl NetworkRules {
+    /// The verdict on a bare address, for a caller that cannot redirect: `redirect` refuses.
+    pub fn decide(&self, peer: SocketAddr) -> &Rule {
+        self.by_address(peer).map_or(&self.default, |found| {
+            found.redirect.as_ref().map_or(&found.rule, |redirect| &redirect.refusal)
+        })
+    }
+
+    /// The verdict on a connection. Without an address, rules with `cidrs` do not match.
+    pub fn judge(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> Verdict<'_> {
+        let verdict = self.first_match(query, hosts);
+        let unchecked = verdict.rule.permits() && verdict.by_name;
+        // A rule with `cidrs` of its own allows the address as well as the name.
+        let names_address =
+            || self.rules.iter().any(|it| it.rule.rank == verdict.rule.rank && it.cidrs.is_some());
+        let refusal = (unchecked && !names_address()).then(|| self.internal_refusal(query, hosts));
+        refusal.flatten().map_or(verdict, Verdict::plain)
+    }
+
+    /// The verdict on where a redirect leads. The rule that admitted the original covers it too,
+    /// unless an earlier one refuses it.
+    pub fn judge_redirected<'a>(
+        &'a self,
+        admitted_by: &'a Rule,
+        query: &Query<'_>,
+        hosts: &dyn RegistryHosts,
+    ) -> &'a Rule {
+        let rule = admitted_by.unless_preceded_by(self.first_match(query, hosts).rule);
+        if rule.refuses() { rule } else { self.internal_refusal(query, hosts).unwrap_or(rule) }
+    }
+
+    /// Whether `name` may be looked up: the first rule that allows some port of it, else a refusal.
+    ///
+    /// A rule with only `cidrs` admits no name. It would admit all of them, since any name might
+    /// resolve into its range, and a look-up alone carries data out.
+    pub fn judge_lookup(&self, name: &str, hosts: &dyn RegistryHosts) -> Verdict<'_> {
+        let mut closed = Vec::new();
+        for rule in self.rules.iter().filter(|rule| rule.covers_name(Some(name))) {
+            let refuses = rule.rule.refuses();
+            if rule.cidrs.is_some() && (refuses || !rule.by_name()) {
+                continue;
+            }
+            let settled = rule.any_ports(name, hosts, |ports| {
+                if refuses {
+                    closed.push(ports);
+                    !has_open_port(&EVERY_PORT, &closed)
+                } else {
+                    has_open_port(&ports, &closed)
+                }
+            });
+            if settled {
+                return rule.verdict();
+            }
+        }
+        Verdict::plain(&self.default)
+    }
+
+    /// Whether a connection to `peer` could fare differently from [`Self::decide`] once its name is known.
+    pub fn depends_on_name(&self, peer: SocketAddr) -> bool {
+        let bare = self.decide(peer);
+        let earlier = self.rules.iter().take_while(|rule| rule.rule.rank < bare.rank);
+        let mut named = earlier.filter(|rule| rule.by_name() && rule.covers(Some(peer.ip()), peer.port()));
+        named.any(|rule| rule.rule.decision != bare.decision)
+            || (bare.permits() && !self.connect_redirects.is_empty())
+    }
+
+    pub fn dns_redirect(&self, name: &str) -> Option<&DnsRedirect> {
+        self.dns_redirects.iter().find(|redirect| redirect.pattern.is_match(name))
+    }
+
+    pub fn connect_redirect(&self, host: &Host, port: u16) -> Option<&ConnectRedirect> {
+        self.connect_redirects.iter().find(|redirect| redirect.pattern.is_match(&format!("{host}:{port}")))
+    }
+
+    fn by_address(&self, peer: SocketAddr) -> Option<&NetworkRule> {
+        self.rules.iter().find(|rule| !rule.by_name() && rule.covers(Some(peer.ip()), peer.port()))
+    }
+
+    fn first_match(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> Verdict<'_> {
+        let found = self.rules.iter().find(|rule| rule.matches(query, hosts));
+        found.map_or(Verdict::plain(&self.default), NetworkRule::verdict)
+    }
+
+    /// Whoever runs a name's DNS chooses its address, so the name alone opens nothing internal.
+    fn internal_refusal(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> Option<&Rule> {
+        let address = query.address.filter(|&address| is_internal(address) && !query.vouched)?;
+        let bare = self.decide(SocketAddr::new(address, query.port));
+        if bare.permits() || self.rules.iter().any(|rule| rule.lists_registry(query, hosts)) {
+            return None;
+        }
+        Some(if bare.is_default() { &self.internal } else { bare })
+    }
+
+    pub(crate) fn compile(compiler: &mut Compiler<'_>) -> Result<Self, LoadError> {
+        let section = ("network_rules", [Decision::Redirect].as_slice());
+        let rules = compiler.section(section, |document| &document.network_rules, compile_rule)?;
+        let decision = compiler.default(|defaults| defaults.network).unwrap_or(Decision::Deny);
+        Ok(Self {
+            rules,
+            dns_redirects: redirects::compile_dns(compiler),
+            connect_redirects: redirects::compile_connect(compiler)?,
+            internal: Rule::built_in(
+                "deny-internal-address",
+                Decision::Deny,
+                "The name resolves to a loopback, link-local or private address. Allow it with a `cidrs` rule.",
+            ),
+            default: Rule::fallback("network", decision, compiler.file),
+        })
+    }
+}
+
+fn compile_rule(
+    compiler: &mut Compiler<'_>,
+    written: &document::NetworkRule,
+    rule: Rule,
+) -> Result<NetworkRule, String> {
+    let redirect = match (rule.decision, &written.redirect_to) {
+        (Decision::Redirect, Some(to)) => {
+            Some(Redirect { to: to.0.clone(), refusal: Rule { decision: Decision::Deny, ..rule.clone() } })
+        }
+        (Decision::Redirect, None) => return Err("`redirect` needs `redirect_to: host[:port]`".to_owned()),
+        (_, Some(_)) => return Err("`redirect_to` needs `decision: redirect`".to_owned()),
+        (_, None) => None,
+    };
+    let domains = compiler
+        .selector(&rule, "domains", &written.domains)
+        .map(|patterns| patterns.into_iter().flat_map(|pattern| pattern.0).collect::<Vec<_>>());
+    Ok(NetworkRule {
+        domains: domains.filter(|domains| !domains.iter().any(Wildcard::matches_everything)),
+        registries: compiler.selector(&rule, "registries", &written.registries),
+        cidrs: compiler.selector(&rule, "cidrs", &written.cidrs),
+        ports: compiler.selector(&rule, "ports", &written.ports),
+        redirect,
+        rule,
+    })
+}

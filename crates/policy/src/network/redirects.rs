@@ -1,0 +1,139 @@
+//! `dns_redirects` and `connect_redirects`: they steer what the network rules allow, and grant nothing.
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use regex::{Regex, RegexBuilder};
+
+use super::selectors::{Authority, destination};
+use crate::load::{Compiler, Layer};
+use crate::rule::{Decision, Rule};
+use crate::yaml::{LoadError, Word, keyword};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Expression(Regex);
+
+impl FromStr for Expression {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let built = RegexBuilder::new(text).case_insensitive(true).build();
+        built.map(Self).map_err(|cause| format!("bad regular expression `{text}`: {cause}"))
+    }
+}
+
+/// How loudly a redirect is reported, as the decision that its rule carries.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Visibility(Decision);
+
+impl FromStr for Visibility {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let table =
+            [("silent", Decision::Allow), ("audit_only", Decision::Audit), ("warn", Decision::Redirect)];
+        keyword("visibility", word, &table).map(Self)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct OnFailure {
+    retry_original: bool,
+}
+
+impl FromStr for OnFailure {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let table = [("fail_closed", false), ("fail_open", true), ("retry_original", true)];
+        keyword("on_failure", word, &table).map(|retry_original| Self { retry_original })
+    }
+}
+
+const NO_REWRITE: &str =
+    "this build cannot rewrite the SNI, since it never opens TLS; use `mode: passthrough`";
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct TlsMode;
+
+impl FromStr for TlsMode {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let mode = keyword("TLS mode", word, &[("passthrough", Some(Self)), ("rewrite_sni", None)])?;
+        mode.ok_or_else(|| NO_REWRITE.to_owned())
+    }
+}
+
+#[derive(Debug)]
+pub struct DnsRedirect {
+    pub rule: Rule,
+    pub address: IpAddr,
+    pub(super) pattern: Regex,
+}
+
+#[derive(Debug)]
+pub struct ConnectRedirect {
+    pub rule: Rule,
+    pub to: Authority,
+    /// If `to` cannot be reached, the connection goes where it was meant to.
+    pub retry_original: bool,
+    pub(super) pattern: Regex,
+}
+
+fn rule(
+    layer: &Layer,
+    line: u64,
+    name: String,
+    message: Option<&str>,
+    visibility: Option<Word<Visibility>>,
+) -> Rule {
+    Rule {
+        name,
+        decision: visibility.map_or(Decision::Audit, |word| word.0.0),
+        message: message.unwrap_or_default().trim().to_owned(),
+        origin: layer.origin(line),
+        rank: 0,
+    }
+}
+
+pub(super) fn compile_dns(compiler: &Compiler<'_>) -> Vec<DnsRedirect> {
+    let mut compiled = Vec::new();
+    for layer in compiler.layers {
+        for (index, written) in layer.document.dns_redirects.0.iter().enumerate() {
+            let name = written.name.clone().unwrap_or_else(|| format!("dns_redirects[{index}]"));
+            let line = written.pattern.referenced.line();
+            compiled.push(DnsRedirect {
+                rule: rule(layer, line, name, written.message.as_deref(), written.visibility),
+                address: destination(written.resolve_to.0),
+                pattern: written.pattern.value.0.0.clone(),
+            });
+        }
+    }
+    compiled
+}
+
+pub(super) fn compile_connect(compiler: &Compiler<'_>) -> Result<Vec<ConnectRedirect>, LoadError> {
+    let mut compiled = Vec::new();
+    for layer in compiler.layers {
+        for (index, written) in layer.document.connect_redirects.0.iter().enumerate() {
+            let name = written.name.clone().unwrap_or_else(|| format!("connect_redirects[{index}]"));
+            let line = written.pattern.referenced.line();
+            let error = |line, cause: &str| layer.error(line, format!("rule {name}: {cause}"));
+            if let Some(path) = &written.redirect_to_unix {
+                return Err(error(path.referenced.line(), "this build cannot enforce `redirect_to_unix`"));
+            }
+            if let Some(sni) = written.tls.as_ref().and_then(|tls| tls.sni.as_ref()) {
+                return Err(error(sni.referenced.line(), NO_REWRITE));
+            }
+            let to = written.redirect_to.clone().ok_or_else(|| error(line, "it needs `redirect_to`"))?;
+            compiled.push(ConnectRedirect {
+                rule: rule(layer, line, name, written.message.as_deref(), written.visibility),
+                to: to.0,
+                retry_original: written.on_failure.is_some_and(|word| word.0.retry_original),
+                pattern: written.pattern.value.0.0.clone(),
+            });
+        }
+    }
+    Ok(compiled)
+}

@@ -1,0 +1,166 @@
+//! The words of a network rule, and the one spelling in which names and addresses are judged.
+
+use std::fmt::{self, Display};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use crate::glob::Wildcard;
+use crate::yaml::keyword;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Cidr(pub IpNet);
+
+impl FromStr for Cidr {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
+        let net = parsed.map_err(|_| format!("`{text}` is not an address or a range such as 10.0.0.0/8"))?;
+        // Addresses are judged in their IPv4 form, so a mapped range has to be one too.
+        let unmapped = match (net.addr().to_canonical(), net) {
+            (IpAddr::V4(address), IpNet::V6(v6)) => {
+                v6.prefix_len().checked_sub(96).and_then(|length| Ipv4Net::new(address, length).ok())
+            }
+            _ => None,
+        };
+        Ok(Self(unmapped.map_or(net, IpNet::V4)))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Ports(pub RangeInclusive<u16>);
+
+impl FromStr for Ports {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (low, high) = text.split_once('-').unwrap_or((text, text));
+        match (low.trim().parse(), high.trim().parse()) {
+            (Ok(low), Ok(high)) if low <= high => Ok(Self(low..=high)),
+            _ => Err(format!("`{text}` is not a port from 0 to 65535, or a range such as 8000-8999")),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct DomainPattern(pub Vec<Wildcard>);
+
+impl FromStr for DomainPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim().trim_end_matches('.').to_ascii_lowercase();
+        if name.is_empty() || name.contains(['/', ' ']) {
+            return Err(format!("`{text}` is not a host name; leave out the scheme and the path"));
+        }
+        Wildcard::parse_all(&name).map(Self)
+    }
+}
+
+/// A package ecosystem, standing for the hosts that its client uses.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Registry(pub &'static str);
+
+impl FromStr for Registry {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        keyword(
+            "registry",
+            word,
+            &["npm", "pypi", "cargo", "go", "maven", "rubygems", "apt"].map(|name| (name, Self(name))),
+        )
+    }
+}
+
+/// The address that a packet really goes to.
+pub fn destination(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        other => other,
+    }
+}
+
+/// Loopback, link-local or private: somewhere that a stranger's DNS record should not lead.
+pub fn is_internal(address: IpAddr) -> bool {
+    match destination(address) {
+        IpAddr::V4(v4) => {
+            let this_network_or_shared = matches!(v4.octets(), [0, ..] | [100, 64..=127, ..]);
+            v4.is_loopback() || v4.is_private() || v4.is_link_local() || this_network_or_shared
+        }
+        IpAddr::V6(v6) => match v6.segments() {
+            // A NAT64 gateway passes these on to the IPv4 address inside.
+            [0x64, 0xff9b, 0, 0, 0, 0, ..] => is_internal(Ipv4Addr::from_bits(v6.to_bits() as u32).into()),
+            _ => v6.is_loopback() || v6.is_unique_local() || v6.is_unicast_link_local(),
+        },
+    }
+}
+
+/// A host name in lower case and without its trailing dot, or `None` if `text` is not one.
+pub fn normalize(text: &str) -> Option<String> {
+    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
+    };
+    // Other resolvers read `2130706433` and `0x7f.1` as addresses, which would dodge the address rules.
+    let last = name.rsplit('.').next()?;
+    let numeric = match last.strip_prefix("0x") {
+        Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        None => last.bytes().all(|byte| byte.is_ascii_digit()),
+    };
+    (name.len() <= 253 && !numeric && name.split('.').all(is_label)).then_some(name)
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Host {
+    Name(String),
+    Address(IpAddr),
+}
+
+impl Host {
+    /// Reads a name or an address, with or without brackets.
+    pub fn parse(text: &str) -> Option<Self> {
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        match bare.parse() {
+            Ok(address) => Some(Self::Address(destination(address))),
+            Err(_) => normalize(text).map(Self::Name),
+        }
+    }
+}
+
+/// As it stands in a URL.
+impl Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Address(IpAddr::V4(address)) => address.fmt(f),
+            Self::Address(IpAddr::V6(address)) => write!(f, "[{address}]"),
+        }
+    }
+}
+
+/// `host` or `host:port`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Authority {
+    pub host: Host,
+    pub port: Option<u16>,
+}
+
+impl FromStr for Authority {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let with_port = || {
+            let (host, port) = text.rsplit_once(':')?;
+            Some(Self { host: Host::parse(host)?, port: Some(port.parse().ok().filter(|&port| port > 0)?) })
+        };
+        let parsed = Host::parse(text).map(|host| Self { host, port: None }).or_else(with_port);
+        parsed.ok_or_else(|| format!("`{text}` is not a host, or a host and port such as mirror.test:8443"))
+    }
+}
