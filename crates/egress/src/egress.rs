@@ -1,0 +1,124 @@
+//! What all sessions share: the runtime, the machine's resolver, feeds, registries and our own ports.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use agentsh_policy::network::destination;
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle};
+
+use crate::dns::resolver::Resolver;
+use crate::feeds::{Feeds, FeedsConfig};
+use crate::gateway::{Gateway, Rules, Transport};
+use crate::proxy::upstream::Upstream;
+use crate::registries::Registries;
+
+const MAX_WORKERS: usize = 4;
+
+pub struct EgressConfig {
+    pub feeds: FeedsConfig,
+    pub registries_file: PathBuf,
+    pub upstream: Upstream,
+    /// A `nameserver` line may carry a port, as in `127.0.0.1:5353`.
+    pub resolv_conf: PathBuf,
+    pub hosts_file: PathBuf,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub struct Egress {
+    jobs: mpsc::Sender<Job>,
+    registries: Arc<Registries>,
+    pub(crate) feeds: Option<Arc<Feeds>>,
+    pub(crate) upstream: Upstream,
+    pub(crate) resolver: Resolver,
+    /// Every gateway's listeners, with the number of the session that each belongs to.
+    pub(crate) listeners: Mutex<HashMap<(SocketAddr, Transport), u64>>,
+    shielded: Mutex<Vec<SocketAddr>>,
+}
+
+impl Egress {
+    /// Call this from a thread with the daemon's own credentials and signal mask: all of this
+    /// crate's threads inherit them.
+    pub fn new(config: EgressConfig) -> Arc<Self> {
+        let (jobs, inbox) = mpsc::channel::<Job>();
+        // Without the thread no listener can start, so everything that needs one is refused.
+        let _ = thread::Builder::new().name("egress".to_owned()).spawn(move || run_jobs(&inbox));
+        Arc::new(Self {
+            feeds: if config.feeds.is_empty() { None } else { start_feeds(&jobs, config.feeds) },
+            jobs,
+            registries: Arc::new(Registries::new(config.registries_file)),
+            upstream: config.upstream,
+            resolver: Resolver::new(config.resolv_conf, config.hosts_file),
+            listeners: Mutex::default(),
+            shielded: Mutex::default(),
+        })
+    }
+
+    pub fn registries(&self) -> &Arc<Registries> {
+        &self.registries
+    }
+
+    /// `None` if none are configured.
+    pub fn feeds(&self) -> Option<&Arc<Feeds>> {
+        self.feeds.as_ref()
+    }
+
+    /// `rules` is called for every decision, so that a session's policy can change while it runs.
+    pub fn gateway(self: &Arc<Self>, rules: Rules) -> Gateway {
+        Gateway::new(Arc::clone(self), rules)
+    }
+
+    /// Keeps the proxy from dialling another TCP listener of the daemon, such as its API, to which
+    /// the connection would seem to come from the daemon itself.
+    pub fn shield(&self, listener: SocketAddr) {
+        self.shielded.lock().push(listener);
+    }
+
+    pub(crate) fn owner(&self, peer: SocketAddr, transport: Transport) -> Option<u64> {
+        self.listeners.lock().get(&(SocketAddr::new(destination(peer.ip()), peer.port()), transport)).copied()
+    }
+
+    pub(crate) fn is_own_listener(&self, peer: SocketAddr) -> bool {
+        let address = destination(peer.ip());
+        // Only this machine's own addresses can be bound.
+        let is_local = || {
+            !UdpSocket::bind((address, 0)).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+        };
+        let reaches = |own: &SocketAddr| {
+            own.port() == peer.port()
+                && (own.ip().to_canonical() == address || (own.ip().is_unspecified() && is_local()))
+        };
+        self.owner(peer, Transport::Tcp).is_some() || self.shielded.lock().iter().any(reaches)
+    }
+
+    /// Runs `job` within the runtime, which the first job starts.
+    pub(crate) fn submit(&self, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        self.jobs.send(Box::new(job)).map_err(|_| io::Error::other("the egress runtime could not start"))
+    }
+}
+
+fn start_feeds(jobs: &mpsc::Sender<Job>, config: FeedsConfig) -> Option<Arc<Feeds>> {
+    let (reply, started) = mpsc::channel();
+    jobs.send(Box::new(move || drop(reply.send(Feeds::start(config, &Handle::current()))))).ok()?;
+    started.recv().ok()
+}
+
+/// Broker threads run with a caller's credentials and with signals blocked. A thread inherits both,
+/// so the runtime's are started from this one, which waits until there is work.
+fn run_jobs(inbox: &mpsc::Receiver<Job>) {
+    let Ok(first) = inbox.recv() else { return };
+    let workers = thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+    let built =
+        Builder::new_multi_thread().worker_threads(workers).thread_name("egress").enable_all().build();
+    let Ok(runtime) = built else { return };
+    for job in [first].into_iter().chain(inbox) {
+        let _context = runtime.enter();
+        job();
+    }
+    runtime.shutdown_background();
+}

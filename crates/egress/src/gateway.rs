@@ -1,0 +1,154 @@
+//! A session's way out, as the socket broker sees it. Nothing here blocks.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use agentsh_policy::Policy;
+use agentsh_policy::network::{Host, NetworkRules, Query, destination, is_internal};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::egress::Egress;
+use crate::listeners::{self, Service};
+use crate::session::Session;
+use crate::witness::Witness;
+
+const DNS_PORT: u16 = 53;
+
+/// The session's policy as it is now.
+pub type Rules = Arc<dyn Fn() -> Arc<Policy> + Send + Sync>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Transport {
+    Tcp,
+    Udp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    /// The address settles it: the broker applies `NetworkRules::decide` and dials directly.
+    Judged,
+    /// DNS, or a connection whose fate hangs on a name: it goes where [`Gateway::divert`] says.
+    Divert,
+    /// A listener of this gateway. It too needs [`Gateway::divert`], or it is not served.
+    Ours,
+    /// A listener of another session.
+    Forbidden,
+}
+
+/// Dropping it closes its listeners and every connection through them.
+pub struct Gateway {
+    session: Arc<Session>,
+    /// By service, and by whether it is on `::1`.
+    listeners: Mutex<HashMap<(Service, bool), SocketAddr>>,
+    _alive: watch::Sender<()>,
+}
+
+impl Gateway {
+    pub(crate) fn new(egress: Arc<Egress>, rules: Rules) -> Self {
+        let (alive, watcher) = watch::channel(());
+        Self {
+            session: Arc::new(Session::new(egress, rules, watcher)),
+            listeners: Mutex::default(),
+            _alive: alive,
+        }
+    }
+
+    pub fn route(&self, peer: SocketAddr, transport: Transport) -> Route {
+        let peer = SocketAddr::new(destination(peer.ip()), peer.port());
+        match self.session.egress.owner(peer, transport) {
+            Some(owner) if owner == self.session.id => Route::Ours,
+            Some(_) => Route::Forbidden,
+            None if peer.port() == DNS_PORT => Route::Divert,
+            None if transport == Transport::Tcp && self.needs_proxy(peer) => Route::Divert,
+            None => Route::Judged,
+        }
+    }
+
+    /// Announces that the socket bound to `source_port` is about to reach for `peer`, and returns the
+    /// address to use instead: on `::1` for an `ipv6_only` socket, else on `127.0.0.1`.
+    pub fn divert(
+        &self,
+        source_port: u16,
+        peer: SocketAddr,
+        transport: Transport,
+        ipv6_only: bool,
+        witness: Arc<dyn Witness>,
+    ) -> io::Result<SocketAddr> {
+        let peer = SocketAddr::new(destination(peer.ip()), peer.port());
+        let own = self.listeners.lock().iter().find_map(|(&(service, _), &address)| {
+            (address == peer && service.transport() == transport).then_some(service)
+        });
+        let service = match (own, transport, peer.port()) {
+            // A program may dial again what `getpeername` told it, but where that led is not known.
+            (Some(Service::Transparent), ..) => return Err(io::ErrorKind::ConnectionRefused.into()),
+            (Some(service), ..) => service,
+            (None, Transport::Udp, DNS_PORT) => Service::DnsUdp,
+            (None, Transport::Udp, _) => return Err(io::ErrorKind::InvalidInput.into()),
+            (None, Transport::Tcp, DNS_PORT) => Service::DnsTcp,
+            (None, Transport::Tcp, _) => Service::Transparent,
+        };
+        let listener = self.listener(service, ipv6_only)?;
+        self.session.arrivals.expect(listener, transport, source_port, peer, witness);
+        Ok(listener)
+    }
+
+    /// The HTTP and CONNECT proxy, for `HTTP_PROXY` and its kin.
+    pub fn proxy_address(&self) -> io::Result<SocketAddr> {
+        self.listener(Service::Explicit, false)
+    }
+
+    fn listener(&self, service: Service, ipv6: bool) -> io::Result<SocketAddr> {
+        let mut listeners = self.listeners.lock();
+        if let Some(&address) = listeners.get(&(service, ipv6)) {
+            return Ok(address);
+        }
+        let address = listeners::start(&self.session, service, ipv6)?;
+        listeners.insert((service, ipv6), address);
+        Ok(address)
+    }
+
+    fn needs_proxy(&self, peer: SocketAddr) -> bool {
+        let (session, address) = (&self.session, peer.ip());
+        if session.answers.lock().is_placeholder(address) {
+            return true;
+        }
+        let policy = (session.rules)();
+        let network = &policy.network;
+        let permitted = network.decide(peer).permits();
+        let names = session.names_of(address);
+        if address.is_loopback() {
+            // Dev servers are dialled directly, unless a rule sends the connection elsewhere.
+            return self.is_steered(network, peer, &names, permitted);
+        }
+        if permitted {
+            let egress = &session.egress;
+            return network.depends_on_name(peer) || egress.feeds.is_some() || egress.upstream.is_set();
+        }
+        (!names.is_empty() && network.depends_on_name(peer)) || self.is_steered(network, peer, &names, false)
+    }
+
+    /// Whether a redirect applies to `peer`, or it is refused as an address and open as a registry
+    /// or under one of its `names`.
+    fn is_steered(
+        &self,
+        network: &NetworkRules,
+        peer: SocketAddr,
+        names: &[String],
+        permitted: bool,
+    ) -> bool {
+        let (address, port) = (peer.ip(), peer.port());
+        names.iter().map(|name| Some(name.as_str())).chain([None]).any(|name| {
+            let hosts = self.session.known_hosts();
+            let verdict = network.judge(&Query { name, address: Some(address), port, vouched: true }, &hosts);
+            if verdict.rule.refuses() {
+                // A client that has not been asked yet may turn out to use a mirror at this address.
+                return !permitted && hosts.missing.get().is_some() && is_internal(address);
+            }
+            let host = name.map_or(Host::Address(address), |name| Host::Name(name.to_owned()));
+            !permitted || verdict.redirect_to.is_some() || network.connect_redirect(&host, port).is_some()
+        })
+    }
+}

@@ -1,0 +1,22 @@
+//! What a session may reach: its resolver, its proxy, threat feeds and the package registries.
+//!
+//! The daemon has one [`Egress`] and each session a [`Gateway`]. The socket broker asks the gateway
+//! how to [route](Gateway::route) every address, and sends what hangs on a name to its listeners.
+//! Nothing that arrives there is trusted.
+#![deny(unsafe_code)]
+
+mod dns;
+mod egress;
+pub mod feeds;
+mod gateway;
+mod listeners;
+mod proxy;
+mod recent;
+pub mod registries;
+mod session;
+mod witness;
+
+pub use egress::{Egress, EgressConfig};
+pub use gateway::{Gateway, Route, Rules, Transport};
+pub use proxy::upstream::{Upstream, UpstreamError};
+pub use witness::{Decided, Kind, Witness};

@@ -1,0 +1,173 @@
+//! A gateway's loopback listeners. Any local user can reach them, so they serve only the sockets
+//! that the broker has announced.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::sync::Semaphore;
+
+use crate::gateway::Transport;
+use crate::recent::Recent;
+use crate::session::Session;
+use crate::witness::Witness;
+use crate::{dns, proxy};
+
+/// For each listener. Further connections wait in the backlog.
+const MAX_CONNECTIONS: usize = 2048;
+const MAX_QUERIES: usize = 512;
+const BACKLOG: i32 = 4096;
+/// How long an announced connection may take to be accepted.
+const ARRIVAL_TIME: Duration = Duration::from_secs(60);
+/// Running out of descriptors fails every call until some close.
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Service {
+    DnsUdp,
+    DnsTcp,
+    Transparent,
+    Explicit,
+}
+
+impl Service {
+    pub fn transport(self) -> Transport {
+        if self == Self::DnsUdp { Transport::Udp } else { Transport::Tcp }
+    }
+}
+
+/// One socket of the session.
+#[derive(Clone)]
+pub struct Caller {
+    pub session: Arc<Session>,
+    pub witness: Arc<dyn Witness>,
+}
+
+struct Arrival {
+    peer: SocketAddr,
+    witness: Arc<dyn Witness>,
+    announced: Instant,
+}
+
+/// The announced sockets, by listener and source port.
+#[derive(Default)]
+pub struct Arrivals(Mutex<Recent<(SocketAddr, Transport, u16), Arrival>>);
+
+impl Arrivals {
+    pub fn expect(
+        &self,
+        listener: SocketAddr,
+        transport: Transport,
+        source_port: u16,
+        peer: SocketAddr,
+        witness: Arc<dyn Witness>,
+    ) {
+        let arrival = Arrival { peer, witness, announced: Instant::now() };
+        self.0.lock().insert((listener, transport, source_port), arrival);
+    }
+
+    fn connection(&self, listener: SocketAddr, source_port: u16) -> Option<Arrival> {
+        let arrival = self.0.lock().remove(&(listener, Transport::Tcp, source_port))?;
+        (arrival.announced.elapsed() < ARRIVAL_TIME).then_some(arrival)
+    }
+
+    /// A connected socket is announced once and then sends unseen, so its entry stays.
+    fn datagram(&self, listener: SocketAddr, source_port: u16) -> Option<Arc<dyn Witness>> {
+        Some(Arc::clone(&self.0.lock().get(&(listener, Transport::Udp, source_port))?.witness))
+    }
+}
+
+/// Marks an address as this session's for as long as its listener is open.
+struct Claim {
+    session: Arc<Session>,
+    address: SocketAddr,
+    service: Service,
+}
+
+impl Claim {
+    fn new(session: &Arc<Session>, address: SocketAddr, service: Service) -> Self {
+        session.egress.listeners.lock().insert((address, service.transport()), session.id);
+        Self { session: Arc::clone(session), address, service }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let key = (self.address, self.service.transport());
+        let mut listeners = self.session.egress.listeners.lock();
+        // The port may already have passed to another session.
+        if listeners.get(&key) == Some(&self.session.id) {
+            listeners.remove(&key);
+        }
+    }
+}
+
+/// Binds at once, so that clients queue in the kernel while the runtime starts.
+pub fn start(session: &Arc<Session>, service: Service, ipv6: bool) -> io::Result<SocketAddr> {
+    let loopback: IpAddr = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
+    let owner = Arc::clone(session);
+    if service == Service::DnsUdp {
+        let socket = std::net::UdpSocket::bind((loopback, 0))?;
+        socket.set_nonblocking(true)?;
+        let address = socket.local_addr()?;
+        let claim = Claim::new(session, address, service);
+        session.egress.submit(move || owner.spawn(receive(socket, claim)))?;
+        return Ok(address);
+    }
+    let listener = std::net::TcpListener::bind((loopback, 0))?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    listener.set_nonblocking(true)?;
+    let address = listener.local_addr()?;
+    let claim = Claim::new(session, address, service);
+    session.egress.submit(move || owner.spawn(accept(listener, claim)))?;
+    Ok(address)
+}
+
+async fn accept(listener: std::net::TcpListener, claim: Claim) -> io::Result<()> {
+    let listener = TcpListener::from_std(listener)?;
+    let (session, service) = (&claim.session, claim.service);
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+        let Ok((stream, source)) = listener.accept().await else {
+            tokio::time::sleep(RETRY_PAUSE).await;
+            continue;
+        };
+        let Some(arrival) = session.arrivals.connection(claim.address, source.port()) else { continue };
+        let caller = Caller { session: Arc::clone(session), witness: arrival.witness };
+        session.spawn(async move {
+            let _slot = slot;
+            stream.set_nodelay(true)?;
+            match service {
+                Service::Transparent => proxy::serve(&caller, stream, Some(arrival.peer)).await,
+                Service::Explicit => proxy::serve(&caller, stream, None).await,
+                Service::DnsTcp | Service::DnsUdp => dns::serve_stream(&caller, stream).await,
+            }
+        });
+    }
+    Ok(())
+}
+
+async fn receive(socket: std::net::UdpSocket, claim: Claim) -> io::Result<()> {
+    let socket = Arc::new(UdpSocket::from_std(socket)?);
+    let session = &claim.session;
+    let slots = Arc::new(Semaphore::new(MAX_QUERIES));
+    let mut buffer = vec![0; dns::MAX_DATAGRAM];
+    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+        let Ok((length, source)) = socket.recv_from(&mut buffer).await else {
+            tokio::time::sleep(RETRY_PAUSE).await;
+            continue;
+        };
+        let Some(witness) = session.arrivals.datagram(claim.address, source.port()) else { continue };
+        let caller = Caller { session: Arc::clone(session), witness };
+        let (socket, request) = (Arc::clone(&socket), buffer[..length].to_vec());
+        session.spawn(async move {
+            let _slot = slot;
+            let reply = dns::reply(&caller, &request, Transport::Udp).await?;
+            socket.send_to(&reply, source).await.ok()
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! One session's state, and the questions that its resolver and its proxy both ask.
+
+use std::cell::Cell;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use agentsh_policy::Rule;
+use agentsh_policy::network::RegistryHosts;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::dns::answers::Answers;
+use crate::egress::Egress;
+use crate::gateway::Rules;
+use crate::listeners::Arrivals;
+use crate::registries::{ECOSYSTEMS, Endpoint, Registries};
+
+pub struct Session {
+    pub id: u64,
+    pub egress: Arc<Egress>,
+    pub rules: Rules,
+    pub answers: Mutex<Answers>,
+    pub arrivals: Arrivals,
+    /// Closes when the gateway is dropped.
+    alive: watch::Receiver<()>,
+}
+
+/// The registries as far as they are known without waiting. It notes the first one that is not.
+pub struct KnownHosts<'a> {
+    registries: &'a Registries,
+    fetched: &'a [(&'static str, Arc<[Endpoint]>)],
+    pub missing: Cell<Option<&'static str>>,
+}
+
+impl RegistryHosts for KnownHosts<'_> {
+    fn ports(&self, ecosystem: &'static str, host: &str) -> Vec<u16> {
+        let fetched = self.fetched.iter().find(|(name, _)| *name == ecosystem).map(|(_, it)| Arc::clone(it));
+        let Some(endpoints) = fetched.or_else(|| self.registries.known(ecosystem)) else {
+            self.missing.set(self.missing.get().or(Some(ecosystem)));
+            return Vec::new();
+        };
+        endpoints.iter().filter(|it| it.host.trim_matches(['[', ']']) == host).map(|it| it.port).collect()
+    }
+}
+
+impl Session {
+    pub fn new(egress: Arc<Egress>, rules: Rules, alive: watch::Receiver<()>) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT.fetch_add(1, Ordering::Relaxed);
+        Self { id, egress, rules, answers: Mutex::default(), arrivals: Arrivals::default(), alive }
+    }
+
+    /// Runs `work` until it ends or the gateway is dropped.
+    pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
+        let mut alive = self.alive.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = alive.changed() => {}
+                _ = work => {}
+            }
+        });
+    }
+
+    pub fn known_hosts(&self) -> KnownHosts<'_> {
+        KnownHosts { registries: self.egress.registries(), fetched: &[], missing: Cell::new(None) }
+    }
+
+    /// Answers `question`, first asking whichever package clients the answer hangs on.
+    pub async fn ask<T>(&self, question: impl Fn(&dyn RegistryHosts) -> T) -> T {
+        let mut fetched = Vec::new();
+        loop {
+            let ecosystem = {
+                let hosts = KnownHosts { fetched: &fetched, ..self.known_hosts() };
+                let answer = question(&hosts);
+                let Some(ecosystem) = hosts.missing.get() else { return answer };
+                ecosystem
+            };
+            let registries = Arc::clone(self.egress.registries());
+            let endpoints = tokio::task::spawn_blocking(move || registries.hosts(ecosystem)).await;
+            fetched.push((ecosystem, endpoints.unwrap_or_default()));
+        }
+    }
+
+    /// The threat feed that lists `name`. A bad entry in a feed must not stop every install, so
+    /// registries are exempt.
+    pub async fn listed(&self, name: &str) -> Option<Arc<Rule>> {
+        let rule = self.egress.feeds.as_ref()?.check(name)?;
+        let exempt = self.ask(|hosts| ECOSYSTEMS.iter().any(|it| !hosts.ports(it, name).is_empty())).await;
+        (!exempt).then_some(rule)
+    }
+
+    /// The names under which this session can have learnt `address`, the latest answer first.
+    pub fn names_of(&self, address: IpAddr) -> Vec<String> {
+        let mut names = self.answers.lock().names(address).to_vec();
+        names.extend_from_slice(self.egress.resolver.hosts().names(address));
+        names
+    }
+}

@@ -1,0 +1,30 @@
+//! How decisions leave this crate.
+
+use std::net::IpAddr;
+
+use agentsh_policy::Rule;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Dns,
+    DnsRedirect,
+    Connect,
+    ConnectRedirect,
+    HttpRequest,
+}
+
+/// One decision. A [`Kind::ConnectRedirect`] has the name asked for, and the address and port dialled.
+#[derive(Debug, Clone, Copy)]
+pub struct Decided<'a> {
+    pub kind: Kind,
+    pub name: Option<&'a str>,
+    pub address: Option<IpAddr>,
+    pub port: Option<u16>,
+    pub rule: &'a Rule,
+}
+
+/// Hears every decision about one socket, before its client can see the outcome.
+pub trait Witness: Send + Sync {
+    /// Runs on a thread that carries other connections, so it must not block for long.
+    fn record(&self, decision: Decided<'_>);
+}
