@@ -101,7 +101,9 @@ impl Machine {
         });
         let ran = Ran {
             script: script.to_owned(),
-            code: status.and_then(|status| status.code().or(Some(128 + status.signal()?))).unwrap_or(-1),
+            code: status
+                .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)))
+                .unwrap_or(-1),
             stdout,
             stderr,
         };

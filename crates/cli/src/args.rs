@@ -56,6 +56,8 @@ pub enum Command {
     /// Put the shim in place of sh and bash, or take it away
     #[command(subcommand)]
     Shim(ShimAction),
+    /// Show the hosts that `registries:` in a network rule stands for
+    Registries(RegistriesArgs),
     /// Try each layer on this host, and say what works
     Detect(DetectArgs),
 }
@@ -116,6 +118,8 @@ pub enum SessionAction {
         #[arg(long, hide = true)]
         json: bool,
     },
+    /// Put a running session under the command and network rules that its policy has now
+    Reload { id: String },
     /// End a session and all its processes
     Destroy { id: String },
 }
@@ -294,6 +298,18 @@ pub enum DetectFormat {
     Table,
     Json,
     Yaml,
+}
+
+#[derive(Args)]
+pub struct RegistriesArgs {
+    /// [default: all of them]
+    #[arg(value_parser = agentsh_egress::registries::ECOSYSTEMS)]
+    pub ecosystems: Vec<String>,
+    /// Ask the installed package clients again, and record their answers
+    #[arg(long)]
+    pub refresh: bool,
+    #[arg(long, env = "AGENTSH_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
 }
 
 #[derive(Args)]

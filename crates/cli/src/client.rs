@@ -101,7 +101,8 @@ impl DaemonArgs {
         if let Some(stream) = self.try_connect()? {
             return Ok(stream);
         }
-        let is_roots = [SYSTEM_CONFIG_DIR, "/run/agentsh"].iter().any(|folder| Path::new(folder).exists());
+        let is_roots = Path::new("/run/agentsh").exists()
+            || Config::discover().is_some_and(|file| file.starts_with(SYSTEM_CONFIG_DIR));
         if creates_on_demand() && (geteuid().is_root() || !is_roots || self.named_socket().is_some()) {
             crate::server::detach(self, std::env::var_os("AGENTSH_CONFIG").map(PathBuf::from))?;
         }

@@ -42,7 +42,7 @@ fn describe(Findings { files, commands, network, landlock, landlock_abi }: &Find
                 ("ptrace", "the brokers without a listener", &absent),
             ],
         ),
-        ("Network", 20, vec![("seccomp-network", "rules by address and port", network)]),
+        ("Network", 20, vec![("seccomp-network", "network rules, by the socket broker", network)]),
         ("Resource Limits", 15, vec![("cgroups", "memory, CPU and process limits", &absent)]),
         (
             "Isolation",

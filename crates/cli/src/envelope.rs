@@ -77,7 +77,7 @@ fn events(exit: &Exit, detail: EventDetail) -> Map<String, Value> {
             "blocked_operations"
         }
         Some("file" | "dir" | "symlink") => "file_operations",
-        Some("net") => "network_operations",
+        Some("net" | "dns" | "connect") => "network_operations",
         _ => "other",
     };
     let mut events = Map::new();

@@ -10,6 +10,7 @@ mod detect;
 mod envelope;
 mod events;
 mod exec;
+mod registries;
 mod run;
 mod server;
 mod session;
@@ -65,6 +66,7 @@ fn dispatch(Cli { daemon, command }: Cli) -> Result<i32> {
         Command::Kill { session, command } => session::kill(&daemon, session, command),
         Command::Events(action) => events::show(&daemon, action),
         Command::Shim(action) => shim::manage(action),
+        Command::Registries(args) => registries::show(&args),
         Command::Detect(args) => detect::report(args.output),
     }
     .map(|()| 0)

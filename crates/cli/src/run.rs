@@ -35,7 +35,7 @@ pub fn run(args: RunArgs, caller: &Caller) -> Result<i32> {
     let (user, engine, runtime) = (Identity::current()?, Engine::new(config, None)?, crate::runtime()?);
     let session = runtime.block_on(engine.create(&user, request))?;
     if !args.quiet {
-        session::warn(&session);
+        session::warn(&session.notices);
     }
 
     // As with any wrapper the command starts where we are, unless that is outside its workspace.

@@ -41,7 +41,7 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
             let request = proto::CreateSessionRequest { real_paths, ..request(&workspace, &policy)? };
             let session = daemon
                 .call(daemon.connect_or_start()?, async |mut client| client.create_session(request).await)?;
-            warn(&session);
+            warn(&session.notices);
             if json {
                 print_json(&describe(&session))
             } else {
@@ -57,6 +57,19 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
             print_json(&describe(&daemon.call(daemon.connect()?, async |mut client| {
                 client.get_session(proto::SessionRef { id }).await
             })?))
+        }
+        SessionAction::Reload { id } => {
+            let reloaded = daemon.call(daemon.connect()?, async |mut client| {
+                client.reload_session(proto::SessionRef { id }).await
+            })?;
+            warn(&reloaded.notices);
+            let listed =
+                |keys: &[String]| if keys.is_empty() { "nothing".to_owned() } else { keys.join(", ") };
+            print(format_args!(
+                "applied: {}\nneeds a new session: {}",
+                listed(&reloaded.applied),
+                listed(&reloaded.needs_new_session)
+            ))
         }
         SessionAction::Destroy { id } => {
             daemon.call(daemon.connect()?, async |mut client| {
@@ -74,16 +87,15 @@ pub fn kill(daemon: &DaemonArgs, session_id: String, command_id: String) -> Resu
     print("ok")
 }
 
-pub fn warn(session: &proto::Session) {
-    session
-        .notices
+pub fn warn(notices: &[proto::Notice]) {
+    notices
         .iter()
         .filter(|notice| !notice.routine)
         .for_each(|notice| crate::say(format_args!("warning: {}", notice.text)));
 }
 
 fn describe(session: &proto::Session) -> Value {
-    json!({
+    let mut described = json!({
         "id": session.id,
         "session_id": session.id,
         "state": session.state,
@@ -97,5 +109,9 @@ fn describe(session: &proto::Session) -> Value {
         "layers": session.layers,
         "notices": session.notices.iter().map(|notice| &notice.text).collect::<Vec<_>>(),
         "commands": session.commands,
-    })
+    });
+    if !session.proxy_url.is_empty() {
+        described["proxy_url"] = session.proxy_url.clone().into();
+    }
+    described
 }

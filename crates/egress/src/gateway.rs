@@ -144,7 +144,7 @@ impl Gateway {
             let hosts = self.session.known_hosts();
             let verdict = network.judge(&Query { name, address: Some(address), port, vouched: true }, &hosts);
             if verdict.rule.refuses() {
-                // A client that has not been asked yet may turn out to use a mirror at this address.
+                // The registries file has changed, and may now name a mirror at this address.
                 return !permitted && hosts.missing.get().is_some() && is_internal(address);
             }
             let host = name.map_or(Host::Address(address), |name| Host::Name(name.to_owned()));

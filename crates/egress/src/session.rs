@@ -67,7 +67,7 @@ impl Session {
         KnownHosts { registries: self.egress.registries(), fetched: &[], missing: Cell::new(None) }
     }
 
-    /// Answers `question`, first asking whichever package clients the answer hangs on.
+    /// Answers `question`, first reading the registries if the answer hangs on them and their file has changed.
     pub async fn ask<T>(&self, question: impl Fn(&dyn RegistryHosts) -> T) -> T {
         let mut fetched = Vec::new();
         loop {
@@ -78,7 +78,7 @@ impl Session {
                 ecosystem
             };
             let registries = Arc::clone(self.egress.registries());
-            let endpoints = tokio::task::spawn_blocking(move || registries.hosts(ecosystem)).await;
+            let endpoints = tokio::task::spawn_blocking(move || registries.recorded(ecosystem)).await;
             fetched.push((ecosystem, endpoints.unwrap_or_default()));
         }
     }

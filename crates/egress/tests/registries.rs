@@ -142,12 +142,13 @@ fn an_answer_that_cannot_be_recorded_is_kept_in_memory() {
 }
 
 #[test]
-fn a_missing_or_failing_client_is_not_recorded() {
+fn a_client_that_appears_later_is_run_only_by_a_refresh() {
     let home = Home::new();
     let registries = home.program("bin/gem", "echo https://gems.test; exit 1").registries();
     assert!(hosts(&registries, "npm").is_empty() && hosts(&registries, "rubygems").is_empty());
-    assert!(registries.known("npm").is_some() && !home.path("registries.yml").exists());
+    assert_eq!(registries.settle(&["npm", "rubygems"]).len(), 1);
     home.program("bin/npm", NPM);
+    assert!(hosts(&home.registries(), "npm").is_empty() && !home.path("asked").exists());
     assert_eq!(registries.refresh("npm").unwrap().len(), 2);
 }
 
@@ -187,13 +188,12 @@ fn each_clients_answer_is_understood() {
 }
 
 #[test]
-fn cargos_default_index_is_read_from_cargo_and_recorded_only_with_its_download_host() {
+fn cargos_default_index_is_read_from_cargo_with_its_download_host() {
     for (status, complete) in [("200 OK", true), ("503 Busy", false)] {
         let (home, index) = (Home::new(), index(status));
         let found =
             hosts(&home.program("bin/cargo", &format!("# sparse+http://{index}/")).registries(), "cargo");
         assert_eq!((&found[0], found.contains(&"files.test:443".to_owned())), (&index, complete));
-        assert_eq!(home.path("registries.yml").exists(), complete);
     }
 }
 

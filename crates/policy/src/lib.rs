@@ -38,4 +38,6 @@ pub struct Policy {
     pub command_timeout: Option<Duration>,
     /// What the user should hear when a session starts.
     pub notices: Vec<Notice>,
+    /// The files that it was compiled from, in the order they apply.
+    sources: Vec<Source>,
 }

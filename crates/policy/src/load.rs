@@ -101,7 +101,28 @@ impl Policy {
             environment: EnvPolicy::compile(&mut compiler)?,
             command_timeout: timeouts.map(|span| span.0.0).find(|limit| !limit.is_zero()),
             notices: compiler.notices,
+            sources: layers.iter().map(|layer| layer.source.clone()).collect(),
         })
+    }
+
+    pub fn files_used(&self) -> impl Iterator<Item = &str> {
+        self.sources.iter().filter(|source| !source.built_in).map(|source| source.label.as_str())
+    }
+
+    /// Which of these top-level keys say something else in `other`, layout and comments aside.
+    pub fn differences<'k>(&self, other: &Self, keys: &[&'k str]) -> Vec<&'k str> {
+        let documents = |policy: &Self| -> Vec<serde_json::Value> {
+            policy.sources.iter().filter_map(|source| yaml::parse(&source.label, &source.text).ok()).collect()
+        };
+        let (ours, theirs) = (documents(self), documents(other));
+        let values = |documents: &[serde_json::Value], pointer: &str| -> Vec<serde_json::Value> {
+            documents.iter().filter_map(|document| document.pointer(pointer).cloned()).collect()
+        };
+        let differs = |key: &&str| {
+            let pointer = format!("/{}", key.replace('.', "/"));
+            values(&ours, &pointer) != values(&theirs, &pointer)
+        };
+        keys.iter().copied().filter(differs).collect()
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use agentsh_egress::feeds::FeedsConfig;
 use agentsh_policy::environment::{Variables, check_names};
 use agentsh_policy::yaml::{self, Count, Flag, List, Spanned, Word, Words, keyword, present};
 use agentsh_policy::{LoadError, presets};
@@ -77,6 +78,7 @@ pub struct Config {
     pub allow_degraded: bool,
     pub env_inject: Variables,
     pub blocklist: Blocklist,
+    pub feeds: FeedsConfig,
     /// One line for each key that is accepted and has no effect.
     pub notices: Vec<String>,
 }
@@ -97,6 +99,7 @@ impl Default for Config {
             allow_degraded: true,
             env_inject: Vec::new(),
             blocklist: Blocklist::default(),
+            feeds: FeedsConfig::default(),
             notices: Vec::new(),
         }
     }
@@ -126,13 +129,18 @@ impl Config {
 
     fn apply(&mut self, document: Document) -> Result<(), (u64, String)> {
         self.notices = document.without_effect(self.file.as_deref().unwrap_or(Path::new("")));
-        let Document { server, policies, sessions, audit, sandbox, minimum_security_mode, .. } = document;
+        let Document {
+            server, policies, sessions, audit, sandbox, minimum_security_mode, threat_feeds, ..
+        } = document;
         // A relative path means the same wherever the daemon is started from.
         let folder = self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/")).to_owned();
         let place = |path: Option<PathBuf>| path.map(|path| folder.join(path));
 
         self.socket = place(server.unix_socket.path);
         self.events = place(audit.storage.sqlite_path).unwrap_or(self.events.clone());
+        self.feeds = threat_feeds;
+        self.feeds.anchor(&folder);
+        self.feeds.cache_dir = self.events.with_file_name("feeds");
         self.policy_dirs = place(policies.dir).map_or(self.policy_dirs.clone(), |folder| vec![folder]);
         self.system_policy_dir = place(policies.system_dir);
         if let Some(name) = policies.default.filter(|_| std::env::var_os("AGENTSH_POLICY_NAME").is_none()) {
@@ -216,6 +224,7 @@ sections! {
         audit: Audit,
         sandbox: Sandbox,
         minimum_security_mode: Option<Spanned<Word<Mode>>>,
+        threat_feeds: FeedsConfig,
         logging: Inert,
         health: Inert,
         metrics: Inert,

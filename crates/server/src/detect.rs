@@ -1,5 +1,6 @@
 //! Finds out what this host can enforce, by having each layer refuse something.
 
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -7,7 +8,9 @@ use std::time::Duration;
 
 use agentsh_policy::{Context, Host, Policy, Protected, Source};
 use agentsh_supervisor::launch::{Report, Spawn};
-use agentsh_supervisor::{Api, Blocklist, CommandSpec, Identity, Observer, Record, Sandbox, SandboxSpec};
+use agentsh_supervisor::{
+    Api, Blocklist, CommandSpec, Departure, Egress, Identity, Observer, Record, Route, Sandbox, SandboxSpec,
+};
 use parking_lot::Mutex;
 
 const TRIAL_DEADLINE: Duration = Duration::from_secs(5);
@@ -88,6 +91,16 @@ impl Api for Trial {
     fn serve(&self, _: std::os::unix::net::UnixStream) {}
 }
 
+impl Egress for Trial {
+    fn route(&self, _: SocketAddr, _: bool) -> Route {
+        Route::Direct
+    }
+
+    fn divert(&self, _: Departure) -> std::io::Result<SocketAddr> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
+}
+
 impl Host for Trial {
     fn find(&self, name: &str, _: &Source) -> Result<Source, String> {
         Err(format!("no policy {name}"))
@@ -125,7 +138,8 @@ async fn try_brokers(policy: Arc<Policy>) -> Result<Vec<String>, String> {
     let run = async {
         let ruleset = agentsh_landlock::build(&policy.files)?;
         let spec = SandboxSpec {
-            policy,
+            policy: Arc::new(policy.into()),
+            egress: trial.clone(),
             owner: Identity::current()?,
             blocklist: Blocklist::default(),
             scoped: ruleset.as_ref().is_some_and(|ruleset| ruleset.scoped),

@@ -10,6 +10,7 @@ use agentsh_supervisor::{Api, Identity};
 use parking_lot::Mutex;
 
 use crate::config::Config;
+use crate::network::Network;
 use crate::places::{self, path};
 use crate::session::{Session, Surroundings, implicit_request};
 use crate::{Error, proto, transport};
@@ -45,6 +46,7 @@ impl Peer {
 pub struct Engine {
     pub(crate) config: Config,
     pub(crate) log: Arc<Log>,
+    network: Network,
     socket: Option<PathBuf>,
     /// Oldest first.
     sessions: Mutex<Vec<Arc<Session>>>,
@@ -64,6 +66,7 @@ impl Engine {
             rustix::process::Rlimit { current: limits.maximum, ..limits },
         );
         Ok(Arc::new(Self {
+            network: Network::new(&config)?,
             config,
             log,
             socket: socket.map(Path::to_owned),
@@ -74,15 +77,30 @@ impl Engine {
 
     /// Compiles the default policy, so that a broken one stops the daemon and not its first user.
     pub fn check_default_policy(&self, user: &Identity) -> Result<(), Error> {
-        let anywhere = Path::new("/nonexistent");
+        let anywhere = || PathBuf::from("/nonexistent");
         let subject = crate::policies::Subject {
-            owner: user,
-            workspace: anywhere,
-            project_root: anywhere,
-            home: anywhere,
+            owner: user.clone(),
+            workspace: anywhere(),
+            project_root: anywhere(),
+            home: anywhere(),
             temporary_dir: None,
         };
         crate::policies::compile("", &subject, &self.config, None).map(drop)
+    }
+
+    fn surroundings(&self) -> Surroundings<'_> {
+        Surroundings {
+            config: &self.config,
+            socket: self.socket.as_deref(),
+            log: &self.log,
+            network: &self.network,
+        }
+    }
+
+    pub(crate) async fn reload(self: &Arc<Self>, session: Arc<Session>) -> Result<proto::Reloaded, Error> {
+        let engine = Arc::clone(self);
+        let reloading = tokio::task::spawn_blocking(move || session.reload(&engine.surroundings()));
+        reloading.await.map_err(Error::io("reload the policy"))?
     }
 
     pub(crate) fn visible_to(&self, peer: &Peer) -> Vec<Arc<Session>> {
@@ -152,6 +170,10 @@ impl Engine {
             request.id.clone()
         };
         self.admit(user, &id)?;
+        // Only what is on disk: no fetch is waited for.
+        if let Some(feeds) = self.network.egress.feeds() {
+            feeds.loaded().await;
+        }
         let api = Arc::new(SessionApi {
             engine: Arc::downgrade(self),
             id: id.clone(),
@@ -160,13 +182,7 @@ impl Engine {
         let (engine, owner) = (Arc::clone(self), user.clone());
         // It is listed by the same task, so a caller that gives up leaves no session unlisted.
         let starting = tokio::task::spawn_blocking(move || {
-            let around = Surroundings {
-                config: &engine.config,
-                socket: engine.socket.as_deref(),
-                log: Arc::clone(&engine.log),
-                api,
-            };
-            let session = Arc::new(Session::start(id, owner, &request, around)?);
+            let session = Arc::new(Session::start(id, owner, &request, api, &engine.surroundings())?);
             let lost = engine
                 .admit(&session.owner, &session.id)
                 .and_then(|()| session.sandbox.lost().map_err(Error::io("watch the session")));

@@ -80,7 +80,20 @@ impl Recorder {
                 Event { path: target, ..self.event("command_redirected") }
             }
             Subject::Command => Event { path: target, ..self.event("execve") },
-            Subject::Network => Event { remote: target, ..self.event("net_connect") },
+            Subject::Network | Subject::Dns => {
+                let kind = match (record.subject, record.operation) {
+                    (Subject::Dns, "redirect") => "dns_redirect",
+                    (Subject::Dns, _) => "dns_query",
+                    (_, "redirect") => "connect_redirect",
+                    (_, "request") => "net_http_request",
+                    _ => "net_connect",
+                };
+                Event {
+                    remote: target,
+                    domain: record.domain.unwrap_or_default().to_owned(),
+                    ..self.event(kind)
+                }
+            }
             Subject::UnixSocket => Event { path: target, ..self.event("unix_socket_op") },
             Subject::Signal => self.event(signal_event(record.rule)).with("target", target),
             Subject::Syscall => self.event("seccomp_blocked").with("target", target),

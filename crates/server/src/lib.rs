@@ -8,6 +8,7 @@ pub mod detect;
 mod engine;
 mod error;
 mod events;
+mod network;
 pub mod places;
 mod policies;
 mod service;

@@ -64,6 +64,26 @@ pub fn config_dirs() -> Vec<PathBuf> {
     own.into_iter().chain([SYSTEM_CONFIG_DIR.into()]).collect()
 }
 
+/// The first that exists beside the config or in a config folder, else where this user can make one.
+pub fn registries_file(config: Option<&Path>) -> PathBuf {
+    const NAME: &str = "registries.yml";
+    let system = Path::new(SYSTEM_CONFIG_DIR).join(NAME);
+    let beside = config.map(|config| config.with_file_name(NAME));
+    if let Some(found) = beside
+        .into_iter()
+        .chain(config_dirs().iter().map(|folder| folder.join(NAME)))
+        .find(|file| file.exists())
+    {
+        return found;
+    }
+    let has_home = own_home().is_some_and(|home| rustix::fs::access(home, Access::WRITE_OK).is_ok());
+    match config_dirs().first() {
+        _ if geteuid().is_root() => system,
+        Some(own) if has_home => own.join(NAME),
+        _ => data_dir().join(NAME),
+    }
+}
+
 pub fn data_dir() -> PathBuf {
     let chosen = std::env::var_os("AGENTSH_DATA_DIR").and_then(|folder| std::path::absolute(folder).ok());
     chosen.unwrap_or_else(|| {

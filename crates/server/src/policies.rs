@@ -16,12 +16,12 @@ const MAX_SYMLINKS: usize = 40;
 const PROJECT_MARKERS: [&str; 5] = [".git", "go.mod", "package.json", "Cargo.toml", "pyproject.toml"];
 
 /// The session that a policy is for. Its paths are resolved.
-pub struct Subject<'a> {
-    pub owner: &'a Identity,
-    pub workspace: &'a Path,
-    pub project_root: &'a Path,
-    pub home: &'a Path,
-    pub temporary_dir: Option<&'a [u8]>,
+pub struct Subject {
+    pub owner: Identity,
+    pub workspace: PathBuf,
+    pub project_root: PathBuf,
+    pub home: PathBuf,
+    pub temporary_dir: Option<Vec<u8>>,
 }
 
 pub fn nearest_project(workspace: &Path) -> &Path {
@@ -61,7 +61,7 @@ pub fn as_user<T: Send>(
 /// Compiles the policy called `name`, or the file at that path if it is absolute.
 pub fn compile(
     name: &str,
-    subject: &Subject<'_>,
+    subject: &Subject,
     config: &Config,
     socket: Option<&Path>,
 ) -> Result<Policy, Error> {
@@ -71,11 +71,11 @@ pub fn compile(
         Err(_) if is_default => machine.lookup(&config.default_policy, None),
         found => found,
     };
-    let mut homes = vec![bytes(subject.home)];
+    let mut homes = vec![bytes(&subject.home)];
     homes.extend(places::account_home(subject.owner.uid).map(|home| machine.resolve(&bytes(&home))));
     homes.dedup();
     let context = Context {
-        workspace: bytes(subject.workspace),
+        workspace: bytes(&subject.workspace),
         protected: protected(config, socket, &homes, subject.owner.uid),
         homes,
         system: system_policies(config)?,
@@ -119,7 +119,10 @@ fn protected(config: &Config, socket: Option<&Path>, homes: &[Vec<u8>], uid: u32
     read_only.extend(
         socket.into_iter().flat_map(|socket| [socket.to_owned(), crate::transport::lock_path(socket)]),
     );
-    read_only.push(places::temporary_dir(uid));
+    read_only.extend([places::temporary_dir(uid), places::registries_file(config.file.as_deref())]);
+    read_only.extend(config.file.iter().map(|file| file.with_file_name("registries.yml")));
+    read_only.extend(config.feeds.files().map(Path::to_owned));
+    read_only.extend((!config.feeds.is_empty()).then(|| config.feeds.cache_dir.clone()));
 
     let mut hidden = vec![PathBuf::from(places::SYSTEM_DATA_DIR), places::temporary_dir(uid).join("state")];
     hidden.extend(homes.iter().map(|home| places::data_dir_in(path(home))));
@@ -134,7 +137,7 @@ fn protected(config: &Config, socket: Option<&Path>, homes: &[Vec<u8>], uid: u32
 
 struct Machine<'a> {
     config: &'a Config,
-    subject: &'a Subject<'a>,
+    subject: &'a Subject,
     /// The caller named a file, which must not lend it the daemon's rights or environment.
     from_caller: bool,
 }
@@ -145,7 +148,7 @@ impl Machine<'_> {
         as_caller: bool,
         work: impl FnOnce() -> std::io::Result<T> + Send,
     ) -> std::io::Result<T> {
-        if as_caller { as_user(self.subject.owner, work) } else { work() }
+        if as_caller { as_user(&self.subject.owner, work) } else { work() }
     }
 
     /// A file beside `from`, then in the policy folders, then a preset.
@@ -204,7 +207,7 @@ impl Host for Machine<'_> {
             "GIT_ROOT" => Some(bytes(
                 workspace.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(project_root),
             )),
-            "TMPDIR" => temporary_dir.map(<[u8]>::to_vec),
+            "TMPDIR" => temporary_dir.clone(),
             _ if self.from_caller && owner.uid != rustix::process::geteuid().as_raw() => None,
             _ => std::env::var_os(name).map(|value| value.into_encoded_bytes()),
         }

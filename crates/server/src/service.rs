@@ -44,7 +44,14 @@ impl Sessions for Service {
 
     async fn get_session(&self, request: Request<proto::SessionRef>) -> Reply<proto::Session> {
         self.peer.user()?;
-        Ok(Response::new(self.engine.find(&self.peer, &request.get_ref().id)?.describe()))
+        let session = self.engine.find(&self.peer, &request.get_ref().id)?;
+        let proxy_url = session.way_out.proxy_url().map_err(Error::io("start the session's proxy"))?;
+        Ok(Response::new(proto::Session { proxy_url, ..session.describe() }))
+    }
+
+    async fn reload_session(&self, request: Request<proto::SessionRef>) -> Reply<proto::Reloaded> {
+        self.peer.user()?;
+        Ok(Response::new(self.engine.reload(self.engine.find(&self.peer, &request.get_ref().id)?).await?))
     }
 
     async fn destroy_session(&self, request: Request<proto::SessionRef>) -> Reply<Empty> {

@@ -10,12 +10,13 @@ use agentsh_audit::{Event, Log};
 use agentsh_policy::environment::{self, Variables};
 use agentsh_policy::{Notice, Policy};
 use agentsh_supervisor::launch::DEFAULT_PATH;
-use agentsh_supervisor::{Api, Identity, Sandbox, SandboxSpec};
+use agentsh_supervisor::{Api, Identity, LivePolicy, Sandbox, SandboxSpec};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::config::{Config, Mode};
 use crate::events::Recorder;
+use crate::network::{Network, WayOut};
 use crate::places::{self, bytes, path};
 use crate::policies::{self, Subject};
 use crate::{Error, proto};
@@ -26,7 +27,10 @@ const VIRTUAL_ROOT: &str = "/workspace";
 pub struct Session {
     pub id: String,
     pub owner: Identity,
+    /// As it was at the start.
     pub policy: Arc<Policy>,
+    pub live: LivePolicy,
+    pub way_out: Arc<WayOut>,
     pub sandbox: Sandbox,
     pub recorder: Recorder,
     pub workspace: PathBuf,
@@ -34,7 +38,8 @@ pub struct Session {
     pub base_environment: Variables,
     pub state: Mutex<State>,
     created: SystemTime,
-    project_root: PathBuf,
+    chosen_policy: String,
+    subject: Subject,
     real_paths: bool,
     layers: Vec<String>,
     notices: Vec<Notice>,
@@ -59,8 +64,35 @@ pub struct CommandHandle {
 pub struct Surroundings<'a> {
     pub config: &'a Config,
     pub socket: Option<&'a Path>,
-    pub log: Arc<Log>,
-    pub api: Arc<dyn Api>,
+    pub log: &'a Arc<Log>,
+    pub network: &'a Network,
+}
+
+impl Surroundings<'_> {
+    /// Also learns the registries that the policy names, while no command of it can interfere.
+    fn compile(&self, name: &str, subject: &Subject) -> Result<(Arc<Policy>, Vec<Notice>), Error> {
+        let policy = policies::compile(name, subject, self.config, self.socket)?;
+        if let Some(gap) = policy.notices.iter().find(|notice| notice.degrades && !self.config.allow_degraded)
+        {
+            return Err(Error::Unsupported(format!("{}, and sandbox.allow_degraded is false", gap.text)));
+        }
+        let ecosystems = policy.network.ecosystems();
+        if let Some(folder) =
+            places::registries_file(self.config.file.as_deref()).parent().filter(|_| !ecosystems.is_empty())
+        {
+            // If this fails, so does recording them, which says why.
+            let _ = places::make_own_dir(folder, 0o755);
+        }
+        let mut notices = policy.notices.clone();
+        let unlearnt = self.network.egress.registries().settle(&ecosystems).into_iter();
+        notices.extend(unlearnt.map(|text| Notice { routine: true, ..Notice::warning(text) }));
+        notices.extend(self.network.problem.clone().map(Notice::warning));
+        Ok((Arc::new(policy), notices))
+    }
+}
+
+fn notice(notice: &Notice) -> proto::Notice {
+    proto::Notice { text: notice.text.clone(), routine: notice.routine }
 }
 
 fn folder(owner: &Identity, what: &str, given: &Path) -> Result<PathBuf, Error> {
@@ -106,7 +138,8 @@ impl Session {
         id: String,
         owner: Identity,
         request: &proto::CreateSessionRequest,
-        around: Surroundings<'_>,
+        api: Arc<dyn Api>,
+        around: &Surroundings<'_>,
     ) -> Result<Self, Error> {
         let config = around.config;
         let given = |bytes| Some(path(bytes)).filter(|path| !path.as_os_str().is_empty());
@@ -124,36 +157,33 @@ impl Session {
             variable("HOME").map(|home| path(home).to_owned()).or_else(|| places::account_home(owner.uid));
         let home = home.unwrap_or_else(|| "/nonexistent".into());
         let subject = Subject {
-            owner: &owner,
-            workspace: &workspace,
-            project_root: &project_root,
-            home: &home.canonicalize().unwrap_or(home.clone()),
-            temporary_dir: variable("TMPDIR"),
+            owner: owner.clone(),
+            workspace: workspace.clone(),
+            project_root,
+            home: home.canonicalize().unwrap_or(home.clone()),
+            temporary_dir: variable("TMPDIR").map(<[u8]>::to_vec),
         };
-        let policy = Arc::new(policies::compile(&request.policy, &subject, config, around.socket)?);
-
+        let (policy, mut notices) = around.compile(&request.policy, &subject)?;
         let ruleset = agentsh_landlock::build(&policy.files)?;
-        let mut notices = policy.notices.clone();
-        let mut layers = vec!["seccomp".to_owned()];
+        let mut layers = vec!["seccomp".to_owned(), "proxy".to_owned()];
         match &ruleset {
             Some(_) => layers.push("landlock".to_owned()),
             None => notices.push(Notice::warning(
                 "this kernel has no usable Landlock, so the brokers have no floor under them",
             )),
         }
-        if let Some(gap) = notices.iter().find(|notice| notice.degrades && !config.allow_degraded) {
-            return Err(Error::Unsupported(format!("{}, and sandbox.allow_degraded is false", gap.text)));
-        }
-
-        let recorder = Recorder::new(around.log, owner.uid, &id);
+        let recorder = Recorder::new(Arc::clone(around.log), owner.uid, &id);
+        let live: LivePolicy = Arc::new(Arc::clone(&policy).into());
+        let way_out = Arc::new(around.network.way_out(&live));
         let sandbox = Sandbox::start(SandboxSpec {
-            policy: Arc::clone(&policy),
+            policy: Arc::clone(&live),
+            egress: way_out.clone(),
             owner: owner.clone(),
             blocklist: config.blocklist.clone(),
             scoped: ruleset.as_ref().is_some_and(|ruleset| ruleset.scoped),
             ruleset: ruleset.map(|ruleset| ruleset.descriptor),
             observer: Arc::new(recorder.clone()),
-            api: around.api,
+            api,
         })?;
         sandbox.prepare();
 
@@ -176,10 +206,57 @@ impl Session {
             recorder,
             workspace,
             base_environment,
-            project_root,
+            chosen_policy: request.policy.clone(),
+            subject,
+            live,
+            way_out,
             layers,
             notices,
         })
+    }
+
+    /// Reads the policy again, and puts its command and network rules in force. If it does not load,
+    /// nothing changes.
+    pub fn reload(&self, around: &Surroundings<'_>) -> Result<proto::Reloaded, Error> {
+        const LIVE: [&str; 6] = [
+            "command_rules",
+            "network_rules",
+            "dns_redirects",
+            "connect_redirects",
+            "defaults.command",
+            "defaults.network",
+        ];
+        const FIXED: [&str; 8] = [
+            "file_rules",
+            "defaults.file",
+            "unix_socket_rules",
+            "signal_rules",
+            "env_policy",
+            "env_inject",
+            "env_rules",
+            "resource_limits",
+        ];
+        let (policy, notices) = around.compile(&self.chosen_policy, &self.subject)?;
+        let (current, owned) = (Arc::clone(&self.live.read()), |keys: Vec<&str>| {
+            keys.into_iter().map(str::to_owned).collect::<Vec<_>>()
+        });
+        // Only the files that it started with are out of the session's reach.
+        if let Some(file) =
+            policy.files_used().find(|file| !self.policy.files_used().any(|known| known == *file))
+        {
+            return Err(Error::Invalid(format!(
+                "{file} was not part of the policy when the session started; that needs a new session"
+            )));
+        }
+        let reloaded = proto::Reloaded {
+            applied: owned(policy.differences(&current, &LIVE)),
+            needs_new_session: owned(policy.differences(&self.policy, &FIXED)),
+            notices: notices.iter().map(notice).collect(),
+        };
+        *self.live.write() = policy;
+        let event = self.recorder.event("session_updated").with("applied", reloaded.applied.clone());
+        self.recorder.record(event.with("needs_new_session", reloaded.needs_new_session.clone()));
+        Ok(reloaded)
     }
 
     /// The real folder that the API means by `given`.
@@ -217,13 +294,10 @@ impl Session {
             owner: self.owner.uid,
             mode: Mode::BUILT.name().to_owned(),
             layers: self.layers.clone(),
-            notices: self
-                .notices
-                .iter()
-                .map(|it| proto::Notice { text: it.text.clone(), routine: it.routine })
-                .collect(),
+            notices: self.notices.iter().map(notice).collect(),
+            proxy_url: String::new(),
             commands: state.commands.keys().cloned().collect(),
-            project_root: self.project_root.to_string_lossy().into_owned(),
+            project_root: self.subject.project_root.to_string_lossy().into_owned(),
         }
     }
 }

@@ -179,6 +179,9 @@ fn add_file_rules(rules: &mut Rules<'_>) -> Result<(), SeccompError> {
 
 fn add_socket_rules(rules: &mut Rules<'_>, policy: &Policy) -> Result<(), SeccompError> {
     rules.trap(libc::SYS_sendto, &[is_not(4, 0)])?;
+    // Only to correct the source of a reply from our resolver.
+    rules.trap(libc::SYS_recvfrom, &[is_not(4, 0)])?;
+    rules.trap(libc::SYS_recvmsg, &[])?;
     if policy.sockets.mentions(SocketOps::LISTEN) {
         rules.trap(libc::SYS_listen, &[])?;
     }

@@ -7,18 +7,21 @@ pub enum Subject {
     File,
     Command,
     Network,
+    Dns,
     UnixSocket,
     Signal,
     Syscall,
     SocketFamily,
 }
 
-/// A program that started, or a decision other than a plain allow.
+/// A program that started, a network decision, or another decision other than a plain allow.
 #[derive(Debug, Clone, Copy)]
 pub struct Record<'a> {
     pub subject: Subject,
     pub operation: &'a str,
     pub target: &'a [u8],
+    /// The host name that a network decision went by.
+    pub domain: Option<&'a str>,
     pub rule: &'a Rule,
     /// `None` for a command that was judged without being started.
     pub pid: Option<i32>,

@@ -14,6 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
 use crate::blocklist::Blocklist;
 use crate::broker::{Api, Supervised};
+use crate::egress::Egress;
 use crate::identity::Identity;
 use crate::launch::{Confinement, HELPER_ARGUMENT, Instruction, LauncherReport, Report, Spawn, channel};
 use crate::lineage::CommandSpec;
@@ -36,8 +37,13 @@ pub enum Error {
     Confine(String),
 }
 
+/// The policy whose command and network rules are in force now.
+pub type LivePolicy = Arc<parking_lot::RwLock<Arc<Policy>>>;
+
 pub struct SandboxSpec {
-    pub policy: Arc<Policy>,
+    /// Its other rules are fixed as they stand at the start.
+    pub policy: LivePolicy,
+    pub egress: Arc<dyn Egress>,
     pub owner: Identity,
     pub blocklist: Blocklist,
     /// The Landlock ruleset, where the kernel has Landlock.
@@ -76,7 +82,7 @@ impl Sandbox {
 
         let ruleset = spec.ruleset.take();
         let confine = || {
-            let filter = filter::compile(&spec.policy, &spec.blocklist, spec.scoped)?;
+            let filter = filter::compile(&spec.policy.read(), &spec.blocklist, spec.scoped)?;
             let confinement = Confinement { owner: spec.owner.clone(), filter };
             channel::send(&control, &confinement, ruleset.as_ref().map(AsFd::as_fd).as_slice())?;
             let session = Arc::new(Supervised::new(spec).map_err(io::Error::from)?);

@@ -1,7 +1,8 @@
 //! The hosts that `registries:` in a network rule stands for.
 //!
 //! They come from `registries.yml`, or else from this machine's own package clients. The operator's
-//! file and the daemon user's client settings are trusted; no workspace has a say.
+//! file and the daemon user's client settings are trusted; no workspace has a say. A session
+//! may be able to write a client, so none is ever run at a session's prompting, or twice.
 #![forbid(unsafe_code)]
 
 mod cargo;
@@ -16,7 +17,6 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use agentsh_policy::{LoadError, yaml};
 use parking_lot::Mutex;
@@ -26,9 +26,6 @@ use file::{Entries, Stamp};
 use machine::Machine;
 
 pub const ECOSYSTEMS: [&str; 7] = ["npm", "pypi", "cargo", "go", "maven", "rubygems", "apt"];
-
-/// How long a missing client or a partial answer is believed.
-const ASK_AGAIN: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -49,6 +46,8 @@ pub struct Registries {
     state: Mutex<State>,
     /// Held while an ecosystem's client is asked, so that racing callers share one answer.
     asking: [Mutex<()>; ECOSYSTEMS.len()],
+    /// For [`Registries::settle`] to hand on.
+    problems: Mutex<Vec<String>>,
 }
 
 #[derive(Default)]
@@ -56,20 +55,13 @@ struct State {
     /// The file as it was last read.
     read: Option<(Stamp, Result<Entries, LoadError>)>,
     /// Answers that are not in the file.
-    unrecorded: BTreeMap<&'static str, Remembered>,
-}
-
-struct Remembered {
-    hosts: Arc<[Endpoint]>,
-    until: Option<Instant>,
+    unrecorded: BTreeMap<&'static str, Arc<[Endpoint]>>,
 }
 
 impl State {
     fn hosts(&self, ecosystem: &str) -> Option<Arc<[Endpoint]>> {
         let Ok(entries) = &self.read.as_ref()?.1 else { return Some(Arc::default()) };
-        let current = |answer: &&Remembered| answer.until.is_none_or(|until| Instant::now() < until);
-        let remembered = || self.unrecorded.get(ecosystem).filter(current).map(|answer| &answer.hosts);
-        entries.get(ecosystem).or_else(remembered).cloned()
+        entries.get(ecosystem).or(self.unrecorded.get(ecosystem)).cloned()
     }
 }
 
@@ -83,10 +75,17 @@ impl Registries {
         file: PathBuf,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Self {
-        Self { file, machine: Machine::new(variables), state: Mutex::default(), asking: Default::default() }
+        Self {
+            file,
+            machine: Machine::new(variables),
+            state: Mutex::default(),
+            asking: Default::default(),
+            problems: Mutex::default(),
+        }
     }
 
-    /// May wait for a client. A failure is reported on stderr, and grants no more than is known.
+    /// Asks the client if the file lacks this ecosystem, which may take seconds. Whatever
+    /// was found is recorded, even if that is nothing.
     pub fn hosts(&self, ecosystem: &str) -> Arc<[Endpoint]> {
         let Some(index) = position(ecosystem) else { return Arc::default() };
         let ecosystem = ECOSYSTEMS[index];
@@ -95,16 +94,39 @@ impl Registries {
         if let Some(hosts) = self.state.lock().hosts(ecosystem) {
             return hosts;
         }
-        if let Err(error) = self.learn(ecosystem) {
-            report(&error);
+        let (hosts, asked) = self.ask(ecosystem);
+        if let Err(error) = asked {
+            self.problems
+                .lock()
+                .push(format!("{error}; run `agentsh registries --refresh` once that is mended"));
         }
+        if let Err(error) = self.record(ecosystem, &hosts) {
+            self.problems.lock().push(error.to_string());
+        }
+        hosts
+    }
+
+    /// Has [`Self::hosts`] settle all of these, side by side, and returns what went wrong.
+    pub fn settle(&self, ecosystems: &[&str]) -> Vec<String> {
+        self.follow_file();
+        let is_open = |ecosystem: &&&str| self.state.lock().hosts(ecosystem).is_none();
+        std::thread::scope(|scope| {
+            for ecosystem in ecosystems.iter().filter(is_open) {
+                scope.spawn(|| self.hosts(ecosystem));
+            }
+        });
+        std::mem::take(&mut self.problems.lock())
+    }
+
+    /// What is on record. It may read the file, and runs no client.
+    pub fn recorded(&self, ecosystem: &str) -> Arc<[Endpoint]> {
+        self.follow_file();
         self.state.lock().hosts(ecosystem).unwrap_or_default()
     }
 
-    /// What [`Self::hosts`] would return, if that takes no more than a `stat` of the file.
+    /// What [`Self::recorded`] would return, if that takes no more than a `stat` of the file.
     pub fn known(&self, ecosystem: &str) -> Option<Arc<[Endpoint]>> {
-        let Some(index) = position(ecosystem) else { return Some(Arc::default()) };
-        if self.has_read(Stamp::of(&self.file)) { self.state.lock().hosts(ECOSYSTEMS[index]) } else { None }
+        self.has_read(Stamp::of(&self.file)).then(|| self.state.lock().hosts(ecosystem).unwrap_or_default())
     }
 
     /// Whether the file loads. A missing one does.
@@ -117,9 +139,11 @@ impl Registries {
         let index = position(ecosystem).ok_or_else(|| Error::Unknown(ecosystem.to_owned()))?;
         let _turn = self.asking[index].lock();
         self.check()?;
-        self.learn(ECOSYSTEMS[index])?;
-        self.follow_file();
-        Ok(self.state.lock().hosts(ECOSYSTEMS[index]).unwrap_or_default())
+        let (hosts, asked) = self.ask(ECOSYSTEMS[index]);
+        if matches!(asked?, clients::Client::Answered) {
+            self.record(ECOSYSTEMS[index], &hosts)?;
+        }
+        Ok(self.recorded(ECOSYSTEMS[index]))
     }
 
     fn has_read(&self, stamp: Stamp) -> bool {
@@ -138,19 +162,15 @@ impl Registries {
         }
     }
 
-    fn learn(&self, ecosystem: &'static str) -> Result<(), Error> {
+    fn ask(&self, ecosystem: &'static str) -> (Arc<[Endpoint]>, Result<clients::Client, Error>) {
         let mut found = Vec::new();
         let asked = clients::ask(&self.machine, ecosystem, &mut found);
-        let hosts: Arc<[Endpoint]> = endpoint::from_urls(&found).into();
-        let remember = |until| {
-            self.state.lock().unrecorded.insert(ecosystem, Remembered { hosts: hosts.clone(), until });
-        };
-        if !matches!(asked, Ok(clients::Client::Answered)) {
-            remember(Some(Instant::now() + ASK_AGAIN));
-            return asked.map(drop).map_err(|cause| Error::Ask { ecosystem, cause });
-        }
-        if let Err(cause) = file::record(&self.file, ecosystem, &hosts) {
-            remember(None);
+        (endpoint::from_urls(&found).into(), asked.map_err(|cause| Error::Ask { ecosystem, cause }))
+    }
+
+    fn record(&self, ecosystem: &'static str, hosts: &Arc<[Endpoint]>) -> Result<(), Error> {
+        if let Err(cause) = file::record(&self.file, ecosystem, hosts) {
+            self.state.lock().unrecorded.insert(ecosystem, Arc::clone(hosts));
             return Err(Error::Record { ecosystem, file: self.file.clone(), cause });
         }
         self.state.lock().unrecorded.remove(ecosystem);

@@ -211,6 +211,13 @@ impl NetworkRules {
             || (bare.permits() && !self.connect_redirects.is_empty())
     }
 
+    /// The ecosystems that `registries:` selectors name.
+    pub fn ecosystems(&self) -> Vec<&'static str> {
+        let named =
+            self.rules.iter().flat_map(|rule| rule.registries.iter().flatten()).map(|registry| registry.0);
+        named.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
     pub fn dns_redirect(&self, name: &str) -> Option<&DnsRedirect> {
         self.dns_redirects.iter().find(|redirect| redirect.pattern.is_match(name))
     }

@@ -58,7 +58,7 @@ impl Journal {
         let count = match record.subject {
             _ if record.rule.refuses() => &mut counts.blocked,
             Subject::File => &mut counts.file,
-            Subject::Network => &mut counts.network,
+            Subject::Network | Subject::Dns => &mut counts.network,
             _ => &mut counts.other,
         };
         *count += 1;
@@ -76,7 +76,11 @@ impl Journal {
         }
         let denial = Denial {
             operation: record.operation.to_owned(),
-            target: text(record.target),
+            target: match (record.domain, text(record.target)) {
+                (Some(name), address) if address.is_empty() => name.to_owned(),
+                (Some(name), address) if !address.starts_with(name) => format!("{name} at {address}"),
+                (_, target) => target,
+            },
             rule: record.rule.name.clone(),
             message: record.rule.message.clone(),
             source: record.rule.origin.to_string(),

@@ -44,6 +44,8 @@ pub fn prepare(
     let mut filtered = session.policy.environment.filter(variables).map_err(Error::Invalid)?;
     config.env_inject.iter().for_each(|entry| environment::set(&mut filtered.visible, entry.clone()));
 
+    session.way_out.replace_proxy(&mut filtered.visible).map_err(Error::io("start the session's proxy"))?;
+
     let directory = match caller.map(|caller| &caller.directory).filter(|directory| !directory.is_empty()) {
         Some(own) => own.clone(),
         None => {
@@ -87,7 +89,8 @@ pub fn judge_if_missing(session: &Session, spawn: &mut Spawn, journal: &Journal)
         args: spawn.argv.get(1..).unwrap_or_default(),
         depth: 0,
     };
-    let verdict = session.policy.commands.decide(&invocation, true);
+    let policy = std::sync::Arc::clone(&session.live.read());
+    let verdict = policy.commands.decide(&invocation, true);
     if verdict.rule.permits()
         || verdict.rule.is_default()
         || spawn.program.contains(&b'/')
@@ -100,6 +103,7 @@ pub fn judge_if_missing(session: &Session, spawn: &mut Spawn, journal: &Journal)
         operation: "exec",
         target: &spawn.program,
         rule: &verdict.rule,
+        domain: None,
         pid: None,
         program: &spawn.program,
         invocation: Some((&spawn.argv, 0)),

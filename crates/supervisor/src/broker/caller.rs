@@ -2,7 +2,9 @@
 
 use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
+use agentsh_policy::Policy;
 use agentsh_policy::files::Actor;
 use rustix::io::{Errno, Result};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -27,11 +29,24 @@ pub struct Caller<'a> {
     status: OnceCell<Result<Fields>>,
     program: OnceCell<Option<Vec<u8>>>,
     ancestry: OnceCell<Option<Ancestry>>,
+    live: OnceCell<Arc<Policy>>,
 }
 
 impl<'a> Caller<'a> {
     pub fn new(session: &'a Supervised, call: &'a dyn Call) -> Self {
-        Self { session, call, status: OnceCell::new(), program: OnceCell::new(), ancestry: OnceCell::new() }
+        Self {
+            session,
+            call,
+            status: OnceCell::new(),
+            program: OnceCell::new(),
+            ancestry: OnceCell::new(),
+            live: OnceCell::new(),
+        }
+    }
+
+    /// The policy to ask about commands and the network, which can be reloaded.
+    pub fn live(&self) -> &Policy {
+        self.live.get_or_init(|| Arc::clone(&self.session.live.read()))
     }
 
     pub fn status(&self) -> Result<&Fields> {

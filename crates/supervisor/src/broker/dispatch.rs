@@ -83,6 +83,8 @@ impl Caller<'_> {
             libc::SYS_listen => self.listen(int[0], int[1]),
             libc::SYS_sendto => self.send_to(int[0], (arg[1], arg[2]), int[3], (arg[4], int[5])),
             libc::SYS_sendmsg => self.send_message(int[0], arg[1], int[2]),
+            libc::SYS_recvfrom => self.receive_from(int[0], (arg[1], arg[2]), int[3], (arg[4], arg[5])),
+            libc::SYS_recvmsg => self.receive_message(int[0], arg[1], int[2]),
             libc::SYS_sendmmsg => self.send_messages(int[0], arg[1], int[2].cast_unsigned(), int[3]),
 
             libc::SYS_kill => self.kill(int[0], int[1]),

@@ -138,7 +138,7 @@ impl Caller<'_> {
         depth: u32,
         redirects: bool,
     ) -> Outcome<'_> {
-        let commands = &self.session.policy.commands;
+        let commands = &self.live().commands;
         let objection = interpreters.iter().find_map(|interpreter| match interpreter.launch() {
             Launch::Nothing => commands.objection(&interpreter.invocation(depth)),
             _ => self.judge_program(interpreter, &[], depth, false).rule().filter(|rule| rule.refuses()),

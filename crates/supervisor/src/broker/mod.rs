@@ -26,10 +26,11 @@ use self::caller::Caller;
 pub use self::files::prepare_thread;
 use crate::blocklist::Blocklist;
 use crate::call::{Call, Reply};
+use crate::egress::Egress;
 use crate::identity::Identity;
 use crate::lineage::Lineage;
 use crate::record::{Observer, Record, Subject};
-use crate::sandbox::SandboxSpec;
+use crate::sandbox::{LivePolicy, SandboxSpec};
 
 /// The abstract socket at which a process finds its own session's API.
 pub const SESSION_API_NAME: &[u8] = b"agentsh-session";
@@ -49,7 +50,10 @@ pub trait Api: Send + Sync {
 pub struct Supervised {
     pub owner: Identity,
     pub lineage: Lineage,
+    /// As it was at the start.
     policy: Arc<Policy>,
+    live: LivePolicy,
+    egress: Arc<dyn Egress>,
     blocklist: Blocklist,
     observer: Arc<dyn Observer>,
     api: Arc<dyn Api>,
@@ -63,6 +67,7 @@ pub struct Supervised {
     renames: AtomicU64,
     starting: Mutex<Vec<images::Starting>>,
     bound: Mutex<sockets::Bound>,
+    resolving: Mutex<sockets::Resolving>,
 }
 
 impl Supervised {
@@ -70,10 +75,13 @@ impl Supervised {
         let folder = |path: &str| {
             rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
         };
+        let policy = Arc::clone(&spec.policy.read());
         Ok(Self {
             owner: spec.owner,
             lineage: Lineage::default(),
-            policy: spec.policy,
+            policy,
+            live: spec.policy,
+            egress: spec.egress,
             blocklist: spec.blocklist,
             observer: spec.observer,
             api: spec.api,
@@ -83,6 +91,7 @@ impl Supervised {
             renames: AtomicU64::default(),
             starting: Mutex::default(),
             bound: Mutex::default(),
+            resolving: Mutex::default(),
         })
     }
 }
@@ -109,9 +118,10 @@ impl<'a> Act<'a> {
 }
 
 impl Caller<'_> {
-    /// Records `rule` unless it is a plain allow, and fails unless it permits.
+    /// Records `rule` unless it is a plain allow of something other than a connection, and fails unless it permits.
     fn enforce(&self, act: Act<'_>, rule: &Rule) -> Result<()> {
-        if rule.decision != Decision::Allow {
+        if rule.decision != Decision::Allow || (act.subject == Subject::Network && act.operation == "connect")
+        {
             self.record(act, rule, None);
         }
         match act.subject {
@@ -127,15 +137,27 @@ impl Caller<'_> {
         self.enforce(act, &Rule::built_in(name, Decision::Deny, message)).err().unwrap_or(Errno::ACCESS)
     }
 
+    fn observer(&self) -> &Arc<dyn Observer> {
+        self.ancestry().map_or(&self.session.observer, |ancestry| &ancestry.command.spec.observer)
+    }
+
     fn record(&self, act: Act<'_>, rule: &Rule, invocation: Option<(&[Vec<u8>], u32)>) {
         let Act { subject, operation, target, probe } = act;
         let pid = Some(self.process().unwrap_or(self.call.thread()));
         let program = if invocation.is_some() { target } else { self.program().unwrap_or_default() };
-        let observer =
-            self.ancestry().map_or(&self.session.observer, |ancestry| &ancestry.command.spec.observer);
         // Had the caller died, its id and so all of the above could be some other process's.
         if self.call.is_waiting() {
-            observer.record(Record { subject, operation, target, rule, pid, program, invocation, probe });
+            self.observer().record(Record {
+                domain: None,
+                subject,
+                operation,
+                target,
+                rule,
+                pid,
+                program,
+                invocation,
+                probe,
+            });
         }
     }
 }

@@ -1,10 +1,11 @@
 //! The socket broker. Both the address and the descriptor could change under a call that
 //! continued, so we take the caller's socket and make the call ourselves.
 
+mod internet;
+mod receive;
 mod send;
 mod unix;
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 
 use agentsh_policy::sockets::SocketOps;
@@ -12,6 +13,7 @@ use rustix::fs::{self, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, sockopt};
 
+pub use self::receive::Resolving;
 pub use self::unix::Bound;
 use super::Act;
 use super::caller::Caller;
@@ -47,20 +49,6 @@ fn family_of(address: &[u8]) -> Result<i32> {
     address.first_chunk().map(|&bytes| u16::from_ne_bytes(bytes).into()).ok_or(Errno::INVAL)
 }
 
-fn internet_address(address: &[u8], family: i32) -> Result<SocketAddr> {
-    let ip = match family {
-        libc::AF_INET => {
-            address.get(4..).and_then(<[u8]>::first_chunk).map(|&bytes| Ipv4Addr::from_octets(bytes).into())
-        }
-        libc::AF_INET6 => {
-            address.get(8..).and_then(<[u8]>::first_chunk).map(|&bytes| Ipv6Addr::from_octets(bytes).into())
-        }
-        _ => return Err(Errno::AFNOSUPPORT),
-    };
-    let ip: std::net::IpAddr = ip.ok_or(Errno::INVAL)?;
-    Ok(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes([address[2], address[3]])))
-}
-
 impl Caller<'_> {
     fn socket(&self, number: i32) -> Result<Socket> {
         let file = self.descriptor(number)?;
@@ -75,7 +63,6 @@ impl Caller<'_> {
     }
 
     fn destination(&self, socket: &Socket, address: Vec<u8>, op: SocketOps) -> Result<Destination> {
-        let network = &self.session.policy.network;
         let family = match family_of(&address)? {
             // This dissolves a connection. In a send, IPv4 takes it for its own family.
             libc::AF_UNSPEC if op == SocketOps::CONNECT => return Ok(Destination::as_given(address)),
@@ -87,30 +74,14 @@ impl Caller<'_> {
             // Without capabilities it reaches only the kernel.
             AddressFamily::NETLINK => {}
             AddressFamily::INET | AddressFamily::INET6 => {
-                let peer = self.real_peer(socket, internet_address(&address, family)?)?;
-                self.enforce(
-                    Act::new(Subject::Network, op.name(), peer.to_string().as_bytes()),
-                    network.decide(peer),
-                )?;
+                return self.internet_destination(socket, address, family, op).map(Destination::as_given);
             }
             other => self.enforce(
                 Act::new(Subject::Network, op.name(), Family(other.as_raw().into()).name().as_bytes()),
-                &network.default,
+                &self.live().network.default,
             )?,
         }
         Ok(Destination::as_given(address))
-    }
-
-    /// To a socket that is bound to an address, "any address" means that one.
-    fn real_peer(&self, socket: &Socket, peer: SocketAddr) -> Result<SocketAddr> {
-        if !peer.ip().is_unspecified() {
-            return Ok(peer);
-        }
-        let own = SocketAddr::try_from(rustix::net::getsockname(&socket.file)?)?;
-        Ok(SocketAddr::new(
-            if own.ip().to_canonical().is_unspecified() { peer.ip() } else { own.ip() },
-            peer.port(),
-        ))
     }
 
     pub(super) fn connect(&self, number: i32, address: u64, length: i32) -> Result<Reply> {
@@ -119,7 +90,7 @@ impl Caller<'_> {
         match self.destination(&socket, self.address(address, length)?, SocketOps::CONNECT)? {
             Destination::OurApi => self.connect_to_api(number, blocks)?,
             Destination::Address { address, _pin } => {
-                if blocks && socket.family != AddressFamily::UNIX {
+                if blocks && socket.family != AddressFamily::UNIX && !internet::is_loopback(&address) {
                     self.call.will_block();
                 }
                 sys::sockets::connect(socket.file.as_fd(), &address)?;

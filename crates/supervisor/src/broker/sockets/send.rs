@@ -77,23 +77,28 @@ impl Caller<'_> {
 
     fn message(&self, header: u64) -> Result<Message> {
         let [address, address_length, parts, part_count, control, control_length] = self.words(header)?;
-        if part_count > MAX_PARTS {
-            return Err(Errno::MSGSIZE);
-        }
         if control_length > MAX_CONTROL {
             return Err(Errno::NOBUFS);
         }
         let address_length = if address == 0 { 0 } else { (address_length as i32).min(MAX_ADDRESS as i32) };
-        let words = self.bytes(parts, 16 * part_count as usize)?;
-        let (pairs, _) = words.as_chunks::<8>().0.as_chunks();
         Ok(Message {
             address: self.address(address, address_length)?,
-            parts: pairs
-                .iter()
-                .map(|&[start, length]| (u64::from_ne_bytes(start), u64::from_ne_bytes(length)))
-                .collect(),
+            parts: self.parts(parts, part_count)?,
             control: self.bytes(control, control_length as usize)?,
         })
+    }
+
+    /// An array of `iovec`.
+    pub(super) fn parts(&self, address: u64, count: u64) -> Result<Vec<(u64, u64)>> {
+        if count > MAX_PARTS {
+            return Err(Errno::MSGSIZE);
+        }
+        let words = self.bytes(address, 16 * count as usize)?;
+        let (pairs, _) = words.as_chunks::<8>().0.as_chunks();
+        Ok(pairs
+            .iter()
+            .map(|&[start, length]| (u64::from_ne_bytes(start), u64::from_ne_bytes(length)))
+            .collect())
     }
 
     fn send(&self, socket: &Socket, mut message: Message, flags: i32) -> Result<usize> {

@@ -1,0 +1,133 @@
+//! Joins a session's socket broker to its resolver and proxy.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use agentsh_egress::{Decided, Egress, EgressConfig, Gateway, Kind, Transport, Upstream, Witness};
+use agentsh_policy::environment::{Variables, name_of};
+use agentsh_supervisor::{Departure, LivePolicy, Record, Route, Subject};
+
+use crate::config::Config;
+use crate::{Error, places};
+
+const PROXY_VARIABLES: [&[u8]; 3] = [b"http_proxy", b"https_proxy", b"all_proxy"];
+
+/// The daemon's way out.
+pub struct Network {
+    pub egress: Arc<Egress>,
+    /// A company proxy lies beyond ours.
+    is_chained: bool,
+    /// Why the one that the environment names is not used.
+    pub problem: Option<String>,
+}
+
+impl Network {
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        let (upstream, problem) = match Upstream::from_environment() {
+            Ok(upstream) => (upstream, None),
+            Err(cause) => (Upstream::default(), Some(format!("{cause}; connections are made directly"))),
+        };
+        let is_chained = upstream.is_set();
+        let egress = Egress::new(EgressConfig {
+            feeds: config.feeds.clone(),
+            registries_file: places::registries_file(config.file.as_deref()),
+            upstream,
+            resolv_conf: "/etc/resolv.conf".into(),
+            hosts_file: "/etc/hosts".into(),
+        });
+        egress.registries().check()?;
+        Ok(Self { egress, is_chained, problem })
+    }
+
+    pub fn way_out(&self, policy: &LivePolicy) -> WayOut {
+        let policy = Arc::clone(policy);
+        WayOut {
+            gateway: self.egress.gateway(Arc::new(move || Arc::clone(&policy.read()))),
+            is_chained: self.is_chained,
+        }
+    }
+}
+
+/// One session's.
+pub struct WayOut {
+    gateway: Gateway,
+    is_chained: bool,
+}
+
+impl WayOut {
+    pub fn proxy_url(&self) -> std::io::Result<String> {
+        self.gateway.proxy_address().map(|address| format!("http://{address}"))
+    }
+
+    /// Points a command at our proxy wherever it would have used the company's, which we chain to
+    /// once the policy has had its say.
+    pub fn replace_proxy(&self, variables: &mut Variables) -> std::io::Result<()> {
+        let is_proxy =
+            |entry: &[u8]| PROXY_VARIABLES.iter().any(|name| name.eq_ignore_ascii_case(name_of(entry)));
+        for entry in
+            variables.iter_mut().filter(|entry| self.is_chained && is_proxy(entry) && !entry.ends_with(b"="))
+        {
+            *entry = [name_of(entry), b"=", self.proxy_url()?.as_bytes()].concat();
+        }
+        Ok(())
+    }
+}
+
+fn transport(is_datagram: bool) -> Transport {
+    if is_datagram { Transport::Udp } else { Transport::Tcp }
+}
+
+impl agentsh_supervisor::Egress for WayOut {
+    fn route(&self, peer: SocketAddr, is_datagram: bool) -> Route {
+        match self.gateway.route(peer, transport(is_datagram)) {
+            agentsh_egress::Route::Judged => Route::Direct,
+            agentsh_egress::Route::Divert | agentsh_egress::Route::Ours => Route::Divert,
+            agentsh_egress::Route::Forbidden => Route::Forbidden,
+        }
+    }
+
+    fn divert(&self, departure: Departure) -> std::io::Result<SocketAddr> {
+        let Departure { source_port, peer, is_datagram, ipv6_only, .. } = departure;
+        self.gateway.divert(
+            source_port,
+            peer,
+            transport(is_datagram),
+            ipv6_only,
+            Arc::new(Traveller(departure)),
+        )
+    }
+}
+
+/// Reports decisions about a diverted socket to the command that it belongs to.
+struct Traveller(Departure);
+
+impl Witness for Traveller {
+    fn record(&self, Decided { kind, name, address, port, rule }: Decided<'_>) {
+        let (subject, operation) = match kind {
+            Kind::Dns => (Subject::Dns, "resolve"),
+            Kind::DnsRedirect => (Subject::Dns, "redirect"),
+            Kind::Connect => (Subject::Network, "connect"),
+            Kind::ConnectRedirect => (Subject::Network, "redirect"),
+            Kind::HttpRequest => (Subject::Network, "request"),
+        };
+        let target = match (address, port) {
+            (Some(address), Some(port)) => SocketAddr::new(address, port).to_string(),
+            (Some(address), None) => address.to_string(),
+            (None, Some(port)) => format!("{}:{port}", name.unwrap_or_default()),
+            (None, None) => String::new(),
+        };
+        let Departure { observer, pid, program, .. } = &self.0;
+        let (target, pid) = (target.as_bytes(), Some(*pid));
+        observer.record(Record {
+            subject,
+            operation,
+            target,
+            domain: name,
+            rule,
+            pid,
+            program,
+            invocation: None,
+            probe: false,
+        });
+    }
+}

@@ -1,0 +1,128 @@
+//! IP destinations: judged here by address, or sent on to the session's resolver and proxy.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use agentsh_policy::sockets::SocketOps;
+use rustix::io::{Errno, Result};
+use rustix::net::{AddressFamily, SocketType, ipproto, sockopt};
+
+use super::{Socket, family_of};
+use crate::broker::Act;
+use crate::broker::caller::Caller;
+use crate::egress::{Departure, Route};
+use crate::record::Subject;
+use crate::sys;
+
+fn internet_address(address: &[u8], family: i32) -> Result<SocketAddr> {
+    let ip = match family {
+        libc::AF_INET => {
+            address.get(4..).and_then(<[u8]>::first_chunk).map(|&bytes| Ipv4Addr::from_octets(bytes).into())
+        }
+        libc::AF_INET6 => {
+            address.get(8..).and_then(<[u8]>::first_chunk).map(|&bytes| Ipv6Addr::from_octets(bytes).into())
+        }
+        _ => return Err(Errno::AFNOSUPPORT),
+    };
+    let ip: std::net::IpAddr = ip.ok_or(Errno::INVAL)?;
+    Ok(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes([address[2], address[3]])))
+}
+
+pub(super) fn is_loopback(address: &[u8]) -> bool {
+    family_of(address)
+        .and_then(|family| internet_address(address, family))
+        .is_ok_and(|peer| peer.ip().is_loopback())
+}
+
+/// `address` as a socket of this family spells it.
+pub(super) fn encode(address: SocketAddr, family: AddressFamily) -> Vec<u8> {
+    let (head, port) = (family.as_raw().to_ne_bytes(), address.port().to_be_bytes());
+    let mapped = match address.ip() {
+        IpAddr::V4(ip) if family == AddressFamily::INET => {
+            return [&head[..], &port, &ip.octets(), &[0; 8]].concat();
+        }
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    [&head[..], &port, &[0; 4], &mapped.octets(), &[0; 4]].concat()
+}
+
+fn local_address(socket: &Socket) -> Result<SocketAddr> {
+    SocketAddr::try_from(rustix::net::getsockname(&socket.file)?)
+}
+
+impl Caller<'_> {
+    /// The address to use for an allowed call.
+    pub(super) fn internet_destination(
+        &self,
+        socket: &Socket,
+        address: Vec<u8>,
+        family: i32,
+        op: SocketOps,
+    ) -> Result<Vec<u8>> {
+        let peer = self.real_peer(socket, internet_address(&address, family)?)?;
+        let (egress, shown) = (&self.session.egress, peer.to_string());
+        let act = Act::new(Subject::Network, op.name(), shown.as_bytes());
+        let is_datagram = sockopt::socket_type(&socket.file)? != SocketType::STREAM;
+        let is_served = sockopt::socket_protocol(&socket.file)?
+            .is_some_and(|it| [ipproto::TCP, ipproto::UDP, ipproto::MPTCP].contains(&it));
+        match egress.route(peer, is_datagram) {
+            Route::Forbidden => {
+                Err(self.refuse(act, "self-protection", "This port is another session's way out."))
+            }
+            Route::Divert if is_served => self.divert(socket, peer, is_datagram),
+            _ => {
+                // To rank the addresses of a name, resolvers connect a datagram socket to each,
+                // at some port, and send nothing.
+                let by_name = || {
+                    [peer.port(), 443]
+                        .iter()
+                        .any(|&port| egress.route(SocketAddr::new(peer.ip(), port), false) == Route::Divert)
+                };
+                let probe = is_datagram && op == SocketOps::CONNECT && by_name();
+                self.enforce(Act { probe, ..act }, self.live().network.decide(peer)).map(|()| address)
+            }
+        }
+    }
+
+    fn divert(&self, socket: &Socket, peer: SocketAddr, is_datagram: bool) -> Result<Vec<u8>> {
+        let is_ipv6 = socket.family == AddressFamily::INET6;
+        // Its port is how the listener will know it.
+        if local_address(socket)?.port() == 0 {
+            let any: IpAddr =
+                if is_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+            rustix::net::bind(&socket.file, &SocketAddr::new(any, 0))?;
+        }
+        let local = local_address(socket)?;
+        let is_bound_to_ipv6 = local.ip().to_canonical().is_ipv6() && !local.ip().is_unspecified();
+        let departure = Departure {
+            peer,
+            is_datagram,
+            source_port: local.port(),
+            ipv6_only: is_ipv6 && (is_bound_to_ipv6 || sockopt::ipv6_v6only(&socket.file)?),
+            observer: Arc::clone(self.observer()),
+            pid: self.process()?,
+            program: self.program().unwrap_or_default().to_vec(),
+        };
+        let listener = self.session.egress.divert(departure).map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::ConnectionRefused => Errno::CONNREFUSED,
+            _ => sys::errno(&cause),
+        })?;
+        if is_datagram {
+            self.session.resolving.lock().note(socket, listener, peer)?;
+        }
+        Ok(encode(listener, socket.family))
+    }
+
+    /// To a socket that is bound to an address, "any address" means that one.
+    fn real_peer(&self, socket: &Socket, peer: SocketAddr) -> Result<SocketAddr> {
+        if !peer.ip().is_unspecified() {
+            return Ok(peer);
+        }
+        let own = local_address(socket)?;
+        Ok(SocketAddr::new(
+            if own.ip().to_canonical().is_unspecified() { peer.ip() } else { own.ip() },
+            peer.port(),
+        ))
+    }
+}

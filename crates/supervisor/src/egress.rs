@@ -1,0 +1,35 @@
+//! The session's resolver and proxy, as the socket broker needs to know them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::record::Observer;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    /// The address settles it.
+    Direct,
+    /// It hangs on a name, so it goes where [`Egress::divert`] says.
+    Divert,
+    /// It is another session's resolver or proxy.
+    Forbidden,
+}
+
+/// A socket that is about to reach for `peer`.
+pub struct Departure {
+    pub peer: SocketAddr,
+    pub is_datagram: bool,
+    pub source_port: u16,
+    pub ipv6_only: bool,
+    /// Who hears of the decisions about it, and the process that they are about.
+    pub observer: Arc<dyn Observer>,
+    pub pid: i32,
+    pub program: Vec<u8>,
+}
+
+/// Neither call may block.
+pub trait Egress: Send + Sync {
+    fn route(&self, peer: SocketAddr, is_datagram: bool) -> Route;
+    /// Returns the loopback address to use in place of the peer.
+    fn divert(&self, departure: Departure) -> std::io::Result<SocketAddr>;
+}
