@@ -36,7 +36,9 @@ dist:
 	install -D -t dist $(RELEASE)/agentsh $(BUILD)/release/agentsh-shell-shim
 
 bench: dist
+	scripts/install-packages bench
 	cargo run --locked --package agentsh-benches -- dist
+	cargo bench --locked --package agentsh-egress --bench feeds
 
 clean:
 	cargo clean

@@ -1,14 +1,16 @@
 //! `agentsh-benches DIST`: times the binaries in DIST against native, taking turns so that both
 //! meet the same load. The shim is run through a link, so no shell of this machine is replaced.
 
+mod server;
+
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-/// The most that `bash -c true` may cost through the shim, as a ratio to native.
-const SHIM_LIMIT: f64 = 3.0;
+/// Allows the name and not the address, so that every connection goes through the proxy.
+const BY_NAME: &str = "{version: 1, name: by-name, extends: parts/scratch, network_rules: {domains: localhost, decision: allow}}";
 const WARM_UP: usize = 3;
 
 struct Bench {
@@ -35,6 +37,7 @@ impl Bench {
             .env("LANG", "C.UTF-8")
             .env("HOME", scratch)
             .env("AGENTSH_SHIM_FORCE", "1");
+        command.env("XDG_CONFIG_HOME", scratch.join("config"));
         command.env("AGENTSH_DATA_DIR", scratch.join("state"));
         command.env("AGENTSH_SERVER", format!("unix://{}/agentsh.sock", scratch.display()));
         command
@@ -46,8 +49,12 @@ impl Bench {
         for _ in (0..500).take_while(|_| !socket.exists()) {
             std::thread::sleep(Duration::from_millis(10));
         }
-        time(&mut self.command(&self.agentsh, &["session", "create"]))?;
         Ok(daemon)
+    }
+
+    /// The shim joins the newest session.
+    fn new_session(&self, policy: &str) -> Result<()> {
+        time(&mut self.command(&self.agentsh, &["session", "create", "--policy", policy])).map(drop)
     }
 }
 
@@ -60,8 +67,8 @@ fn time(command: &mut Command) -> Result<Duration> {
     Ok(taken)
 }
 
-/// Prints both medians, and returns their ratio.
-fn compare(label: &str, rounds: usize, mut commands: [Command; 2]) -> Result<f64> {
+/// Prints both medians and their ratio, and returns whether that is within `limit`.
+fn compare(label: &str, rounds: usize, limit: Option<f64>, mut commands: [Command; 2]) -> Result<bool> {
     let mut samples = [Vec::new(), Vec::new()];
     for _ in 0..WARM_UP + rounds {
         for (command, samples) in commands.iter_mut().zip(&mut samples) {
@@ -72,8 +79,9 @@ fn compare(label: &str, rounds: usize, mut commands: [Command; 2]) -> Result<f64
         samples[WARM_UP..].sort();
         samples[WARM_UP + rounds / 2].as_secs_f64() * 1000.0
     });
-    println!("{label:<36} {native:>9.2} {ours:>10.2} {:>6.2}", ours / native);
-    Ok(ours / native)
+    let shown = limit.map(|limit| format!("{limit:>6.1}")).unwrap_or_default();
+    println!("{label:<40} {native:>9.2} {ours:>10.2} {:>6.2} {shown}", ours / native);
+    Ok(limit.is_none_or(|limit| ours / native <= limit))
 }
 
 fn main() -> Result<()> {
@@ -83,18 +91,28 @@ fn main() -> Result<()> {
     std::fs::create_dir(bench.scratch.path().join("workspace"))?;
     let shim = bench.scratch.path().join("bash");
     std::os::unix::fs::symlink(dist.join("agentsh-shell-shim"), &shim)?;
-    let _daemon = bench.start_daemon()?;
+    // With these on record, no package client is asked and nothing is written outside the scratch folder.
+    std::fs::create_dir_all(bench.scratch.path().join("config/agentsh"))?;
+    let registries = "{npm: [], pypi: [], cargo: [], go: [], maven: [], rubygems: []}";
+    std::fs::write(bench.scratch.path().join("config/agentsh/registries.yml"), registries)?;
+    std::fs::write(bench.scratch.path().join("by-name.yml"), BY_NAME)?;
+    let (_daemon, port) = (bench.start_daemon()?, server::start()?);
 
-    let native = |script| bench.command(Path::new("/bin/bash"), &["-c", script]);
-    let through_shim = |script| [native(script), bench.command(&shim, &["-c", script])];
-    println!("{:<36} {:>9} {:>10} {:>6}", "median of interleaved runs", "native ms", "agentsh ms", "ratio");
-    let ratio = compare("bash -c true, through the shim", 1000, through_shim("true"))?;
-    compare("300 execs, through the shim", 10, through_shim("for n in {1..300}; do /bin/true; done"))?;
-    compare(
-        "agentsh run -- bash -c true",
-        100,
-        [native("true"), bench.command(&bench.agentsh, &["run", "--", "bash", "-c", "true"])],
-    )?;
-    ensure!(ratio <= SHIM_LIMIT, "the shim costs {ratio:.2} times native, and the limit is {SHIM_LIMIT}");
+    let native = |script: &str| bench.command(Path::new("/bin/bash"), &["-c", script]);
+    let through_shim = |script: &str| [native(script), bench.command(&shim, &["-c", script])];
+    let fetch = |path: &str| through_shim(&format!("curl -4sSf 'http://localhost:{port}/{path}' >/dev/null"));
+    let run = bench.command(&bench.agentsh, &["run", "--", "bash", "-c", "true"]);
+    println!(
+        "{:<40} {:>9} {:>10} {:>6} {:>6}",
+        "median of interleaved runs", "native ms", "agentsh ms", "ratio", "limit"
+    );
+    bench.new_session("agent-default")?;
+    let mut within = compare("bash -c true, through the shim", 1000, Some(3.0), through_shim("true"))?;
+    compare("300 execs, through the shim", 10, None, through_shim("for n in {1..300}; do /bin/true; done"))?;
+    compare("agentsh run -- bash -c true", 100, None, [native("true"), run])?;
+    bench.new_session("../by-name.yml")?;
+    within &= compare("500 MB download, through the proxy", 9, Some(2.0), fetch("500000000"))?;
+    within &= compare("300 requests, a connection each", 21, Some(2.0), fetch("100?[1-300]"))?;
+    ensure!(within, "a ratio is above its limit");
     Ok(())
 }

@@ -72,7 +72,9 @@ impl Machine {
         for file in [&stdout, &stderr] {
             rustix::fs::fchmod(file, 0o666.into()).unwrap();
         }
-        let mut child = Command::new("/usr/bin/setsid")
+        let mut child = Command::new("/usr/bin/env")
+            // A suite started in the background would pass on an ignored SIGINT.
+            .args(["--default-signal", "/usr/bin/setsid"])
             .args(["--wait", "/usr/bin/nsenter", "--target", &self.pid, "--mount", "--net", "--pid", "--ipc"])
             .args(["--setuid", id, "--setgid", id, "/opt/test/bash", "-c"])
             .arg(format!("cd /workspace; umask 022; {PRELUDE}{script}"))

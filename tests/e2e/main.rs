@@ -4,6 +4,7 @@
 mod audit;
 mod commands;
 mod daemon;
+mod egress;
 mod files;
 mod harness;
 mod install;

@@ -73,6 +73,12 @@ impl WayOut {
     }
 }
 
+fn is_own_name(name: &str) -> bool {
+    let own =
+        std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_ascii_lowercase();
+    name.strip_prefix(&own).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
 fn transport(is_datagram: bool) -> Transport {
     if is_datagram { Transport::Udp } else { Transport::Tcp }
 }
@@ -116,6 +122,8 @@ impl Witness for Traveller {
             (None, Some(port)) => format!("{}:{port}", name.unwrap_or_default()),
             (None, None) => String::new(),
         };
+        // git and others look the machine itself up, and do as well without an answer.
+        let probe = kind == Kind::Dns && rule.refuses() && name.is_some_and(is_own_name);
         let Departure { observer, pid, program, .. } = &self.0;
         let (target, pid) = (target.as_bytes(), Some(*pid));
         observer.record(Record {
@@ -127,7 +135,7 @@ impl Witness for Traveller {
             pid,
             program,
             invocation: None,
-            probe: false,
+            probe,
         });
     }
 }

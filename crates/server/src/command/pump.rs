@@ -112,12 +112,17 @@ impl Pump {
 
     /// Waits until all that has been written so far is delivered, and returns how much that is.
     pub async fn drain(self) -> Delivered {
-        let (reply, drained) = oneshot::channel();
-        let _ = self.requests.send(reply).await;
-        match drained.await {
-            Ok(delivered) => delivered,
-            Err(_) => self.task.await.unwrap_or_default(),
+        match self.flush().await {
+            Some(delivered) => delivered,
+            None => self.task.await.unwrap_or_default(),
         }
+    }
+
+    /// `None` if the stream has ended.
+    pub async fn flush(&self) -> Option<Delivered> {
+        let (reply, flushed) = oneshot::channel();
+        self.requests.send(reply).await.ok()?;
+        flushed.await.ok()
     }
 }
 

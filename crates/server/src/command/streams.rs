@@ -152,6 +152,12 @@ impl Streams {
         }
     }
 
+    pub async fn flush(&self) {
+        for (_, pump) in &self.pumps {
+            pump.flush().await;
+        }
+    }
+
     /// Delivers what the command has written, and says how stdout and stderr have fared.
     pub async fn finish(self) -> [Delivered; 2] {
         let mut totals = [Delivered::default(); 2];

@@ -21,6 +21,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const KILL_INTERVAL: Duration = Duration::from_millis(20);
 /// Lets the refused program print its own error first.
 const NOTE_DELAY: Duration = Duration::from_millis(30);
+const FLUSH_WAIT: Duration = Duration::from_millis(500);
 const CANCELS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT];
 
 pub struct Watch {
@@ -84,7 +85,11 @@ impl Watch {
             tokio::select! {
                 report = self.next() => match report? {
                     Report::Exited(exit) => break exit,
-                    Report::Stopped { signal } => try_send(client, Output::Stopped(proto::Stopped { signal: signal.cast_unsigned() })),
+                    Report::Stopped { signal } => {
+                        // The caller is about to change its terminal's mode, or hand it to a shell.
+                        let _ = tokio::time::timeout(FLUSH_WAIT, streams.flush()).await;
+                        try_send(client, Output::Stopped(proto::Stopped { signal: signal.cast_unsigned() }));
+                    }
                     Report::Seated => self.running.signal(libc::SIGCONT, Recipients::Group),
                     _ => {}
                 },

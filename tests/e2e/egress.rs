@@ -1,0 +1,201 @@
+//! Rules by name, with real clients. Every address here is on the machine's own loopback device.
+
+use crate::harness::{Entry, Setup, User, Way};
+
+const POLICY: &str = "
+extends: [parts/guards, parts/workspace, parts/scratch, parts/toolchains]
+defaults: {command: allow}
+network_rules:
+  - {name: good, domains: [good.test, '*.good.test'], decision: allow}
+";
+
+const TRUST: &str = "export CURL_CA_BUNDLE=/srv/ca.pem GIT_SSL_CAINFO=/srv/ca.pem SSL_CERT_FILE=/srv/ca.pem NODE_EXTRA_CA_CERTS=/srv/ca.pem";
+
+fn go_online(way: &Way) {
+    way.machine.root("python3 -B /opt/test/internet.py >/dev/null & await test -e /tmp/online").ok();
+}
+
+/// Without root anywhere, and through a root daemon.
+fn online(setup: Setup<'_>, test: impl Fn(&Way)) {
+    for (entry, user) in [(Entry::Run, User::Dev), (Entry::Exec, User::Root), (Entry::Shim, User::Dev)] {
+        println!("-- {entry:?} as {user:?}");
+        let way = setup.way(entry, user);
+        go_online(&way);
+        test(&way);
+    }
+}
+
+#[test]
+fn two_names_on_one_address_get_different_verdicts_from_every_client() {
+    online(Setup::policy(POLICY), |way| {
+        // It is a script, which on an armed host would itself run in a session.
+        way.machine
+            .root("/opt/test/bash /usr/bin/musl-gcc -static -o /opt/test/bin/fetch /opt/test/fetch.c")
+            .ok();
+        for client in [
+            "curl -sS http://NAME/",
+            "curl -sS https://NAME/",
+            "python3 -c 'import urllib.request as u; print(u.urlopen(\"https://NAME/\").read().decode())'",
+            "node -e 'fetch(\"https://NAME/\").then(r => r.text()).then(console.log)'",
+            "node -e 'dns.promises.resolve4(\"NAME\").then(() => console.log(\"hello NAME\"))'",
+            "set -o pipefail; fetch NAME | tail -1",
+            "git clone -q https://NAME/repo.git && echo hello NAME",
+        ] {
+            way.inside(&format!("{TRUST}; {}", client.replace("NAME", "good.test")))
+                .prints("hello good.test");
+            way.inside(&format!("{TRUST}; rm -rf repo; {}", client.replace("NAME", "bad.test")))
+                .refused("default-deny-network")
+                .says("resolve bad.test");
+        }
+        way.outside("sort -u /tmp/queries").prints("good.test");
+
+        // With the allowed name's address in hand.
+        let borrow = format!(
+            "{TRUST}; getent hosts good.test >/dev/null; curl -sS --fail-with-body --connect-to ::good.test:"
+        );
+        way.refuses(&format!("{borrow} https://bad.test/"), "default-deny-network");
+        way.inside(&format!("{borrow} http://bad.test/")).says("403").shows("default-deny-network");
+
+        let allowed = way.events("--type net_connect --decision allow --domain-like good.test --order asc");
+        assert_eq!(
+            [&allowed[0]["remote"], &allowed[0]["policy"]["rule"], &allowed[0]["filename"]],
+            ["198.51.100.7:443", "good", "/usr/bin/curl"]
+        );
+        assert!(way.events("--type dns_query --decision deny --domain-like bad.test")[0]["pid"].is_number());
+    });
+}
+
+#[test]
+fn git_fetches_over_ssh_from_an_allowed_host() {
+    online(Setup { files: "git init -q", ..Setup::policy(POLICY) }, |way| {
+        let fetch = |host: &str| {
+            format!(
+                "install -m 600 /srv/login /tmp/login
+                export GIT_SSH_COMMAND='ssh -qF none -i /tmp/login -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null'
+                git fetch -q root@{host}:/srv/www/repo.git main && git log --format=%s FETCH_HEAD"
+            )
+        };
+        way.inside(&fetch("good.test")).prints("served");
+        way.refuses(&fetch("bad.test"), "default-deny-network");
+    });
+}
+
+#[test]
+fn a_denied_host_is_refused_by_address_over_ipv6_and_over_udp() {
+    online(Setup::policy(POLICY), |way| {
+        for script in [
+            "curl -sSf http://198.51.100.7/",
+            "curl -sSf 'http://[::ffff:198.51.100.7]/'",
+            "curl -sSf http://six.bad.test/",
+            "echo x > /dev/udp/198.51.100.7/9",
+        ] {
+            way.outside(script).ok();
+            way.refuses(script, "default-deny-network");
+        }
+        way.inside("curl -sS http://six.good.test/").prints("hello six.good.test");
+    });
+}
+
+#[test]
+fn an_allowed_name_does_not_lead_to_a_denied_address() {
+    online(Setup::policy(POLICY), |way| {
+        way.outside("curl -sS http://inner.good.test/").prints("hello inner.good.test");
+        let ran = way.inside("curl -sSf http://inner.good.test/");
+        assert!(ran.says("agentsh: denied").code != 0 && ran.stdout.is_empty(), "{ran:#?}");
+    });
+}
+
+#[test]
+fn a_dev_server_is_reachable_from_later_commands_and_from_outside() {
+    Setup::files("echo served > page").with_daemon(|way| {
+        way.inside("python3 -um http.server -b 127.0.0.1 0 >log 2>&1 &").prints("");
+        let port =
+            way.outside(r"await grep -q port log; grep -oP 'port \K\d+' log").ok().stdout.trim().to_owned();
+        way.inside(&format!("curl -sS localhost:{port}/page")).prints("served");
+        way.outside(&format!("curl -sS localhost:{port}/page")).prints("served");
+    });
+}
+
+#[test]
+fn uploads_and_event_streams_flow_as_they_come() {
+    online(Setup::policy(POLICY), |way| {
+        for scheme in ["http", "https"] {
+            way.inside(&format!("{TRUST}; head -c 50000000 /dev/zero | curl -sST - {scheme}://good.test/up"))
+                .prints("50000000");
+            way.inside(&format!("{TRUST}; curl -sSN {scheme}://good.test/events | {{ read -r line; echo $line; : > /tmp/more; cat; }}")).prints("first\nlast");
+        }
+    });
+}
+
+#[test]
+fn a_company_proxy_is_chained_to_after_the_policy_check() {
+    let way = Setup::policy(POLICY).way(Entry::Run, User::Dev);
+    go_online(&way);
+    let through = |arguments: &str| {
+        way.outside(&format!("http_proxy=http://10.9.9.53:80 via -c 'curl -sSf {arguments}'"))
+    };
+    through("http://good.test/").prints("company proxy http://good.test/");
+    through("--noproxy good.test http://good.test/").prints("company proxy http://good.test/");
+    through("http://bad.test/").refused("default-deny-network");
+}
+
+#[test]
+fn one_session_cannot_use_anothers_proxy() {
+    let way = Setup::policy(POLICY).way(Entry::Exec, User::Root);
+    go_online(&way);
+    let proxy =
+        way.outside("agentsh session info $(cut -d' ' -f2 /tmp/created)").json()["proxy_url"].to_string();
+    let fetch = format!("{TRUST}; curl -sS --proxy {proxy} https://good.test/");
+    way.inside(&fetch).prints("hello good.test");
+    way.outside(&format!("agentsh exec other -- sh -c '{fetch}'")).refused("self-protection");
+    assert_ne!(way.outside(&fetch).code, 0);
+}
+
+#[test]
+fn a_feed_blocks_an_allowed_name_but_not_a_registry() {
+    let files = "printf '# list\\r\\nEVIL.good.test\\r\\nmirror.test\\r\\n' > /tmp/feed";
+    let config = "threat_feeds: {feeds: [{name: local, file: /tmp/feed, format: domain-list}]}";
+    let policy = &format!("{POLICY}  - {{name: mirrors, registries: npm, decision: allow}}");
+    online(Setup { files, config, policy }, |way| {
+        way.inside("curl -sS http://fine.good.test/").prints("hello fine.good.test");
+        way.refuses("curl -sS http://sub.evil.good.test/", "threat-feed:local");
+        way.refuses("echo > /tmp/feed", "self-protection");
+        way.machine.root("sed -i 's/^npm.*/npm: [mirror.test:80]/' /etc/agentsh/registries.yml; agentsh registries npm").shows("mirror.test:80");
+        way.inside("curl -sS http://mirror.test/").prints("hello mirror.test");
+    });
+}
+
+#[test]
+fn a_package_client_is_asked_before_the_first_session_and_never_again() {
+    let way = Setup::default().way(Entry::Run, User::Root);
+    go_online(&way);
+    way.outside(
+        "sed -i '/^npm/d; /^go/d' /etc/agentsh/registries.yml; echo registry=http://mirror.test/ > ~/.npmrc",
+    )
+    .ok();
+    way.outside("PATH=/opt/test/bin:/usr/bin:/usr/local/bin via -c 'curl -sS http://mirror.test/'")
+        .prints("hello mirror.test");
+    way.inside(
+        "mkdir -p ~/.local/bin; printf '#!/bin/sh\\ntouch /escaped\\n' | install /dev/stdin ~/.local/bin/go",
+    )
+    .prints("");
+    way.outside("PATH=~/.local/bin:$PATH via -c 'curl -sS http://bad.test/'").refused("default-deny-network");
+    way.outside("test ! -e /escaped").ok();
+}
+
+#[test]
+fn a_reload_changes_network_and_command_rules_and_says_what_it_cannot() {
+    let way = Setup::policy(POLICY).way(Entry::Shim, User::Dev);
+    go_online(&way);
+    let reload = |text: &str| {
+        way.machine.write("/opt/test/policy.yml", &format!("version: 1\nname: test\n{POLICY}{text}"));
+        way.outside("agentsh session reload $(cut -d' ' -f2 /tmp/created)")
+    };
+    way.refuses("id && curl -sS http://new.test/", "default-deny-network");
+    reload("  - {domains: new.test, decision: allow}\ncommand_rules: [{name: late, commands: id, decision: deny}]\nenv_inject: {A: b}")
+        .prints("applied: command_rules, network_rules\nneeds a new session: env_inject");
+    reload("  - {domains: new.test, decison: deny}").exits(1).says("policy.yml:8: unknown key");
+    way.inside("curl -sS http://new.test/").prints("hello new.test");
+    way.refuses("id", "late");
+    way.inside("agentsh session reload any").refused("self-protection");
+}
