@@ -15,6 +15,9 @@ pub const FORMAT_VERSION: i64 = 1;
 
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 
+/// Each process that opens the log reads all of its write-ahead file first.
+const MAX_WAL_BYTES: u64 = 512 << 10;
+
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS events (
         sequence   INTEGER PRIMARY KEY,
@@ -122,7 +125,17 @@ impl Store {
             drop(insert);
             transaction.commit()
         };
-        append(&mut self.connection).map_err(|cause| Error::Database { path: self.path.clone(), cause })
+        append(&mut self.connection).map_err(|cause| Error::Database { path: self.path.clone(), cause })?;
+        // SQLite's own checkpoint shortens that file only at the same process's next write, which a
+        // short `run` never makes. If this one fails, the events are stored all the same.
+        let mut wal = self.path.clone().into_os_string();
+        wal.push("-wal");
+        if std::fs::metadata(wal).is_ok_and(|wal| wal.len() > MAX_WAL_BYTES) {
+            let _ = self.connection.busy_timeout(Duration::ZERO);
+            let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+            let _ = self.connection.busy_timeout(LOCK_WAIT);
+        }
+        Ok(())
     }
 
     pub fn query(&self, query: &Query) -> Result<Vec<Stored>, Error> {
@@ -174,7 +187,7 @@ fn prepare(connection: &Connection) -> rusqlite::Result<i64> {
     connection.busy_timeout(LOCK_WAIT)?;
     // A checkpoint syncs the disk, which would add its latency to the end of every `run`.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 256")?;
+    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0")?;
     let found = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     if found == 0 {
         connection.execute_batch(&format!(

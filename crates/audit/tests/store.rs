@@ -66,3 +66,17 @@ fn a_log_from_a_later_format_is_left_alone() {
     rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 2).unwrap();
     assert!(matches!(Store::open(&path), Err(Error::Newer { found: 2, .. })));
 }
+
+#[test]
+fn many_short_lived_writers_do_not_grow_the_write_ahead_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("events.db");
+    for _ in 0..300 {
+        Store::open(&path).unwrap().append(&[(0, Event::new("a", "s"))]).unwrap();
+    }
+    assert!(folder.path().join("events.db-wal").metadata().unwrap().len() < 600_000);
+    assert_eq!(
+        Store::open(&path).unwrap().query(&Query { limit: 999, ..Query::default() }).unwrap().len(),
+        300
+    );
+}

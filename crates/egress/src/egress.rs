@@ -112,7 +112,8 @@ fn start_feeds(jobs: &mpsc::Sender<Job>, config: FeedsConfig) -> Option<Arc<Feed
 /// so the runtime's are started from this one, which waits until there is work.
 fn run_jobs(inbox: &mpsc::Receiver<Job>) {
     let Ok(first) = inbox.recv() else { return };
-    let workers = thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+    // The clients need cores too, and a worker that wakes another costs more than a short request.
+    let workers = (thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, MAX_WORKERS);
     let built =
         Builder::new_multi_thread().worker_threads(workers).thread_name("egress").enable_all().build();
     let Ok(runtime) = built else { return };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use agentsh_egress::{Decided, Egress, EgressConfig, Gateway, Kind, Transport, Upstream, Witness};
 use agentsh_policy::environment::{Variables, name_of};
-use agentsh_supervisor::{Departure, LivePolicy, Record, Route, Subject};
+use agentsh_supervisor::{Departure, LivePolicy, Record, Route, Sender, Subject};
 
 use crate::config::Config;
 use crate::{Error, places};
@@ -93,19 +93,13 @@ impl agentsh_supervisor::Egress for WayOut {
     }
 
     fn divert(&self, departure: Departure) -> std::io::Result<SocketAddr> {
-        let Departure { source_port, peer, is_datagram, ipv6_only, .. } = departure;
-        self.gateway.divert(
-            source_port,
-            peer,
-            transport(is_datagram),
-            ipv6_only,
-            Arc::new(Traveller(departure)),
-        )
+        let Departure { source_port, peer, is_datagram, ipv6_only, sender } = departure;
+        self.gateway.divert(source_port, peer, transport(is_datagram), ipv6_only, Arc::new(Traveller(sender)))
     }
 }
 
 /// Reports decisions about a diverted socket to the command that it belongs to.
-struct Traveller(Departure);
+struct Traveller(Arc<Sender>);
 
 impl Witness for Traveller {
     fn record(&self, Decided { kind, name, address, port, rule }: Decided<'_>) {
@@ -124,7 +118,7 @@ impl Witness for Traveller {
         };
         // git and others look the machine itself up, and do as well without an answer.
         let probe = kind == Kind::Dns && rule.refuses() && name.is_some_and(is_own_name);
-        let Departure { observer, pid, program, .. } = &self.0;
+        let Sender { observer, pid, program } = &*self.0;
         let (target, pid) = (target.as_bytes(), Some(*pid));
         observer.record(Record {
             subject,

@@ -21,7 +21,11 @@ pub struct Departure {
     pub is_datagram: bool,
     pub source_port: u16,
     pub ipv6_only: bool,
-    /// Who hears of the decisions about it, and the process that they are about.
+    pub sender: Arc<Sender>,
+}
+
+/// The process behind a socket, and who hears of the decisions about it.
+pub struct Sender {
     pub observer: Arc<dyn Observer>,
     pub pid: i32,
     pub program: Vec<u8>,

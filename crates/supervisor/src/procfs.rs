@@ -32,6 +32,10 @@ pub fn open(pid: Pid) -> Result<OwnedFd> {
     )
 }
 
+pub fn is_alive(handle: &OwnedFd) -> bool {
+    rustix::fs::statat(handle, "stat", rustix::fs::AtFlags::empty()).is_ok()
+}
+
 pub fn number<T: FromStr>(text: &[u8]) -> Option<T> {
     str::from_utf8(text).ok()?.parse().ok()
 }

@@ -74,6 +74,11 @@ async fn race<T: Send + 'static>(
 ) -> io::Result<T> {
     let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name does not resolve");
     let mut waiting = attempts.into_iter();
+    if waiting.len() == 1
+        && let Some(only) = waiting.next()
+    {
+        return timeout(CONNECT_TIME, only).await?;
+    }
     let mut running = JoinSet::new();
     loop {
         if let Some(attempt) = waiting.next() {

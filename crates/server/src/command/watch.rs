@@ -105,7 +105,7 @@ impl Watch {
                     deadline = None;
                     self.end(Some(Outcome::TimedOut));
                 }
-                Some(()) = async { Some(notes?.0.refused.notified().await) } => note_at = note_at.or(Some(Instant::now() + NOTE_DELAY)),
+                Some(()) = async { notes?.0.refused.notified().await; Some(()) } => note_at = note_at.or(Some(Instant::now() + NOTE_DELAY)),
                 () = until(note_at) => {
                     note_at = None;
                     if let Some((journal, session_id)) = notes {

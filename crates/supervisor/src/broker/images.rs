@@ -66,7 +66,7 @@ pub struct Starting {
 
 impl Starting {
     fn has_ended(&self) -> bool {
-        fs::statat(&self.handle, "stat", AtFlags::empty()).is_err()
+        !procfs::is_alive(&self.handle)
     }
 
     /// Whether a call by `thread` shows that the exec is over. A thread that succeeds takes on
@@ -89,6 +89,7 @@ impl Caller<'_> {
     }
 
     fn expect(&self, expected: impl FnOnce(&OwnedFd) -> Expected) -> Result<()> {
+        self.session.last_sender.lock().take();
         let pid = self.process()?;
         let handle = procfs::open(pid)?;
         let entry = Starting { thread: self.call.thread(), pid, expected: expected(&handle), handle };

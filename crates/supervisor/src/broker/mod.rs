@@ -68,6 +68,7 @@ pub struct Supervised {
     starting: Mutex<Vec<images::Starting>>,
     bound: Mutex<sockets::Bound>,
     resolving: Mutex<sockets::Resolving>,
+    last_sender: Mutex<Option<sockets::LastSender>>,
 }
 
 impl Supervised {
@@ -92,6 +93,7 @@ impl Supervised {
             starting: Mutex::default(),
             bound: Mutex::default(),
             resolving: Mutex::default(),
+            last_sender: Mutex::default(),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! IP destinations: judged here by address, or sent on to the session's resolver and proxy.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use agentsh_policy::sockets::SocketOps;
@@ -10,9 +11,17 @@ use rustix::net::{AddressFamily, SocketType, ipproto, sockopt};
 use super::{Socket, family_of};
 use crate::broker::Act;
 use crate::broker::caller::Caller;
-use crate::egress::{Departure, Route};
+use crate::egress::{Departure, Route, Sender};
+use crate::procfs;
 use crate::record::Subject;
-use crate::sys;
+use crate::sys::{self, Pid};
+
+/// The thread that was last diverted. Any exec in the session forgets it.
+pub struct LastSender {
+    thread: Pid,
+    handle: OwnedFd,
+    sender: Arc<Sender>,
+}
 
 fn internet_address(address: &[u8], family: i32) -> Result<SocketAddr> {
     let ip = match family {
@@ -100,9 +109,7 @@ impl Caller<'_> {
             is_datagram,
             source_port: local.port(),
             ipv6_only: is_ipv6 && (is_bound_to_ipv6 || sockopt::ipv6_v6only(&socket.file)?),
-            observer: Arc::clone(self.observer()),
-            pid: self.process()?,
-            program: self.program().unwrap_or_default().to_vec(),
+            sender: self.sender()?,
         };
         let listener = self.session.egress.divert(departure).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::ConnectionRefused => Errno::CONNREFUSED,
@@ -112,6 +119,21 @@ impl Caller<'_> {
             self.session.resolving.lock().note(socket, listener, peer)?;
         }
         Ok(encode(listener, socket.family))
+    }
+
+    /// Finding this out takes longer than the rest of a connect, and a client makes many in a row.
+    fn sender(&self) -> Result<Arc<Sender>> {
+        let thread = self.call.thread();
+        let is_current = |known: &&LastSender| known.thread == thread && procfs::is_alive(&known.handle);
+        if let Some(known) = self.session.last_sender.lock().as_ref().filter(is_current) {
+            return Ok(Arc::clone(&known.sender));
+        }
+        let handle = procfs::open(thread)?;
+        let program = self.program().unwrap_or_default().to_vec();
+        let sender =
+            Arc::new(Sender { observer: Arc::clone(self.observer()), pid: self.process()?, program });
+        *self.session.last_sender.lock() = Some(LastSender { thread, handle, sender: Arc::clone(&sender) });
+        Ok(sender)
     }
 
     /// To a socket that is bound to an address, "any address" means that one.

@@ -13,6 +13,7 @@ use rustix::fs::{self, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, sockopt};
 
+pub use self::internet::LastSender;
 pub use self::receive::Resolving;
 pub use self::unix::Bound;
 use super::Act;
