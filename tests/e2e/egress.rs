@@ -1,6 +1,6 @@
 //! Rules by name, with real clients. Every address here is on the machine's own loopback device.
 
-use crate::harness::{Entry, Setup, User, Way};
+use crate::harness::{Entry, Machine, Setup, User, Way};
 
 const POLICY: &str = "
 extends: [parts/guards, parts/workspace, parts/scratch, parts/toolchains]
@@ -66,17 +66,22 @@ fn two_names_on_one_address_get_different_verdicts_from_every_client() {
 }
 
 #[test]
-fn git_fetches_over_ssh_from_an_allowed_host() {
-    online(Setup { files: "git init -q", ..Setup::policy(POLICY) }, |way| {
+fn git_fetches_over_ssh_with_the_users_own_config_and_agent() {
+    let policy = &format!(
+        "{POLICY}file_rules: [{{paths: ~/.ssh/config, operations: read, decision: allow}}]
+env_policy: {{except: SSH_AUTH_SOCK}}
+unix_socket_rules: [{{paths: /tmp/agent, decision: allow}}]"
+    );
+    let files = "git init -q; mkdir -m 700 ~/.ssh
+        printf '%s\\n' 'User root' 'StrictHostKeyChecking no' 'UserKnownHostsFile /dev/null' 'LogLevel QUIET' 'IdentityFile none' > ~/.ssh/config";
+    online(Setup { files, ..Setup::policy(policy) }, |way| {
+        way.outside("ssh-agent -a /tmp/agent >/dev/null; SSH_AUTH_SOCK=/tmp/agent ssh-add -q - </srv/login")
+            .ok();
         let fetch = |host: &str| {
-            format!(
-                "install -m 600 /srv/login /tmp/login
-                export GIT_SSH_COMMAND='ssh -qF none -i /tmp/login -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null'
-                git fetch -q root@{host}:/srv/www/repo.git main && git log --format=%s FETCH_HEAD"
-            )
+            way.outside(&format!("SSH_AUTH_SOCK=/tmp/agent via -c 'git fetch -q {host}:/srv/www/repo.git main && git log --format=%s FETCH_HEAD'"))
         };
-        way.inside(&fetch("good.test")).prints("served");
-        way.refuses(&fetch("bad.test"), "default-deny-network");
+        fetch("good.test").prints("served");
+        fetch("bad.test").refused("default-deny-network");
     });
 }
 
@@ -181,6 +186,15 @@ fn a_package_client_is_asked_before_the_first_session_and_never_again() {
     .prints("");
     way.outside("PATH=~/.local/bin:$PATH via -c 'curl -sS http://bad.test/'").refused("default-deny-network");
     way.outside("test ! -e /escaped").ok();
+}
+
+#[test]
+fn a_package_client_that_is_a_shell_script_can_be_asked_on_an_armed_host() {
+    let machine = Machine::new();
+    machine.write("/usr/local/bin/gem", "#!/bin/sh\necho https://gems.test/\n");
+    machine.root("chmod +x /usr/local/bin/gem; sed -i /^rubygems/d /etc/agentsh/registries.yml").ok();
+    machine.install_shim("--force");
+    machine.root("sh -c 'grep -c gems.test /etc/agentsh/registries.yml'").prints("1");
 }
 
 #[test]

@@ -14,11 +14,14 @@ pub fn show(args: &RegistriesArgs) -> Result<()> {
     let is_wanted =
         |name: &&str| args.ecosystems.is_empty() || args.ecosystems.iter().any(|listed| listed == name);
     let wanted: Vec<&str> = ECOSYSTEMS.into_iter().filter(is_wanted).collect();
-    let problems = if args.refresh {
-        wanted.iter().filter_map(|name| Some(registries.refresh(name).err()?.to_string())).collect()
-    } else {
-        registries.settle(&wanted)
+    let ask = || {
+        if args.refresh {
+            wanted.iter().filter_map(|name| Some(registries.refresh(name).err()?.to_string())).collect()
+        } else {
+            registries.settle(&wanted)
+        }
     };
+    let problems = agentsh_supervisor::past_the_shim(ask)?;
     crate::print(format_args!("# {}", file.display()))?;
     for name in wanted {
         let hosts: Vec<String> = registries.recorded(name).iter().map(ToString::to_string).collect();

@@ -1,11 +1,12 @@
 //! Joins a session's socket broker to its resolver and proxy.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use agentsh_egress::{Decided, Egress, EgressConfig, Gateway, Kind, Transport, Upstream, Witness};
 use agentsh_policy::environment::{Variables, name_of};
-use agentsh_supervisor::{Departure, LivePolicy, Record, Route, Sender, Subject};
+use agentsh_supervisor::{Departure, LivePolicy, Record, Route, Sender, Subject, past_the_shim};
 
 use crate::config::Config;
 use crate::{Error, places};
@@ -15,6 +16,7 @@ const PROXY_VARIABLES: [&[u8]; 3] = [b"http_proxy", b"https_proxy", b"all_proxy"
 /// The daemon's way out.
 pub struct Network {
     pub egress: Arc<Egress>,
+    registries_file: PathBuf,
     /// A company proxy lies beyond ours.
     is_chained: bool,
     /// Why the one that the environment names is not used.
@@ -28,15 +30,27 @@ impl Network {
             Err(cause) => (Upstream::default(), Some(format!("{cause}; connections are made directly"))),
         };
         let is_chained = upstream.is_set();
+        let registries_file = places::registries_file(config.file.as_deref());
         let egress = Egress::new(EgressConfig {
             feeds: config.feeds.clone(),
-            registries_file: places::registries_file(config.file.as_deref()),
+            registries_file: registries_file.clone(),
             upstream,
             resolv_conf: "/etc/resolv.conf".into(),
             hosts_file: "/etc/hosts".into(),
         });
         egress.registries().check()?;
-        Ok(Self { egress, is_chained, problem })
+        Ok(Self { egress, registries_file, is_chained, problem })
+    }
+
+    /// Asks the package clients that have never been asked, and returns what went wrong with them.
+    pub fn learn_registries(&self, ecosystems: &[&str]) -> Result<Vec<String>, Error> {
+        let registries = self.egress.registries();
+        if ecosystems.iter().all(|ecosystem| registries.is_settled(ecosystem)) {
+            return Ok(Vec::new());
+        }
+        // If this fails, so does recording them, which says why.
+        let _ = self.registries_file.parent().map(|folder| places::make_own_dir(folder, 0o755));
+        past_the_shim(|| registries.settle(ecosystems)).map_err(Error::io("ask the package clients"))
     }
 
     pub fn way_out(&self, policy: &LivePolicy) -> WayOut {

@@ -76,15 +76,8 @@ impl Surroundings<'_> {
         {
             return Err(Error::Unsupported(format!("{}, and sandbox.allow_degraded is false", gap.text)));
         }
-        let ecosystems = policy.network.ecosystems();
-        if let Some(folder) =
-            places::registries_file(self.config.file.as_deref()).parent().filter(|_| !ecosystems.is_empty())
-        {
-            // If this fails, so does recording them, which says why.
-            let _ = places::make_own_dir(folder, 0o755);
-        }
         let mut notices = policy.notices.clone();
-        let unlearnt = self.network.egress.registries().settle(&ecosystems).into_iter();
+        let unlearnt = self.network.learn_registries(&policy.network.ecosystems())?.into_iter();
         notices.extend(unlearnt.map(|text| Notice { routine: true, ..Notice::warning(text) }));
         notices.extend(self.network.problem.clone().map(Notice::warning));
         Ok((Arc::new(policy), notices))

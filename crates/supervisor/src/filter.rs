@@ -231,14 +231,45 @@ fn add_process_rules(rules: &mut Rules<'_>, policy: &Policy, scoped: bool) -> Re
 /// Instructions that go before libseccomp's, which has no rule for a range of calls.
 fn refuse_unknown_calls() -> Vec<u8> {
     const X32_BIT: u32 = 0x4000_0000;
-    let instructions = [
-        (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0),
+    assemble(&[
+        (LOAD, 0, 0, 0),
         (libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, 2, 0, X32_BIT),
         (libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, 0, 1, LAST_KNOWN),
-        (libc::BPF_RET | libc::BPF_K, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
-    ];
-    let encode = |(code, if_true, if_false, value): (u32, u8, u8, u32)| {
+        (RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+    ])
+}
+
+/// Runs `work` on a thread whose children get the real shell from the shim.
+///
+/// A package client that the daemon asks while it starts a session may be a shell script. On an
+/// armed host that would ask for a session in turn, and each would wait for the other.
+pub fn past_the_shim<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Result<T> {
+    const IF_EQUAL: u32 = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
+    let answer_probe = assemble(&[
+        (LOAD, 0, 0, 0),
+        (IF_EQUAL, 0, 3, libc::SYS_prctl as u32),
+        (LOAD, 0, 0, std::mem::offset_of!(libc::seccomp_data, args) as u32),
+        (IF_EQUAL, 0, 1, PROBE_OPTION),
+        (RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | PROBE_ANSWER as u32),
+        (RETURN, 0, 0, libc::SECCOMP_RET_ALLOW),
+    ]);
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, || {
+            rustix::thread::set_no_new_privs(true)?;
+            crate::sys::seccomp::install(&answer_probe, 0)?;
+            Ok(work())
+        })?;
+        thread.join().map_err(|_| std::io::Error::other("a thread failed"))?
+    })
+}
+
+const LOAD: u32 = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+const RETURN: u32 = libc::BPF_RET | libc::BPF_K;
+
+/// Each instruction is its code, how far to jump if true and if false, and its value.
+fn assemble(instructions: &[(u32, u8, u8, u32)]) -> Vec<u8> {
+    let encode = |&(code, if_true, if_false, value): &(u32, u8, u8, u32)| {
         [&(code as u16).to_ne_bytes()[..], &[if_true, if_false], &value.to_ne_bytes()].concat()
     };
-    instructions.into_iter().flat_map(encode).collect()
+    instructions.iter().flat_map(encode).collect()
 }

@@ -25,6 +25,7 @@ mod sys;
 pub use blocklist::{BlockAction, Blocklist, Family, Syscall};
 pub use broker::{Api, SESSION_API_NAME};
 pub use egress::{Departure, Egress, Route, Sender};
+pub use filter::past_the_shim;
 pub use identity::Identity;
 pub use lineage::CommandSpec;
 pub use record::{Observer, Record, Subject};

@@ -108,14 +108,18 @@ impl Registries {
 
     /// Has [`Self::hosts`] settle all of these, side by side, and returns what went wrong.
     pub fn settle(&self, ecosystems: &[&str]) -> Vec<String> {
-        self.follow_file();
-        let is_open = |ecosystem: &&&str| self.state.lock().hosts(ecosystem).is_none();
         std::thread::scope(|scope| {
-            for ecosystem in ecosystems.iter().filter(is_open) {
+            for ecosystem in ecosystems.iter().filter(|ecosystem| !self.is_settled(ecosystem)) {
                 scope.spawn(|| self.hosts(ecosystem));
             }
         });
         std::mem::take(&mut self.problems.lock())
+    }
+
+    /// Whether there is nothing to ask about this ecosystem.
+    pub fn is_settled(&self, ecosystem: &str) -> bool {
+        self.follow_file();
+        self.state.lock().hosts(ecosystem).is_some()
     }
 
     /// What is on record. It may read the file, and runs no client.

@@ -8,16 +8,19 @@ use super::check;
 
 const SYNC_WAKE_UP: libc::c_ulong = 1;
 
-/// Puts the calling thread under `program`, and returns the listener.
-pub fn load(program: &[u8]) -> Result<OwnedFd> {
+/// Puts the calling thread under `program`.
+pub fn install(program: &[u8], flags: libc::c_ulong) -> Result<i64> {
     let length = u16::try_from(program.len() / size_of::<libc::sock_filter>()).map_err(|_| Errno::INVAL)?;
     let program = libc::sock_fprog { len: length, filter: program.as_ptr().cast_mut().cast() };
-    let load = |flags: libc::c_ulong| {
-        // SAFETY: the kernel copies `length` instructions, which the slice holds.
-        check(unsafe {
-            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
-        })
-    };
+    // SAFETY: the kernel copies `length` instructions, which the slice holds.
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })
+}
+
+/// As [`install`], and returns the filter's listener.
+pub fn load(program: &[u8]) -> Result<OwnedFd> {
+    let load = |flags: libc::c_ulong| install(program, flags);
     // Since Linux 5.19 a call that we have taken up can be shielded from signals.
     let listener =
         match load(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
