@@ -42,6 +42,10 @@ fn a_broken_config_is_named_with_its_line_and_nothing_runs() {
             "/tmp/c.yml:2: unknown key `alow_degraded`; did you mean `allow_degraded`?",
         ),
         ("sandbox:\n  mode: full\n", "/tmp/c.yml:2: this build has no `full` mode"),
+        (
+            "minimum_security_mode: minimal\nsandbox: {minimum_security_mode: full}\n",
+            "/tmp/c.yml:2: sessions get",
+        ),
         ("\nminimum_security_mode: full\n", "/tmp/c.yml:2: sessions get `landlock` mode"),
         (
             "sandbox:\n  seccomp:\n    syscalls:\n      allow: [mount]\n",

@@ -154,9 +154,8 @@ impl Config {
             self.env_inject =
                 check_names(&inject.value).map_err(|cause| (inject.referenced.line(), cause))?;
         }
-        if let Some(minimum) =
-            minimum_security_mode.or(sandbox.minimum_security_mode).filter(|it| it.value.0 > Mode::BUILT)
-        {
+        let mut minimums = [minimum_security_mode, sandbox.minimum_security_mode].into_iter().flatten();
+        if let Some(minimum) = minimums.find(|it| it.value.0 > Mode::BUILT) {
             let cause = format!(
                 "sessions get `{}` mode, which is below `{}`",
                 Mode::BUILT.name(),

@@ -80,7 +80,12 @@ impl Caller<'_> {
                 Err(self.refuse(act, "self-protection", "This port is another session's way out."))
             }
             Route::Divert if is_served => self.divert(socket, peer, is_datagram),
-            _ => {
+            Route::Divert => Err(self.refuse(
+                act,
+                "cannot-inspect",
+                "This destination is judged by name, which works only for TCP and UDP.",
+            )),
+            Route::Direct => {
                 // To rank the addresses of a name, resolvers connect a datagram socket to each,
                 // at some port, and send nothing.
                 let by_name = || {
