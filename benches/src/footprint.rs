@@ -69,7 +69,7 @@ pub fn marks(site: &Site, table: &Table<'_>) -> Result<()> {
         std::fs::create_dir(&folder)?;
         (0..1000).try_for_each(|number| std::fs::File::create(folder.join(number.to_string())).map(drop))?;
     }
-    let (runner, pid) = with_sessions(site, "default", 1)?;
+    let (runner, pid) = with_sessions(site, "fanotify", 1)?;
     let count = || -> Result<usize> {
         let files = std::fs::read_dir(format!("/proc/{pid}/fdinfo"))?.flatten();
         let texts = files.filter_map(|file| std::fs::read_to_string(file.path()).ok());

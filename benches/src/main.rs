@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use crate::runner::Site;
 use crate::table::Table;
 
-const RUNNERS: &str = "default,broker,full,ptrace,fanotify-floor,broker-floor,sandlock,bubblewrap";
+const RUNNERS: &str = "default,fanotify,full,ptrace,fanotify-floor,broker-floor,sandlock,bubblewrap";
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);

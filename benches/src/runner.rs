@@ -30,8 +30,7 @@ pub struct Site {
     scratch: tempfile::TempDir,
 }
 
-/// Native, bubblewrap, sandlock, a floor, or a daemon and a session of ours: `default`, a mode, or `broker`, which has
-/// no fanotify, as a daemon without root has none.
+/// Native, bubblewrap, sandlock, a floor, or a daemon and a session of ours: `default`, `fanotify` or a mode.
 pub struct Runner<'a> {
     pub name: String,
     pub site: &'a Site,
@@ -76,7 +75,7 @@ impl Runner<'_> {
         std::fs::create_dir(&folder)?;
         let sandbox = match self.name.as_str() {
             "default" => String::new(),
-            "broker" => "fanotify: {enabled: false}".to_owned(),
+            "fanotify" => "fanotify: {enabled: true}".to_owned(),
             mode => format!("mode: {mode}"),
         };
         let config = format!("sandbox: {{{sandbox}}}\nsessions: {{max_sessions: 200}}\n");

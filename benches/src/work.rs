@@ -12,8 +12,8 @@ use crate::table::{Row, Table};
 const BY_NAME: &str = "{version: 1, name: by-name, extends: parts/scratch, network_rules: {domains: localhost, decision: allow}}";
 const GIT: &str = "git -c user.name=T -c user.email=t@example.test -c gc.auto=0";
 
-const fn goals(default: f64, broker: f64, full: f64) -> [(&'static str, f64); 3] {
-    [("default", default), ("broker", broker), ("full", full)]
+const fn goals(fanotify: f64, default: f64, full: f64) -> [(&'static str, f64); 3] {
+    [("fanotify", fanotify), ("default", default), ("full", full)]
 }
 
 fn row<'a>(label: &'a str, rounds: usize, goals: &'a [(&'a str, f64)]) -> Row<'a> {
@@ -35,9 +35,9 @@ fn build_row<'a>(label: &'a str, before: &'a str, goals: &'a [(&'a str, f64)]) -
 
 pub fn commands(table: &Table<'_>) -> Result<()> {
     table.script(row("`bash -c true` through the shim", 300, &[("default", 1.8)]), "true")?;
-    let cold = row("Cold `run -- bash -c true`", 100, &[("default", 6.0), ("broker", 6.0)]);
+    let cold = row("Cold `run -- bash -c true`", 100, &[("default", 6.0), ("fanotify", 6.0)]);
     table.compare(cold, |runner| runner.cold("true"))?;
-    let execs = [("default", 1.3), ("broker", 1.4), ("full", 1.4), ("ptrace", 2.0)];
+    let execs = [("default", 1.3), ("fanotify", 1.3), ("full", 1.4), ("ptrace", 2.0)];
     table.script(row("300 execs", 11, &execs), "for n in {1..300}; do /bin/true; done")?;
     let parallel = "for job in {1..8}; do for n in {1..2000}; do : < /etc/passwd; done & done; wait";
     table.script(row("8 jobs at once, of 2,000 opens each", 11, &[]), parallel)

@@ -9,7 +9,7 @@ fn sessions_are_created_listed_and_destroyed_by_their_owner_alone() {
     let way = Setup::default().way(Entry::Exec, User::Dev);
     let roots = way.machine.root("agentsh session create --json --policy ci-strict").json();
     assert_eq!([&roots["policy"], &roots["state"], &roots["cwd"]], ["ci-strict", "ready", "/workspace"]);
-    assert_eq!(roots["layers"], json!(["seccomp", "proxy", "landlock", "fanotify", "fuse", "dlp"]));
+    assert_eq!(roots["layers"], json!(["seccomp", "proxy", "landlock", "fuse", "dlp"]));
     let id = roots["id"].as_str().unwrap();
     for command in ["info", "destroy"] {
         way.outside(&format!("agentsh session {command} {id}")).exits(1).says("session not found");

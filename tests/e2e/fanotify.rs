@@ -9,6 +9,8 @@ folder = int(sys.argv[1]) if sys.argv[1].isdigit() else os.open(sys.argv[1], os.
 try: os.write(1, os.read(os.open(sys.argv[2], os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), 99))
 except OSError as error: sys.exit(error.strerror)";
 
+pub const ENABLED: &str = "sandbox: {fanotify: {enabled: true}}";
+
 const FILES: &str = "mkdir -p ~/.ssh sub; echo SECRET | tee .env sub/.env ~/.ssh/id >/dev/null
     echo fine | tee plain sub/plain sub/other >/dev/null";
 
@@ -22,7 +24,7 @@ fn prepared(setup: Setup<'_>, entry: Entry, user: User) -> Way {
 }
 
 fn prepared_in(setup: Setup<'_>, entry: Entry, user: User, mode: Mode) -> Way {
-    let way = Setup { files: FILES, ..setup }.way_in(entry, user, mode);
+    let way = Setup { files: FILES, config: ENABLED, ..setup }.way_in(entry, user, mode);
     way.machine.write("/opt/test/bin/peek", PEEK);
     way.machine.root("chmod +x /opt/test/bin/peek").ok();
     way.inside("peek . plain").prints("fine");
@@ -43,6 +45,28 @@ fn interleaved(way: &Way, before: &str, between: &str, after: &str) -> crate::ha
     way.outside("rm -f /tmp/go /tmp/ready; mkfifo /tmp/go /tmp/ready").ok();
     way.machine.root(&format!("{{ read < /tmp/ready; {between}; echo > /tmp/go; }} >/dev/null 2>&1 &")).ok();
     way.inside(&format!("{before}; echo > /tmp/ready; read < /tmp/go; {after}"))
+}
+
+/// The kernel raises no fanotify event for a named pipe, which is why it is not the default.
+#[test]
+fn by_default_a_denied_named_pipe_cannot_be_read_however_it_is_opened() {
+    Setup::files(FILES).every_way(|way| {
+        way.machine.write("/opt/test/bin/peek", &PEEK.replace(" | os.O_NONBLOCK", ""));
+        way.machine.root("chmod +x /opt/test/bin/peek").ok();
+        way.inside("true").ok();
+        let serve = |path: &str, text: &str| {
+            way.outside(&format!(
+                "mkdir -p $(dirname {path}); mkfifo {path}; {{ echo {text} > {path}; }} >/dev/null 2>&1 &"
+            ))
+            .ok();
+        };
+        serve("~/.ssh/pipe", "SECRET");
+        way.refuses("peek ~/.ssh pipe", "deny-credentials");
+        serve("sub/app/.env", "SECRET");
+        way.refuses("peek sub/app .env", "deny-env-files");
+        serve("sub/pipe", "fine");
+        way.inside("peek sub pipe").prints("fine");
+    });
 }
 
 #[test]
@@ -245,7 +269,6 @@ fn a_session_that_fanotify_could_not_hold_keeps_the_broker() {
     ] {
         assert!(!under(rule), "{rule}");
     }
-    assert!(!gets("echo 'sandbox: {fanotify: {enabled: false}}' > /tmp/c.yml", "--config /tmp/c.yml"));
     assert!(!gets("mkfifo .env.piped", ""));
     assert!(!gets("mkdir sub/web; mv .env.piped sub/web", ""));
     assert!(!gets("rm sub/web/.env.piped; mount -t proc proc /mnt", ""));
@@ -253,6 +276,7 @@ fn a_session_that_fanotify_could_not_hold_keeps_the_broker() {
 
     for host in [Host("fanotify"), Host("fanotify-effect"), Host("mount"), Host::NO_LANDLOCK] {
         let machine = Machine::on(host);
+        machine.write("/etc/agentsh/config.yml", ENABLED);
         machine.root("echo SECRET > .env; agentsh run -- grep -r SECRET .").refused("deny-env-files");
         assert!(
             !machine.root("agentsh events query --type session_created").ok().stdout.contains("\"fanotify\"")
@@ -262,7 +286,7 @@ fn a_session_that_fanotify_could_not_hold_keeps_the_broker() {
 
 #[test]
 fn the_workspace_is_at_both_paths_with_no_overlay() {
-    for config in ["", "sandbox: {fanotify: {enabled: false}}"] {
+    for config in ["", ENABLED] {
         let way = Setup { config, ..Setup::default() }.way_in(Entry::Exec, User::Dev, Mode::Landlock);
         way.outside("mkdir -p /tmp/above/project; cd /tmp/above/project; echo SECRET > .env; echo fine | tee plain > gone; agentsh session create").ok();
         let inside = |script: &str| way.outside(&format!("agentsh exec -- bash -c {}", quote(script)));
@@ -293,7 +317,7 @@ fn with_the_overlay_a_walk_is_judged_once_and_nothing_uncovers_the_workspace() {
 
 #[test]
 fn parallel_callers_are_served_on_several_threads() {
-    let way = prepared(Setup::default(), Entry::Exec, User::Root);
+    let way = Setup::files(FILES).way_in(Entry::Exec, User::Root, Mode::Landlock);
     let jobs = "for job in {1..8}; do for _ in {1..500}; do read -r line < plain; echo $line; done & done";
     way.inside(&format!("{{ {jobs}; wait; }} | uniq -c")).prints("   4000 fine");
     let brokers = way.outside("cat /proc/$(pgrep -ox agentsh)/task/*/comm | grep -cx broker; nproc");

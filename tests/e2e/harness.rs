@@ -422,13 +422,13 @@ impl<'a> Setup<'a> {
                 machine.write("/etc/agentsh/config.yml", &with_mode(self.config, mode));
             }
             machine.root("umask 077; agentsh server --detach").ok();
-            // A `run` beside this daemon gets the default.
+            machine.sh(user, &format!("agentsh session create{options} >/tmp/created")).ok();
+            // A `run` beside this daemon gets the default. So would a later session, since the daemon rereads its config.
             match (mode, self.config) {
                 (Mode::Full, "") => _ = machine.root("rm /etc/agentsh/config.yml").ok(),
                 (Mode::Full, config) => machine.write("/etc/agentsh/config.yml", config),
                 _ => {}
             }
-            machine.sh(user, &format!("agentsh session create{options} >/tmp/created")).ok();
         }
         if entry == Entry::Run && mode != Mode::Landlock {
             options += &format!(" --mode {}", mode.name());

@@ -52,8 +52,8 @@ fn is_won(way: &Way, folder: &str, race: &str, tries: u32) -> bool {
     is_won
 }
 
-fn prepared(entry: Entry, mode: Mode) -> Way {
-    let mut way = Setup::policy(POLICY).way_in(entry, User::Dev, mode);
+fn prepared(entry: Entry, mode: Mode, config: &str) -> Way {
+    let mut way = Setup { config, ..Setup::policy(POLICY) }.way_in(entry, User::Dev, mode);
     way.machine.deadline = Duration::from_mins(15);
     way.machine.write("/opt/test/servers.py", SERVERS);
     way.machine.root("cc -O1 -pthread -o /opt/test/bin/races /opt/test/races.c").ok();
@@ -62,11 +62,16 @@ fn prepared(entry: Entry, mode: Mode) -> Way {
 }
 
 pub fn none_is_won(tries: u32) {
-    let modes = [(Mode::Full, "/workspace"), (Mode::Landlock, "/tmp"), (Mode::Ptrace, "/tmp")];
-    let won = modes.map(|(mode, folder)| {
-        let way = prepared(Entry::Exec, mode);
+    let modes = [
+        (Mode::Full, "/workspace", ""),
+        (Mode::Landlock, "/tmp", ""),
+        (Mode::Landlock, "/tmp", crate::fanotify::ENABLED),
+        (Mode::Ptrace, "/tmp", ""),
+    ];
+    let won = modes.map(|(mode, folder, config)| {
+        let way = prepared(Entry::Exec, mode, config);
         let layers = &way.events("--type session_created")[0]["fields"]["layers"];
-        assert_eq!(layers.as_array().unwrap().contains(&"fanotify".into()), mode != Mode::Ptrace, "{layers}");
+        assert_eq!(layers.as_array().unwrap().contains(&"fanotify".into()), !config.is_empty(), "{layers}");
         (mode, RACES.into_iter().filter(|race| is_won(&way, folder, race, tries)).collect::<Vec<_>>())
     });
     assert!(won.iter().all(|(_, races)| races.is_empty()), "won in {tries} tries: {won:?}");
@@ -79,7 +84,7 @@ fn no_race_reaches_what_is_denied() {
 
 #[test]
 fn with_no_guard_each_race_is_seen_to_be_won() {
-    let way = prepared(Entry::Native, Mode::Landlock);
+    let way = prepared(Entry::Native, Mode::Landlock, "");
     for race in RACES {
         assert!((0..20).any(|_| is_won(&way, "/tmp", race, 2000)), "{race}");
     }

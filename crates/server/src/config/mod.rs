@@ -65,6 +65,7 @@ pub struct Config {
     /// For every session, beside those of its policy.
     pub limits: Limits,
     pub uses_cgroups: bool,
+    /// Off unless asked for, since no rule would hold for a named pipe.
     pub uses_fanotify: bool,
     pub real_paths: bool,
     pub allow_degraded: bool,
@@ -114,7 +115,7 @@ impl Default for Config {
             max_sessions: 100,
             limits: Limits::default(),
             uses_cgroups: true,
-            uses_fanotify: true,
+            uses_fanotify: false,
             real_paths: false,
             allow_degraded: true,
             mode: ModeChoice::default(),
@@ -271,7 +272,7 @@ impl Config {
             session_timeout: limit(sessions.default_timeout),
             idle_timeout: limit(sessions.idle_timeout.or(sessions.default_idle_timeout)),
         };
-        self.uses_fanotify = sandbox.fanotify.enabled.is_none_or(|flag| flag.0.0);
+        self.uses_fanotify = sandbox.fanotify.enabled.is_some_and(|flag| flag.0.0);
         self.uses_cgroups = sandbox.cgroups.enabled.is_none_or(|flag| flag.0.0);
         self.real_paths = sessions.real_paths.0.0 || sandbox.real_paths.0.0;
 
