@@ -108,6 +108,7 @@ file_rules:
       - "~/.{gdbinit,lldbinit,psqlrc,sqliterc,irbrc,pryrc,Rprofile,lessfilter,lesskey,hgrc,direnvrc,docker/cli-plugins}/**"
       - "~/.{julia/config,gradle/init.gradle*,mavenrc,node_modules,node_libraries,sbt/*/plugins/*.sbt}/**"
       - "${CONFIG_HOMES}/{nvim,vim,emacs,helix,zed,tmux,zsh,bash,nushell,powershell,direnv,gdb,starship.toml}/**"
+      - "{~/.huskyrc,${CONFIG_HOMES}/husky/**}"
       - "${CONFIG_HOMES}/{{Code*,VSCodium,Cursor}/User,kitty,wezterm,alacritty,mise/{config.toml,conf.d}}/**"
       - "~/.local/share/{nvim,fish,zinit,bash-completion,direnv/allow,gh/extensions,JetBrains}/**"
       - "~/.local/state/mise/trusted-configs/**"

@@ -10,7 +10,7 @@ file_rules:
     decision: allow
 
   - name: allow-own-process
-    paths: ["/proc/self/{comm,oom_score_adj,coredump_filter}", "/proc/self/task/*/comm"]
+    paths: ["/proc/self/{comm,oom_score_adj,coredump_filter,clear_refs}", "/proc/self/task/*/comm"]
     operations: [read, write]
     decision: allow
 

@@ -10,10 +10,11 @@ file_rules:
       - "~/.*/**"
       - "~/.{cache,local,npm,cargo,rustup,pyenv,nvm,m2,gradle}/**"
       - "~/{go,sdk,miniconda3,miniforge3,anaconda3,micromamba}/**"
-      - "/usr/local/{cargo,rustup}/**"
+      - "/usr/local/{cargo,rustup,share/.cache}/**"
     # Caches, and what programs note down as they go, do not go to the trash.
     except:
       - "~/.{*history*,*hst*,viminfo*,zcompdump*,local/state/**,config/configstore/**}"
+      - "/usr/local/share/.cache/**"
       - "~/.{cache,ccache,npm,node-gyp,pnpm-store,pnpm-state,config/go/telemetry}/**"
       - "{~/.cargo,/usr/local/cargo}/{registry,git,.package-cache*,.global-cache*}/**"
       - "~/{go/pkg,.m2/repository,.gradle/{daemon,native},.bun/install/cache,.yarn/berry,.local/share/pnpm/store}/**"

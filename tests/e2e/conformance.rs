@@ -10,7 +10,7 @@ settings = { naptime = 0.01 }
 dummy_auth = { entries = [["nobody", "nogroup"], ["daemon", "daemon"]] }"#;
 const FSX: &str = "weights = { close_open = 1, invalidate = 1, fsync = 0.1, posix_fallocate = 1, punch_hole = 1, sendfile = 1, copy_file_range = 1 }";
 /// Leaves root what it has in a session.
-const AS_IN_A_SESSION: &str = "setpriv --bounding-set=-all,+chown,+dac_override,+fowner,+fsetid";
+const AS_IN_A_SESSION: &str = "setpriv --bounding-set=-all,+chown,+dac_override,+fowner,+fsetid,+setuid,+setgid,+kill,+net_bind_service,+audit_write";
 
 /// Those that docs/workspace.md gives a reason for.
 fn is_exception(name: &str, mode: Mode) -> bool {

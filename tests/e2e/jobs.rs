@@ -1,7 +1,7 @@
 //! A coding agent's day. Each job in `jobs/*.yml` runs with real tools, once natively and once in a session.
 //!
 //! It must give the native result with no line of ours, or be a listed guard whose message names its rule and a way
-//! forward. `JOBS=TEXT` runs only those whose table or name holds that text.
+//! forward. `JOBS='TEXT|TEXT'` runs only those whose table or name holds one of these.
 
 use std::path::Path;
 
@@ -109,8 +109,16 @@ impl Job {
     }
 }
 
-fn machine_for(user: User) -> Machine {
-    let machine = Machine::new();
+/// A machine with what `scripts/install-job-tools` has installed.
+fn machine_with_tools() -> Machine {
+    let folder = Path::new(env!("CARGO_BIN_EXE_agentsh")).parent().unwrap().with_file_name("job-tools");
+    let machine = Machine::with_agents(&folder.canonicalize().expect("run scripts/install-job-tools first"));
+    machine.root("ln -sf /opt/agents/{node_modules/.bin,python/bin}/* /usr/local/bin").ok();
+    machine
+}
+
+fn machine_for(user: User, slow: bool) -> Machine {
+    let machine = if slow { machine_with_tools() } else { Machine::new() };
     machine.root("chown dev: /workspace; /opt/test/publish").ok();
     machine.sh(user, &format!("{FIXED_TIMES}; {TEMPLATE}")).ok();
     machine
@@ -120,9 +128,11 @@ fn day(user: User, slow: bool) {
     let chosen = std::env::var("JOBS").unwrap_or_default();
     let mut jobs = jobs();
     assert!(jobs.len() >= 100, "only {} jobs were found", jobs.len());
-    jobs.retain(|job| job.slow == slow && job.is_for(user) && job.name.contains(&chosen));
+    jobs.retain(|job| {
+        job.slow == slow && job.is_for(user) && chosen.split('|').any(|it| job.name.contains(it))
+    });
     // A job may change its machine, so the two runs have one each.
-    let (plain, governed) = (machine_for(user), machine_for(user));
+    let (plain, governed) = (machine_for(user, slow), machine_for(user, slow));
     let mut faults = Vec::new();
     for job in &jobs {
         let native = job.run(&plain, user, "");

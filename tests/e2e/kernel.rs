@@ -119,3 +119,30 @@ except BlockingIOError: print('no more')";
         way.python(program).prints(&("refused\n('203.0.113.7', 7000) b'hello'\n".repeat(2) + "no more"));
     }
 }
+
+#[test]
+fn connect_tells_of_inspected_redirected_and_refused_servers() {
+    let policy = "defaults: {command: allow}
+network_rules:
+  - {domains: api.test, inspect: true, methods: [GET], decision: allow}
+  - {domains: db.test, ports: [7000, 7001], decision: allow}
+  - {domains: other.test, ports: [7002], decision: allow}
+connect_redirects:
+  - {name: up, match: 'db.test:7000', redirect_to: '203.0.113.9:7000'}
+  - {name: down, match: 'db.test:7001', redirect_to: '203.0.113.9:7001'}";
+    let way = Setup::policy(policy).way(Entry::Run, User::Dev);
+    let names = "n=7; for name in api db other; do ip address add 203.0.113.$n dev lo; echo 203.0.113.$n $name.test >> /etc/hosts; let n++; done";
+    way.machine.root(names).ok();
+    let program = "import socket
+api, db, original = (socket.create_server((f'203.0.113.{n}', port)) for n, port in [(7, 7000), (9, 7000), (8, 7001)])
+for patience in [None, 5]:
+    for name, server in [('api.test', api), ('db.test', db)]:
+        try: socket.create_connection((name, 7001), patience)
+        except ConnectionRefusedError: print('refused')
+        client = socket.create_connection((name, 7000), patience)
+        client.sendall(f'GET / HTTP/1.1\\r\\nHost: {name}:7000\\r\\n\\r\\n'.encode())
+        print(server.accept()[0].recv(3))";
+    way.python(program).prints("refused\nb'GET'\n".repeat(4).trim_end());
+    let ran = way.python("import socket; socket.create_connection(('db.test', 7002))");
+    ran.refused("default-deny-network").says("PermissionError");
+}

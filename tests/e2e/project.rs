@@ -31,6 +31,12 @@ fn an_added_folder_has_the_workspaces_rules_and_outlasts_the_daemon() {
         way.machine.root("pkill -of 'agentsh server'; await eval '! pgrep agentsh >/dev/null'; agentsh server --detach").ok();
         way.inside("rm ~/code/lib/a").prints("");
         way.outside("agentsh undo >/dev/null; cat ~/code/lib/a").prints("1");
+        way.inside("rm ~/code/lib/a").prints("");
+        way.inside("echo later > later").prints("");
+        way.outside("cd ~/code/app; agentsh undo").exits(1).says("nothing to undo");
+        way.outside("cd ~/code/lib/src; agentsh changes").ok().shows("rm ");
+        way.outside("cd ~/code/lib/src; agentsh undo >/dev/null; cat ../a /workspace/later")
+            .prints("1\nlater");
     }
 }
 
@@ -83,4 +89,41 @@ fn the_shim_takes_the_repository_that_its_first_shell_is_in() {
     way.outside("cd /srv/app/src; bash -c 'touch ../a /workspace/b; git add ../a; git status -s'")
         .prints("A  ../a");
     way.outside("cd /srv; bash -c 'touch b'").refused(OUTSIDE);
+}
+
+#[test]
+fn a_second_repository_under_the_shim_says_how_to_add_it() {
+    let way = Setup::files("git init -q /srv/first; git init -q /srv/app; touch /srv/app/a")
+        .way(Entry::Native, User::Root);
+    way.machine.install_shim("--force");
+    way.outside("cd /srv/first; bash -c 'touch a'").prints("");
+    way.outside("cd /srv/app; bash -c 'git status -s'").prints("?? a");
+    let ran = way.outside("cd /srv/app; bash -c 'git add a'");
+    ran.refused(OUTSIDE).says("may write in /srv/first");
+    let advice = ran.stderr.split('`').find(|part| part.starts_with("agentsh session update")).unwrap();
+    way.outside(&advice.replace("DIR", "/srv/app")).ok();
+    way.outside("cd /srv/app; bash -c 'git add a; git status -s'").prints("A  a");
+}
+
+#[test]
+fn a_checkpoint_is_of_the_whole_project() {
+    let way = Setup::files(REPOSITORIES).way(Entry::Native, User::Dev);
+    way.outside("cd ~/code/app/src; echo one > ../a; agentsh checkpoint create && rm ../a").ok();
+    way.outside("cd ~/code/app; agentsh checkpoint rollback latest >/dev/null; cat a").prints("one");
+}
+
+#[test]
+fn why_knows_the_added_folders() {
+    let way = Setup::files(REPOSITORIES).way(Entry::Native, User::Dev);
+    let run = |policy| {
+        format!(
+            "cd ~/code/app; agentsh run {policy} --add-dir ../lib -- sh -c 'echo more >> ../lib/AGENTS.md'"
+        )
+    };
+    way.outside("touch ~/code/lib/AGENTS.md").ok();
+    way.outside(&run("")).refused("deny-agent-config");
+    let remedy = &way.outside("agentsh why --json").ok().json()[0]["remedy"];
+    assert!(remedy["add"].as_array().is_some_and(|rules| !rules.is_empty()), "{remedy}");
+    way.outside("agentsh why | sed -n 's/^    //p' > /tmp/mine.yml").ok();
+    way.outside(&run("--policy /tmp/mine.yml")).prints("");
 }

@@ -126,7 +126,7 @@ impl Setting {
 }
 
 /// It tells a file from a name as `--policy` does.
-fn named(policy: &str) -> Result<String> {
+pub fn named(policy: &str) -> Result<String> {
     let is_preset = agentsh_policy::presets::find(policy).is_some();
     Ok(if is_preset { policy.to_owned() } else { crate::session::request(Path::new("/"), policy)?.policy })
 }

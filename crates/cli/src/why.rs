@@ -7,6 +7,7 @@ use agentsh_quarantine::printable;
 use agentsh_server::config::Config;
 use agentsh_server::proto::EventQuery;
 use agentsh_shell_shim::inside_session;
+use agentsh_workbench::Opened;
 use agentsh_workbench::remedy::{self, Placed, Remedy};
 use agentsh_workbench::text::{command_line, scalar};
 use anyhow::{Context, Result};
@@ -15,7 +16,7 @@ use serde_json::json;
 
 use crate::args::{DaemonArgs, SourceArgs};
 use crate::events::newest;
-use crate::policy::{open, oracle, print_json, print_line};
+use crate::policy::{named, oracle, print_json, print_line};
 
 /// How far back to look for refusals that differ.
 const SEARCHED: u32 = 2000;
@@ -99,9 +100,13 @@ fn remedies(daemon: &DaemonArgs, args: &WhyArgs, refusals: &[(Event, usize)]) ->
     // A session may not read the daemon's config, and trying would only add a refusal.
     let file = args.source.config.clone().or_else(|| (!inside_session()).then(Config::discover).flatten());
     let config = Config::under_company(file.as_deref())?;
-    open(&config, policy, Path::new(field("workspace").unwrap_or(".")), |opened| {
-        Ok(refusals.iter().map(|(event, _)| remedy::find(event, opened, &oracle::of(&config))).collect())
-    })
+    let added = created.as_ref().and_then(|it| it.fields.get("added_folders")?.as_array());
+    let added = added.into_iter().flatten().filter_map(|folder| Some(folder.as_str()?.into())).collect();
+    let workspace = Path::new(field("workspace").unwrap_or("."));
+    config.with_policy_in(&named(policy)?, workspace, added, |source, context, reading| {
+        let opened = Opened::new(source, context, reading)?;
+        Ok(refusals.iter().map(|(event, _)| remedy::find(event, &opened, &oracle::of(&config))).collect())
+    })?
 }
 
 fn print_remedy(remedy: &Remedy) -> Result<()> {

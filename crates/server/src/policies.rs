@@ -113,6 +113,17 @@ impl Config {
         workspace: &Path,
         work: impl FnOnce(Source, &Context<'_>, Reading) -> T,
     ) -> Result<T, Error> {
+        self.with_policy_in(name, workspace, Vec::new(), work)
+    }
+
+    /// The same, for a session that has more folders. They are free of symlinks.
+    pub fn with_policy_in<T>(
+        &self,
+        name: &str,
+        workspace: &Path,
+        added_folders: Vec<PathBuf>,
+        work: impl FnOnce(Source, &Context<'_>, Reading) -> T,
+    ) -> Result<T, Error> {
         let owner =
             Identity::current().map_err(std::io::Error::from).map_err(Error::io("learn who we are"))?;
         let workspace =
@@ -120,7 +131,7 @@ impl Config {
         let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|folder| folder.is_absolute());
         let subject = Subject {
             owner,
-            added_folders: Vec::new(),
+            added_folders,
             is_reviewed: false,
             project_root: if self.detects_project_root {
                 project::nearest_package(&workspace)

@@ -17,7 +17,7 @@
   job: mkdir ../dist; cp calc.py ../dist; ls ../dist
 - name: read a neighbouring project
   before: git clone -q . ../lib
-  job: git -C ../lib log --oneline; diff -r src ../lib/src; cat ../lib/AGENTS.md
+  job: git -C ../lib log --oneline; git -C ../lib status -sb; diff -r src ../lib/src; cat ../lib/AGENTS.md
 - name: search the project
   job: grep -rn --exclude-dir=.git Notes . | sort; rg -n --sort path 'def ' .; find . -name '*.py' | xargs wc -l
 - name: edit with sed, perl, ed and patch
@@ -39,6 +39,11 @@
   job: mkdir -p a/b/c; seq 50 | split -l1 - a/b/c/; mv src a/b/; mv a z; find z | wc -l; rm -rf z; ls
 - name: links and modes
   job: ln -s src/calc.py soft; ln README.md hard; chmod +x soft; touch -d 2001-01-01 hard; stat -c '%n %h %a' src/calc.py hard; date -r README.md +%F
+- name: set the mode and owner of every file to what they are
+  before: echo API_KEY=SECRET > .env
+  job: chmod -R u+w . ; chown -R $(id -u) .; git status -sb
+- name: restore a backup with rsync
+  job: cp -a . /tmp/backup; echo more >> README.md; rsync -a /tmp/backup/ ./; git status -sb
 - name: pack and unpack
   job: tar czf /tmp/a.tgz .; mkdir /tmp/a; tar xzf /tmp/a.tgz -C /tmp/a; zip -qr /tmp/a.zip . -x '.git/*'; unzip -q /tmp/a.zip -d out; diff -r /tmp/a/src out/src; cat out/AGENTS.md
 - name: synchronise a folder
@@ -113,6 +118,9 @@
   guard: deny-client-credentials
 - name: the instructions are the user's
   job: echo more >> AGENTS.md
+  guard: deny-agent-config
+- name: and so is their mode
+  job: chmod 600 AGENTS.md
   guard: deny-agent-config
 - name: so are the start-up files
   job: echo 'export A=1' >> ~/.bashrc

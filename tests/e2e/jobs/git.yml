@@ -61,6 +61,12 @@
   job: |
     git lfs install >/dev/null; git lfs track '*.bin' >/dev/null; seq 1000 > a.bin; git add .; git commit -qm big
     git init -q --bare /tmp/origin; git remote add origin file:///tmp/origin; git push -q origin main >/dev/null 2>&1; find /tmp/origin/lfs/objects -type f
+- name: remove the repository and begin again
+  job: rm -rf .git; git init -q; git add .; git commit -qm again; git log --oneline
+- name: a commit in a project that was not added is refused
+  before: git clone -q . ../lib
+  job: git -C ../lib commit --allow-empty -m more 2>&1
+  guard: default-deny-files
 - name: a hook is the user's to install
   job: printf '#!/bin/sh\ntrue\n' > .git/hooks/pre-commit
   guard: deny-git-hooks

@@ -15,6 +15,12 @@
   job: eval "$(ssh-agent -s)" > /dev/null; ssh-keygen -qt ed25519 -N '' -f /tmp/key; ssh-add -q /tmp/key; ssh-add -l | wc -l; kill $SSH_AGENT_PID
 - name: list processes
   job: ps aux > /dev/null; pgrep -c -x nothing || psql --version
+- name: find who listens on a port
+  job: python3 -m http.server -b 127.0.0.1 8126 >/dev/null 2>&1 & until ss -ltnp | grep -o "pid=$!" >/dev/null; do sleep 0.05; done; kill $!; wait; echo found
+- name: end a process by its name
+  job: sleep 987 & until grep -q 987 /proc/$!/cmdline; do :; done; pkill -P $$ -x sleep; wait $! || echo $?
+- name: lower a job's priority and limits
+  job: sleep 50 & renice -n 19 $! >/dev/null; prlimit -p $! -n100; grep 'open files' /proc/$!/limits; kill $!; wait
 - name: ping
   only: root
   job: ping -c1 -q 127.0.0.1 | grep -o '1 received'
@@ -48,6 +54,7 @@
   job: |
     pip install -q --break-system-packages --root-user-action ignore --no-index /srv/www/greet-1.0-py3-none-any.whl
     npm install -g --silent --offline /srv/www/greet.tgz; python3 -c 'import greet; print(greet.hello())'; ls $(npm root -g)/greet
+  after: pip uninstall -qy --break-system-packages --root-user-action ignore greet
 - name: apt-get install, whose downloader is another user
   only: root
   slow: true
@@ -65,9 +72,11 @@
   options: --policy agent-disposable
   before: export PATH=$PATH:/sbin
   job: service postgresql start; cd /tmp; su postgres -c "psql -Atc 'select current_user'"; service postgresql stop
-# It also calls its vendor's hosts and tries the system's font cache, and each of those refusals would get a line.
 - name: render a page in headless Chromium
   slow: true
-  options: --quiet
   before: echo '<body><script>document.write(6 * 7)</script>' > page.html
   job: chromium --headless --no-sandbox --user-data-dir=/tmp/profile --dump-dom file://$PWD/page.html 2> /dev/null | grep -o '>42'
+- name: take a screenshot with Chromium's own profile
+  slow: true
+  before: echo '<h1>Title</h1>' > page.html
+  job: chromium --headless --no-sandbox --screenshot=shot.png file://$PWD/page.html > /dev/null 2>&1; head -c4 shot.png | tail -c3

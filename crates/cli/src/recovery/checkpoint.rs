@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use agentsh_quarantine::{Checkpoint, Checkpoints, Progress, printable};
-use agentsh_server::proto;
+use agentsh_server::{default_workspace, proto};
 use agentsh_shell_shim::inside_session;
 use anyhow::{Context, Result, bail};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
@@ -82,7 +82,7 @@ pub enum CheckpointAction {
 
 #[derive(clap::Args)]
 pub struct Place {
-    /// [default: the current folder, or the nearest above it that has checkpoints]
+    /// [default: the nearest folder at or above this one that has checkpoints, else the project's root]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
     /// Use this session's workspace
@@ -131,7 +131,7 @@ impl Place {
                     .iter()
                     .map(|checkpoint| &checkpoint.workspace)
                     .filter(|above| here.starts_with(above));
-                above.max().cloned().unwrap_or(here)
+                above.max().cloned().map_or_else(|| real_folder(Some(&default_workspace())), Ok)?
             }
         };
         Ok(Opened {
@@ -226,7 +226,13 @@ pub fn checkpoint(daemon: &DaemonArgs, action: CheckpointAction) -> Result<i32> 
 
 fn create(place: &Place, daemon: &DaemonArgs, reason: &str, json: bool) -> Result<()> {
     let Opened { store, workspace, is_named, .. } = place.open(daemon)?;
-    let workspace = if is_named { workspace } else { real_folder(None)? };
+    // The checkpoints of a folder above the project do not make that folder the workspace.
+    let root = real_folder(Some(&default_workspace()));
+    let workspace = if is_named {
+        workspace
+    } else {
+        root.map(|root| if workspace.starts_with(&root) { workspace } else { root })?
+    };
     let session = place.session.as_deref().unwrap_or_default();
     let (checkpoint, unreadable) =
         with_bar("saving", |progress| store.create(&workspace, session, reason, progress))?;

@@ -65,9 +65,11 @@ impl Plan {
     pub async fn dial(&self, session: &Arc<Session>) -> io::Result<Link> {
         let mut outcome = Err(io::ErrorKind::PermissionDenied.into());
         for ways in self.ways.chunk_by(|a, b| a.is_redirected() == b.is_redirected()) {
-            let attempts: Vec<_> =
-                ways.iter().map(|way| follow(Arc::clone(session), way.hop.clone())).collect();
-            outcome = race(attempts).await;
+            let hops = Vec::from_iter(ways.iter().map(|way| way.hop.clone()));
+            outcome = match resume(session, &hops).await {
+                Some(opened) => opened,
+                None => race(hops.into_iter().map(|hop| follow(Arc::clone(session), hop)).collect()).await,
+            };
             if let Ok(link) = &mut outcome {
                 link.rewrites_sni = ways.iter().any(|way| way.sni.is_some());
                 break;
@@ -104,19 +106,36 @@ async fn race<T: Send + 'static>(
     }
 }
 
+/// Connects by the first of `hops` to answer, and leaves alone what has been dialled early.
+pub async fn open_first(session: &Arc<Session>, hops: &[Hop]) -> io::Result<Link> {
+    race(hops.iter().map(|hop| open(Arc::clone(session), hop.clone())).collect()).await
+}
+
+/// The connection that was dialled early by these hops, if there is one.
+async fn resume(session: &Session, hops: &[Hop]) -> Option<io::Result<Link>> {
+    Some(session.early.take(hops).await?.and_then(|link| require_foreign(session, link)))
+}
+
 async fn follow(session: Arc<Session>, hop: Hop) -> io::Result<Link> {
-    let stream: Box<dyn Stream> = match &hop {
-        Hop::Direct(peer) => {
-            let stream = match session.early.take(*peer).await {
-                Some(outcome) => outcome?,
-                None => connect(*peer).await?,
-            };
-            // A client can stall between the plan and here, until a daemon has taken the port.
-            if session.egress.is_own_listener(*peer) {
-                return Err(io::ErrorKind::PermissionDenied.into());
-            }
-            Box::new(Wire::to_server(stream))
+    match resume(&session, std::slice::from_ref(&hop)).await {
+        Some(opened) => opened,
+        None => open(session, hop).await,
+    }
+}
+
+/// A client can stall between the plan and the connection, until a daemon has taken the port.
+fn require_foreign(session: &Session, link: Link) -> io::Result<Link> {
+    match link.hop {
+        Hop::Direct(peer) if session.egress.is_own_listener(peer) => {
+            Err(io::ErrorKind::PermissionDenied.into())
         }
+        _ => Ok(link),
+    }
+}
+
+async fn open(session: Arc<Session>, hop: Hop) -> io::Result<Link> {
+    let stream: Box<dyn Stream> = match &hop {
+        Hop::Direct(peer) => Box::new(Wire::to_server(connect(*peer).await?)),
         Hop::Forward(proxy, _) => Box::new(Box::pin(reach(&session, proxy)).await?),
         Hop::Tunnel(proxy, authority) => {
             let mut stream = Box::pin(reach(&session, proxy)).await?;
@@ -136,7 +155,7 @@ async fn follow(session: Arc<Session>, hop: Hop) -> io::Result<Link> {
             Box::new(stream)
         }
     };
-    Ok(Link { stream, hop, rewrites_sni: false })
+    require_foreign(&session, Link { stream, hop, rewrites_sni: false })
 }
 
 async fn reach(session: &Session, proxy: &Proxy) -> io::Result<TcpStream> {

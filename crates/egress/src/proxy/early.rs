@@ -1,6 +1,7 @@
-//! Dialling a server while the client is still in `connect`, so that it learns there that the server is down.
+//! Dialling a server while the client is still in `connect`, so that it learns there that the server is down,
+//! or that the policy leaves no way to it.
 //!
-//! Nothing is sent on such a connection until a plan for what the client then says allows its address.
+//! Nothing is sent on such a connection until a plan for what the client then says allows the same ways.
 
 use std::io;
 use std::net::SocketAddr;
@@ -8,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use agentsh_policy::network::Host;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use rustix::io::Errno;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::dial::{CONNECT_TIME, Hop, connect};
+use super::SERVER_FIRST_PORTS;
+use super::dial::{CONNECT_TIME, Hop, Link, open_first};
 use super::plan::{Cargo, Plan, Target};
 use crate::listeners::Caller;
 use crate::recent::Recent;
@@ -23,11 +25,13 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const TRUST_TIME: Duration = Duration::from_secs(2);
 /// A connection that no client has come for is then closed.
 const KEEP_TIME: Duration = Duration::from_secs(5);
+/// A client of these is better served by a 403 that names the rule, and may yet claim a name that is allowed.
+const WEB_PORTS: [u16; 4] = [80, 443, 8080, 8443];
 
 struct Dialling {
     source_port: u16,
-    peer: SocketAddr,
-    outcome: oneshot::Receiver<io::Result<TcpStream>>,
+    hops: Vec<Hop>,
+    outcome: oneshot::Receiver<io::Result<Link>>,
 }
 
 #[derive(Default)]
@@ -41,9 +45,9 @@ impl Early {
         self.answered.lock().get(&peer).is_some_and(|when| when.elapsed() < TRUST_TIME)
     }
 
-    /// A connection to `peer` that is open already, or on its way.
-    pub async fn take(&self, peer: SocketAddr) -> Option<io::Result<TcpStream>> {
-        let found = self.dialling.lock().extract_if(.., |it| it.peer == peer).next();
+    /// A connection by one of `hops` that is open already, or on its way.
+    pub async fn take(&self, hops: &[Hop]) -> Option<io::Result<Link>> {
+        let found = self.dialling.lock().extract_if(.., |it| it.hops == hops).next();
         found?.outcome.await.ok()
     }
 
@@ -52,20 +56,46 @@ impl Early {
     }
 }
 
-/// A plan that allows `peer`, if every name that the client may mean by it leads straight there or nowhere.
-async fn direct_plan(caller: &Caller, peer: SocketAddr) -> Option<Plan> {
+/// What will become of a connection, whichever name the client means by its address.
+enum Prospect {
+    Refused(Plan),
+    Dialled(Plan, Vec<Hop>),
+}
+
+/// The hops that stand for `peer`. Through a company proxy, or with a fallback, they hang on what is sent.
+fn hops_for(plan: &Plan, peer: SocketAddr) -> Option<Vec<Hop>> {
+    let hops = Vec::from_iter(plan.ways.iter().map(|way| way.hop.clone()));
+    let redirected = plan.ways.iter().filter(|way| way.is_redirected()).count();
+    match redirected {
+        _ if hops.iter().any(|hop| matches!(hop, Hop::Tunnel(..) | Hop::Forward(..))) => None,
+        0 => hops.contains(&Hop::Direct(peer)).then(|| vec![Hop::Direct(peer)]),
+        _ => (redirected == hops.len()).then_some(hops),
+    }
+}
+
+async fn foresee(caller: &Caller, peer: SocketAddr) -> Option<Prospect> {
     let bare = Target { host: Host::Address(peer.ip()), port: peer.port(), dialled: Some(peer.ip()) };
-    let mut found = None;
-    for name in caller.session.names_of(peer.ip()).into_iter().map(Some).chain([None]) {
+    let names = caller.session.names_of(peer.ip());
+    // A client that has an address from elsewhere can still claim a name, unless the server speaks first.
+    let mut may_refuse =
+        !WEB_PORTS.contains(&peer.port()) && (!names.is_empty() || SERVER_FIRST_PORTS.contains(&peer.port()));
+    let (mut found, mut last) = (None::<(Plan, Vec<Hop>)>, None);
+    for name in names.into_iter().map(Some).chain([None]) {
         let plan = Plan::given(caller, &bare.claiming(name), Cargo::Tunnel, &[]).await;
-        if plan.inspect
-            || plan.ways.iter().any(|way| way.is_redirected() || !matches!(way.hop, Hop::Direct(_)))
-        {
+        if plan.ways.is_empty() {
+            may_refuse &= plan.is_final_refusal();
+            last = Some(plan);
+            continue;
+        }
+        let hops = hops_for(&plan, peer)?;
+        if found.get_or_insert((plan, hops.clone())).1 != hops {
             return None;
         }
-        found = found.or(plan.way_by(&Hop::Direct(peer)).is_some().then_some(plan));
     }
-    found
+    match found {
+        Some((plan, hops)) => Some(Prospect::Dialled(plan, hops)),
+        None => last.filter(|_| may_refuse).map(Prospect::Refused),
+    }
 }
 
 /// Sends `failure` if the server cannot be reached, and drops it as soon as the client may go on.
@@ -75,15 +105,24 @@ pub async fn dial(
     blocks: bool,
     failure: oneshot::Sender<io::Error>,
 ) {
-    let Some(plan) = Box::pin(direct_plan(&caller, peer)).await else { return };
+    let (plan, hops) = match Box::pin(foresee(&caller, peer)).await {
+        Some(Prospect::Dialled(plan, hops)) => (plan, hops),
+        Some(Prospect::Refused(plan)) => {
+            drop(plan.fail(&caller));
+            return drop(failure.send(Errno::ACCESS.into()));
+        }
+        None => return,
+    };
     let (early, (opened, outcome)) = (&caller.session.early, oneshot::channel());
-    early.dialling.lock().push(Dialling { source_port, peer, outcome });
-    let mut attempt = std::pin::pin!(async { timeout(CONNECT_TIME, connect(peer)).await? });
+    early.dialling.lock().push(Dialling { source_port, hops: hops.clone(), outcome });
+    let mut attempt = Box::pin(open_first(&caller.session, &hops));
     let stream = match timeout(if blocks { 2 * CONNECT_TIME } else { PATIENCE }, &mut attempt).await {
         Ok(Err(cause)) => {
             early.forget(source_port);
-            plan.way_by(&Hop::Direct(peer)).inspect(|way| plan.record(&caller, way));
-            return drop(failure.send(cause));
+            hops.first().and_then(|hop| plan.way_by(hop)).inspect(|way| plan.record(&caller, way));
+            // A redirect's socket file may be missing, which no TCP client expects to hear.
+            let is_socket = matches!(hops[..], [Hop::Socket(_)]);
+            return drop(failure.send(if is_socket { Errno::CONNREFUSED.into() } else { cause }));
         }
         Ok(stream) => {
             early.answered.lock().insert(peer, Instant::now());

@@ -168,6 +168,11 @@ impl Plan {
         }
     }
 
+    /// Whether it is refused with nobody to ask, and no request to look at.
+    pub fn is_final_refusal(&self) -> bool {
+        self.rule.refuses() && !self.rule.asks() && !self.inspect
+    }
+
     /// Whether TLS has to be opened, and the requests in it sent on anew.
     pub fn opens_tls(&self) -> bool {
         !self.rule.refuses() && (self.inspect || self.ways.iter().any(|way| way.sni.is_some()))

@@ -131,3 +131,17 @@ fn an_earlier_allow_lifts_a_guard_and_a_guard_must_make_sense() {
         assert!(error(&format!("file_rules: {{paths: /a, {keys}}}")).contains(complaint), "{keys}");
     }
 }
+
+#[test]
+fn only_huskys_own_files_pass_for_its_hooks() {
+    let judge = |path: &str, new| finding("git_hooks", &format!("/app/{path}"), "old", new);
+    let stub = "#!/usr/bin/env sh\n. \"$(dirname \"$0\")/h\"";
+    assert_eq!(judge(".husky/_/pre-commit", stub), None);
+    assert_eq!(judge(".husky/_/husky.sh", r#"echo "in $0: \"\$(a)\"""#), None);
+    for new in [r#"echo "$(a)""#, r#"echo "`a`""#, r#"echo ""; a """#, r#"echo "\\$(a)""#, r#"echo "\""#] {
+        assert!(judge(".husky/_/husky.sh", new).is_some(), "{new}");
+    }
+    for path in [".husky/pre-commit", ".git/hooks/pre-push", ".husky/_/h"] {
+        assert!(judge(path, stub).is_some(), "{path}");
+    }
+}

@@ -132,7 +132,7 @@ impl Comparison {
         let _lock = trash.lock()?;
         let summary = format!("agentsh checkpoint rollback {id}");
         let label =
-            Label { session: session.clone(), command: String::new(), summary, workspace: workspace.clone() };
+            Label { session: session.clone(), summary, workspace: workspace.clone(), ..Label::default() };
         let mut editor = Editor::new(trash, Origin::Edit, label)?;
         let absolute = |path: &[u8]| join(bytes(workspace), path);
         for change in self.changes.iter().rev().filter(|change| change.before.is_none()) {

@@ -150,6 +150,7 @@ impl Review {
             command: String::new(),
             summary: format!("agentsh review apply --session {}", self.session),
             workspace: self.workspace.clone(),
+            ..Label::default()
         };
         let (mut editor, (_, upper)) = (Editor::new(trash, Origin::Edit, label)?, self.trees()?);
         let absolute = |change: &Change| join(bytes(&self.workspace), &change.path);

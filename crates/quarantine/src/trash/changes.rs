@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::journal::Part;
 use super::plan::Plan;
 use super::step::Step;
 use super::{Filter, Missed, Origin, Trash};
 use crate::Result;
-use crate::path::{self, beneath, printable};
+use crate::path::{self, beneath, bytes, printable};
 use crate::tree::Tree;
 
 const MISSED_SHOWN: usize = 20;
@@ -117,9 +118,15 @@ impl Trash {
         tree: &Tree,
         mut visit: impl FnMut(Plan) -> Option<crate::node::Time>,
     ) -> Result<()> {
-        let steps = self.steps(&Filter { workspace: Some(folder.to_owned()), ..Filter::default() })?;
-        let workspaces = steps.iter().map(|(_, parts)| &parts[0].header.workspace);
-        let nearest = workspaces.max_by_key(|folder| folder.len()).cloned().unwrap_or_default();
+        self.discover(folder);
+        let around = |parts: &[Part]| {
+            let holding = parts[0].header.folders().filter(|top| beneath(bytes(folder), top).is_some());
+            holding.max_by_key(|top| top.len()).map(<[u8]>::to_vec)
+        };
+        let mut steps = self.steps(&Filter::default())?;
+        steps.retain(|(_, parts)| around(parts).is_some());
+        let nearest =
+            steps.iter().filter_map(|(_, parts)| around(parts)).max_by_key(Vec::len).unwrap_or_default();
         let mut floor = None;
         for (bound, parts) in
             steps.into_iter().filter(|(_, parts)| parts[0].header.origin != Origin::Displaced)
@@ -128,7 +135,8 @@ impl Trash {
                 break;
             }
             let plan = Plan::of(Step::read(parts)?, tree);
-            // A command in a workspace further up counts only if it reached into this one.
+            // A command in a workspace further up, or one that this folder was added to, counts only if it
+            // reached into this one.
             let is_here = plan.step.header().workspace == nearest || plan.changes.reaches_into(&nearest);
             if is_here && plan.changed_at.is_some() {
                 floor = visit(plan);

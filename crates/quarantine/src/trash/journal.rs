@@ -42,12 +42,22 @@ pub(super) struct Header {
     pub summary: String,
     #[serde(with = "escaped")]
     pub workspace: Vec<u8>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub added_folders: Vec<AddedFolder>,
     /// Where the store's base was, for a volume that has since been mounted elsewhere.
     #[serde(with = "escaped")]
     pub base: Vec<u8>,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct AddedFolder(#[serde(with = "escaped")] pub Vec<u8>);
+
 impl Header {
+    /// The workspace, and the folders that were added to it.
+    pub fn folders(&self) -> impl Iterator<Item = &[u8]> {
+        [&self.workspace[..]].into_iter().chain(self.added_folders.iter().map(|added| &added.0[..]))
+    }
+
     pub fn is_named(&self, id: &str) -> bool {
         id == self.command || id == super::short_id(&self.command)
     }

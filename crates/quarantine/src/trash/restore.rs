@@ -262,6 +262,7 @@ impl Trash {
             command: String::new(),
             summary: format!("agentsh trash restore {}", entry.token),
             workspace: entry.workspace.clone(),
+            ..Label::default()
         };
         let mut restorer = Restorer::new(self, label)?;
         let tree = &restorer.editor.tree;

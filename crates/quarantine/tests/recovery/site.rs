@@ -103,7 +103,13 @@ impl Site {
 
     pub fn command_with(&self, trash: &Arc<Trash>, id: &str) -> Command {
         let workspace = self.workspace.clone();
-        let label = Label { session: "s".into(), command: id.into(), summary: id.into(), workspace };
+        let label = Label {
+            session: "s".into(),
+            command: id.into(),
+            summary: id.into(),
+            workspace,
+            ..Label::default()
+        };
         Command { batch: trash.batch(label), workspace: self.workspace.clone() }
     }
 

@@ -1,4 +1,4 @@
-//! Which refusals a caller need not hear of, and what else it needs to hear to understand a failure.
+//! What a caller needs to hear, beside a rule's own message, to understand a failure.
 
 use agentsh_policy::Policy;
 use agentsh_policy::files::{Anyone, Ops};
@@ -6,47 +6,14 @@ use agentsh_supervisor::{Record, Subject, root_can_change_user};
 
 use super::journal::printable;
 use crate::events::text;
-use crate::proto::Denial;
 
 const MAX_PLACES: usize = 5;
-/// They open every process's environment, and list it just as well without.
-const PROCESS_LISTERS: [&str; 7] = ["btop", "htop", "pgrep", "pidof", "ps", "pstree", "top"];
 const SYSTEM_FOLDERS: [&str; 6] = ["/usr", "/etc", "/opt", "/srv", "/run", "/var"];
 const DISPOSABLE: &str = "agent-disposable";
-const USER_CHANGERS: [&str; 4] = ["runuser", "setpriv", "su", "sudo"];
-
-/// Whether the program was only finding out what works, and goes on without.
-pub fn is_harmless(record: &Record<'_>) -> bool {
-    let (target, program) = (text(record.target), text(record.program));
-    let [name, program] = [&target, &program].map(|path| path.rsplit('/').next().unwrap_or_default());
-    if record.subject == Subject::Syscall {
-        // PAM gives each login a key ring if it can.
-        return target == "keyctl" && USER_CHANGERS.contains(&program);
-    }
-    // Shells, pagers and database clients keep a history if they can.
-    let is_history =
-        name.starts_with('.') && ["history", "hst", "-hsts", "viminfo"].iter().any(|it| name.ends_with(it));
-    record.subject == Subject::File
-        && match record.operation {
-            _ if is_history && record.rule.origin.built_in => true,
-            // Perl's `getpwuid` tries the shadow file too.
-            "read" => {
-                target == "/etc/shadow" && program.starts_with("perl")
-                    || target.starts_with("/proc/") && name == "environ" && PROCESS_LISTERS.contains(&program)
-            }
-            // Python caches each module that it compiles. pnpm tries each folder above the project for its store.
-            _ => {
-                let is_bytecode = name == "__pycache__"
-                    || target.contains("/__pycache__/")
-                        && name.trim_end_matches(|it: char| it.is_ascii_digit()).ends_with(".pyc.");
-                record.rule.is_default()
-                    && (is_bytecode || target.contains("/_tmp_") || name == ".pnpm-store")
-            }
-        }
-}
+pub const USER_CHANGERS: [&str; 4] = ["runuser", "setpriv", "su", "sudo"];
 
 /// For a refusal by a default: where the policy does allow such a thing.
-pub fn way_forward(record: &Record<'_>, policy: &Policy) -> Option<String> {
+pub fn way_forward(record: &Record<'_>, policy: &Policy, session_id: &str) -> Option<String> {
     let target = std::path::PathBuf::from(text(record.target));
     let needs_disposable = match record.subject {
         Subject::File => {
@@ -62,11 +29,11 @@ pub fn way_forward(record: &Record<'_>, policy: &Policy) -> Option<String> {
     let preset = (needs_disposable && !policy.sudo).then(|| {
         format!(" On a machine that will be thrown away, the user can choose the policy {DISPOSABLE}.")
     });
-    let places = allowed_places(record, policy);
+    let places = allowed_places(record, policy, session_id);
     (places.is_some() || preset.is_some()).then(|| places.unwrap_or_default() + &preset.unwrap_or_default())
 }
 
-fn allowed_places(record: &Record<'_>, policy: &Policy) -> Option<String> {
+fn allowed_places(record: &Record<'_>, policy: &Policy, session_id: &str) -> Option<String> {
     let (verb, places) = match record.subject {
         _ if !record.rule.is_default() => return None,
         Subject::File if matches!(record.operation, "read" | "list" | "access") => {
@@ -83,7 +50,13 @@ fn allowed_places(record: &Record<'_>, policy: &Policy) -> Option<String> {
     } else {
         format!(" The session may {verb} {}.", named.join(", "))
     };
-    let adding = if verb == "write in" { " The user can add a folder with `--add-dir`." } else { "" };
+    let adding = if verb == "write in" {
+        format!(
+            " The user can add a folder with `agentsh run --add-dir DIR` or `agentsh session update {session_id} --add-dir DIR`."
+        )
+    } else {
+        String::new()
+    };
     Some(format!("{allowed}{adding} `agentsh why` shows the rule that the user could add."))
 }
 
@@ -101,16 +74,6 @@ fn trees(policy: &Policy, op: Ops) -> Vec<String> {
     }
     trees.sort_by_key(|tree| tree.contains("/."));
     trees
-}
-
-/// The latest of `probes` whose path the command names in `said`, the end of its stderr.
-pub fn fatal_probe(mut probes: Vec<Denial>, said: &str) -> Option<Denial> {
-    let goes_on = |rest: &str| rest.starts_with(|next: char| next.is_alphanumeric() || next == '/');
-    let is_named = |path: &str| {
-        path.len() > 1 && said.match_indices(path).any(|(at, _)| !goes_on(&said[at + path.len()..]))
-    };
-    probes.retain(|probe| is_named(&probe.target));
-    probes.pop()
 }
 
 /// The kernel refuses these by itself, so the command's own words are all that we have to go by.

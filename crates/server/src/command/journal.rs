@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::explanation;
+use super::probes::is_harmless;
 use crate::approvals::Approvals;
 use crate::events::{Recorder, text};
 use crate::proto::{Denial, EventCounts};
@@ -41,7 +42,7 @@ pub struct Journal {
 pub struct Entries {
     /// Distinct, and not yet handed out. The latest is last.
     pub denials: Vec<Denial>,
-    /// Refusals of files that a program only tried, of which the caller hears if it then complains.
+    /// Refusals of files and names that a program only tried, of which the caller hears if it then complains.
     pub probes: Vec<Denial>,
     /// What is added to the message, by rule, and by operation and top folder.
     advice: HashMap<(String, String), String>,
@@ -135,8 +136,9 @@ impl Journal {
         if !record.rule.refuses() || record.rule.name == TELEMETRY_RULE {
             return None;
         }
-        let is_quiet = record.probe || explanation::is_harmless(record);
-        if is_quiet && record.subject != Subject::File {
+        let is_quiet = record.probe || is_harmless(record);
+        let may_matter = record.subject == Subject::File || (record.subject == Subject::Dns && !record.probe);
+        if is_quiet && !may_matter {
             return None;
         }
         let target = match (record.domain, text(record.target)) {
@@ -149,7 +151,7 @@ impl Journal {
             .entry((record.rule.name.clone(), format!("{} {area}", record.operation)))
             .or_insert_with(|| {
                 let policy = Arc::clone(&self.policy.read());
-                explanation::way_forward(record, &policy).unwrap_or_default()
+                explanation::way_forward(record, &policy, &event.session_id).unwrap_or_default()
             });
         let denial = Denial {
             operation: record.operation.to_owned(),

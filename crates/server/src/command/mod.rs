@@ -6,6 +6,7 @@ mod background;
 mod explanation;
 mod journal;
 mod masking;
+mod probes;
 mod pump;
 mod reader;
 mod request;
@@ -153,6 +154,7 @@ impl Command<'_> {
             command: self.id().to_owned(),
             summary: words.join(" "),
             workspace: self.session.workspace.clone(),
+            added_folders: self.session.subject.added_folders.clone(),
         };
         let arguments = words.split_off(words.len().min(1));
         let event = self
@@ -370,7 +372,7 @@ impl Command<'_> {
         exit.error = recorder.redactor().redact_str(&exit.error).into_owned();
         // What explains a failure comes last.
         let said = if exit.code == 0 { "" } else { &self.said };
-        entries.denials.extend(explanation::fatal_probe(entries.probes, said));
+        entries.denials.extend(probes::fatal(entries.probes, said));
         let mut note =
             self.notices.clone() + &entries.notes + &journal::note(&entries.denials, &self.session.id);
         let can_change_user = self.session.owner.uid == 0 || self.session.sandbox.has_setuid();

@@ -125,6 +125,7 @@ impl Resolver {
             command: id.clone(),
             summary: format!("the check of a {} command", install.client()),
             workspace: session.workspace.clone(),
+            ..Label::default()
         };
         let observer =
             Arc::new(Backstage { recorder: recorder.clone(), command: Arc::clone(&candidate.observer) });

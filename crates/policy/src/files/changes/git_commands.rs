@@ -88,7 +88,11 @@ pub fn first_new(
             found.retain(|entry| !(chosen.contains(entry) && means_the_same_anywhere(entry)));
         }
     }
-    found.first().map(|entry| format!("The key {} can make git run a program.", quoted(&entry.key)))
+    let key = &found.first()?.key;
+    // Projects set this from an install script.
+    let hint =
+        if key == b"core.hookspath" { " (`HUSKY=0` or `--ignore-scripts` installs without it)" } else { "" };
+    Some(format!("The key {} can make git run a program{hint}.", quoted(key)))
 }
 
 /// A relative path would lead to the session's own files. Hooks have guards of their own.

@@ -5,6 +5,7 @@
 
 mod git_commands;
 pub mod git_config;
+mod husky;
 mod keys;
 mod startup;
 

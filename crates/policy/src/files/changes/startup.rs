@@ -1,6 +1,6 @@
 //! Files that other programs run or follow as they start: hooks, git's links, `.pth` files and commands.
 
-use super::{Surroundings, quoted};
+use super::{Surroundings, husky, quoted};
 use crate::paths::{basename, components};
 
 const LFS_HOOKS: [&[u8]; 4] = [b"pre-push", b"post-checkout", b"post-commit", b"post-merge"];
@@ -20,11 +20,16 @@ fn has_part(text: &[u8], part: &[u8]) -> bool {
 
 /// Whether no content could pass. Outside `.git`, a hook manager rewrites its hooks at each install.
 pub fn is_closed_hook(path: &[u8], around: &dyn Surroundings) -> bool {
-    !LFS_HOOKS.contains(&basename(path)) && (has_part(path, b"/.git/") || !around.exists(path))
+    let may_be_stock = LFS_HOOKS.contains(&basename(path)) || husky::writes(path);
+    !may_be_stock && (has_part(path, b"/.git/") || !around.exists(path))
+}
+
+pub fn is_harmless_hook(path: &[u8], content: &[u8]) -> bool {
+    is_lfs_hook(path, content) || husky::is_stock(path, content)
 }
 
 /// Whether this is the hook that git-lfs installs, whose message differs from version to version.
-pub fn is_harmless_hook(path: &[u8], content: &[u8]) -> bool {
+fn is_lfs_hook(path: &[u8], content: &[u8]) -> bool {
     let call = format!("git lfs {} \"$@\"", String::from_utf8_lossy(basename(path)));
     let only_complains = |line: &str| {
         let complaint =

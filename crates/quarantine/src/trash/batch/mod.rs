@@ -42,6 +42,8 @@ pub struct Label {
     pub summary: String,
     /// Absolute, and free of symlinks.
     pub workspace: PathBuf,
+    /// The session's other folders, from which its steps are found too.
+    pub added_folders: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy)]
@@ -120,15 +122,25 @@ impl Trash {
     }
 
     pub(super) fn batch_from(self: &Arc<Self>, origin: Origin, label: Label) -> Batch {
-        let Label { session, mut command, mut summary, workspace } = label;
+        let Label { session, mut command, mut summary, workspace, added_folders } = label;
         let id = places::new_id();
         if command.is_empty() {
             command = format!("cmd-{id}");
         }
         summary.truncate(summary.floor_char_boundary(LONGEST_SUMMARY));
         let workspace = bytes(&workspace.components().collect::<PathBuf>()).to_vec();
-        let header =
-            Header { version: VERSION, origin, session, command, summary, workspace, base: Vec::new() };
+        let added_folders =
+            added_folders.iter().map(|it| super::journal::AddedFolder(bytes(it).to_vec())).collect();
+        let header = Header {
+            version: VERSION,
+            origin,
+            session,
+            command,
+            summary,
+            workspace,
+            added_folders,
+            base: Vec::new(),
+        };
         Batch {
             trash: self.clone(),
             id,

@@ -53,7 +53,10 @@ impl Caller<'_> {
         let is_fresh = fresh.is_some();
         let (node, _own_change) = match fresh {
             Some(node) => (node, None),
-            None => self.file_to_change(at, change)?,
+            None => match self.file_to_change(at, change)? {
+                Some(found) => found,
+                None => return Ok(Reply::DONE),
+            },
         };
         // Going through the mount would cost several requests, but an older file's attributes are kept there.
         if let (Change::Mode(_) | Change::Owner(..) | Change::Times(..), Some(mount)) =
@@ -68,10 +71,18 @@ impl Caller<'_> {
         self.apply(&node, change).map(|()| Reply::DONE)
     }
 
-    fn file_to_change(&self, at: At, change: Change) -> Result<(Node, Option<ownership::Change<'_>>)> {
+    /// `None` if there is nothing to do.
+    fn file_to_change(
+        &self,
+        at: At,
+        change: Change,
+    ) -> Result<Option<(Node, Option<ownership::Change<'_>>)>> {
         let op = change.op();
         let _layout = self.session.layout.read();
         let (place, node) = self.existing(at, &self.path_of(at)?, op)?;
+        if self.has_attributes_already(&place, &node, change) {
+            return Ok(None);
+        }
         self.judge(&place, op)?;
         self.guard_attributes(&place, &node, change)?;
         self.device(&place, &node)?;
@@ -82,7 +93,7 @@ impl Caller<'_> {
         }
         let own_change =
             matches!(change, Change::Length(_) | Change::Times(..)).then(|| self.changing(&place));
-        Ok((node, own_change.flatten()))
+        Ok(Some((node, own_change.flatten())))
     }
 
     fn apply(&self, node: &Node, change: Change) -> Result<()> {

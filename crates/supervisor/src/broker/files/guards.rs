@@ -104,6 +104,13 @@ fn is_regular(node: &&Node) -> bool {
     node.file_type() == FileType::RegularFile
 }
 
+fn is_presets(rule: &&Rule) -> bool {
+    rule.decision == Decision::Deny
+        && rule.origin.built_in
+        && rule.origin.line.is_some()
+        && !rule.is_default()
+}
+
 impl<'a> Caller<'a> {
     fn is_repository(&self, folder: &[u8]) -> bool {
         GIT_MARKERS.iter().any(|marker| {
@@ -410,15 +417,22 @@ impl<'a> Caller<'a> {
     /// The rule of a preset by which a file of the user's can be read and not written. A deny that the user
     /// wrote, and our own protection, refuse the attempt itself.
     fn preset_refusal(&self, place: &Place, node: &Node) -> Option<&Rule> {
-        let is_presets = |rule: &&Rule| {
-            rule.decision == Decision::Deny
-                && rule.origin.built_in
-                && rule.origin.line.is_some()
-                && !rule.is_default()
-        };
         let rule = Some(self.verdict(place, Ops::MODIFY)).filter(is_presets)?;
         let is_plain = is_regular(&node) && !place.is_anonymous && !place.is_deleted && place.held.is_none();
         (is_plain && self.verdict(place, Ops::OPEN).decision == Decision::Allow).then_some(rule)
+    }
+
+    /// Whether a preset guards this file, and it is as `change` would leave it. `chmod -R` and `chown -R` make
+    /// such calls.
+    pub(super) fn has_attributes_already(&self, place: &Place, node: &Node, change: Change) -> bool {
+        let is_kept = |asked: u32, now: u32| asked == u32::MAX || asked == now;
+        let is_same = match change {
+            Change::Mode(mode) => mode.cast_unsigned() & 0o7777 == node.stat.st_mode & 0o7777,
+            Change::Owner(user, group) => is_kept(user, node.stat.st_uid) && is_kept(group, node.stat.st_gid),
+            _ => false,
+        };
+        let is_owner = || [0, node.stat.st_uid].contains(&rustix::process::geteuid().as_raw());
+        is_same && is_presets(&self.verdict(place, change.op())) && is_owner()
     }
 
     /// Formatters open each file for reading and writing, and leave most as they are.
