@@ -8,7 +8,7 @@ RUFF := $(BUILD)/ruff/bin/ruff
 DENY := $(BUILD)/deny/bin/cargo-deny
 ADVISORIES := $(or $(CARGO_HOME),$(HOME)/.cargo)/advisory-dbs
 
-.PHONY: build demo test soak fuzz test-thorough test-agents test-browser test-clients test-jobs test-fs test-cgroup2 test-git-install test-aarch64 test-collector lint api-docs check-fuzz deny advisories dist dist-debug bench bench-parts clean
+.PHONY: build demo test soak fuzz test-thorough test-agents test-browser test-clients test-jobs test-fs test-cgroup2 test-git-install test-aarch64 test-bare-root test-collector lint api-docs check-fuzz deny advisories dist dist-debug bench bench-parts clean
 
 build:
 	scripts/install-packages build
@@ -19,13 +19,13 @@ demo: build
 	scripts/demo $(BUILD)/debug/agentsh
 
 # The licence notices are read from a few crates that no build downloads, and the tests have no network.
-# Many tests wait for a timeout, so two more run at a time than there are cores.
+# Many tests wait for a timeout, so two more run at a time than there are cores. TESTS goes to `cargo test`.
 test:
 	scripts/install-packages test
 	scripts/install-sdks
 	scripts/install-agents
 	cargo fetch --locked --target $(TARGET)
-	RUST_TEST_THREADS=$$(($$(nproc) + 2)) scripts/offline cargo test --locked
+	RUST_TEST_THREADS=$$(($$(nproc) + 2)) scripts/offline cargo test --locked $(TESTS)
 
 # `test` gives each case three of the six pairs of entry point and user. This gives it all, and more work.
 test-thorough:
@@ -84,6 +84,11 @@ test-aarch64:
 	tests/aarch64/build $(BUILD)/aarch64
 	tests/aarch64/boot $(BUILD)/aarch64 $(PARTS)
 
+# Runs the README's targets, or those in PARTS, each in a new minimal Debian. It needs root and the network.
+test-bare-root:
+	scripts/install-packages test-bare-root
+	tests/bare-root $(PARTS)
+
 # Sends events to the OpenTelemetry Collector's receiver. It needs micromamba.
 test-collector: $(BUILD)/collector
 	scripts/install-packages test
@@ -105,7 +110,7 @@ lint: $(RUFF)
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --release --package agentsh-shell-shim --features program -- -D warnings
-	shellcheck .ci/run scripts/* tests/aarch64/* packaging/agentsh-unixwrap packaging/deb/p* tests/e2e/fixtures/cgroup2-* tests/e2e/fixtures/publish tests/e2e/fixtures/throwaway-root
+	shellcheck .ci/run scripts/* tests/aarch64/* tests/bare-root packaging/agentsh-unixwrap packaging/deb/p* tests/e2e/fixtures/cgroup2-* tests/e2e/fixtures/publish tests/e2e/fixtures/throwaway-root
 	$(RUFF) check --no-cache --line-length 130 tests tests/e2e/fixtures/toy-agent fuzz/seed.py
 
 $(RUFF):
@@ -156,7 +161,7 @@ dist-debug:
 	cargo build --locked --release --package agentsh-shell-shim --features program
 	rm -rf $(BUILD)/dist
 	install --strip -D -t $(BUILD)/debug/stripped $(BUILD)/debug/agentsh $(BUILD)/release/agentsh-shell-shim
-	scripts/package $(BUILD)/debug/stripped $(BUILD)/dist
+	DPKG_DEB_COMPRESSOR_LEVEL=0 scripts/package $(BUILD)/debug/stripped $(BUILD)/dist
 
 bench: dist
 	scripts/install-packages bench

@@ -14,7 +14,7 @@ fn armed() -> Machine {
 }
 
 /// Builds /tmp/NAME.deb from what `fill` puts into the current folder.
-fn package(machine: &Machine, name: &str, fill: &str) {
+pub fn package(machine: &Machine, name: &str, fill: &str) {
     let control = format!(
         "Package: {name}\nVersion: 99\nArchitecture: $(dpkg --print-architecture)\nMaintainer: test\nDescription: test"
     );

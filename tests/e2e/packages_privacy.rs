@@ -117,3 +117,20 @@ fn the_export_is_kept_fresh_by_its_changes_and_an_old_copy_still_counts() {
     way.machine.root("truncate -s 100 $(find /var/lib /root -name 'export-*.npm.db')").ok();
     way.inside("npm ci").prints("");
 }
+
+/// The TypeScript SDK writes a list of providers as its three defaults, and a nameless one for each entry.
+#[test]
+fn a_list_of_providers_that_lost_its_names_is_read_strictly() {
+    let listed = |entries: &str| config("").replace("providers: {", &format!("providers: {{{entries}, "));
+    let way = online("", &listed("'0': {enabled: true}"), Entry::Run, User::Dev);
+    stopped(&way, "npm install stealer", MALWARE).says("no service is told");
+    assert_eq!(requests(&way, "asked"), "");
+
+    let two = listed("'0': {enabled: true}, '1': {enabled: true}");
+    way.machine.write("/etc/agentsh/config.yml", &two);
+    stopped(&way, "npm install stealer", MALWARE).says("and no other");
+    assert!(requests(&way, "asked").contains("stealer"));
+
+    way.machine.write("/etc/agentsh/config.yml", &format!("{two}sandbox: {{allow_degraded: false}}"));
+    way.inside("true").exits(1).says("drops the names");
+}

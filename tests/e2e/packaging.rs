@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use crate::armed_host::package;
 use crate::harness::{Machine, User, binaries, quote};
 
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
@@ -129,11 +130,23 @@ fn the_deb_leaves_the_shells_alone_and_its_removal_gives_them_back() {
         .shows("events.db");
 }
 
+/// Leaves curl only in a package, in the one repository that apt knows.
+fn take_curl_away(machine: &Machine) {
+    package(machine, "curl", "mkdir -p usr/bin; mv /usr/bin/curl usr/bin/");
+    let script = "set -e; mkdir /srv/repository; cd /srv/repository; mv /tmp/curl.deb .
+        { dpkg-deb --field curl.deb; echo Filename: ./curl.deb; stat -c 'Size: %s' curl.deb
+          echo SHA256: $(sha256sum curl.deb | cut -c-64); } > Packages
+        rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] file:/srv/repository ./' > /etc/apt/sources.list
+        ! command -v curl";
+    machine.root(script).ok();
+}
+
 /// No Docker engine is needed: the steps run on the throwaway machine, which stands for the base
 /// image, and the entry point runs as process 1 of a namespace within it.
 #[test]
 fn the_dockerfile_gives_an_armed_image_whose_daemon_works_as_process_1() {
     let machine = machine_with("deb");
+    take_curl_away(&machine);
     let mut entry_point = None;
     let dockerfile = std::fs::read_to_string(format!("{PROJECT}/packaging/Dockerfile")).unwrap();
     for (step, rest) in dockerfile.lines().filter_map(|line| line.split_once(' ')) {
@@ -163,6 +176,7 @@ fn the_dockerfile_gives_an_armed_image_whose_daemon_works_as_process_1() {
     let enter = "nsenter --target $(cat /tmp/init) --pid --mount env -C /workspace";
     machine.root(&start).ok();
     machine.root(&format!("{enter} bash -c 'cat notes .env'")).refused("deny-env-files").shows("hello");
+    machine.root("curl -sf localhost:18080/health").prints("ok");
     machine.root(&format!("{enter} bash -c 'exit 7'")).exits(7);
     machine.root(&format!("{enter} bash -c 'kill 1'")).refused("self-protection");
 

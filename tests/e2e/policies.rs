@@ -184,3 +184,80 @@ fn the_other_presets_keep_their_word() {
     under("ci-strict", "mkdir ~/.local/other").refused("default-deny-files");
     under("dev-safe", "mkdir ~/.local/other").prints("");
 }
+
+/// As upstream's `dev-safe` and `agent-sandbox` are: a few trees are granted, and a last rule refuses the rest.
+#[test]
+fn git_works_under_a_policy_that_closes_all_else() {
+    let policy = |deletes: &str, first: &str| {
+        format!(
+            "version: 1\nname: closed\nfile_rules: [{first}
+  {{paths: '${{PROJECT_ROOT}}/**', operations: [read, open, list, write, create, mkdir, chmod, rename], decision: allow}},
+  {{name: deletes, paths: '${{PROJECT_ROOT}}/**', operations: [delete, rmdir], decision: {deletes}}},
+  {{paths: ['/{{usr,lib,lib64,bin}}/**', /etc/ld.so.cache], operations: [read, open, list], decision: allow}},
+  {{name: the-rest, paths: '**', operations: '*', decision: deny}}]"
+        )
+    };
+    let files =
+        "git init -q; git config user.name A; git config user.email a@b.test; echo 1 | tee a Cargo.lock";
+    let way = Setup::files(files).way(Entry::Run, User::Dev);
+    way.machine.write("/etc/gitconfig", "[alias]\nsubject = log -1 --format=%s\n");
+    let run = |script: &str| way.outside(&format!("agentsh run --policy /tmp/p.yml -- bash -ec '{script}'"));
+    for deletes in ["soft_delete", "approve"] {
+        way.machine.write("/tmp/p.yml", &policy(deletes, ""));
+        let work = "git status; git add a; git commit -qm $0; git checkout -qb $0; git status; git subject";
+        let work = format!("echo {deletes} > a; {}", work.replace("$0", deletes));
+        assert!(run(&work).ok().stdout.ends_with(&format!("\n{deletes}\n")));
+        way.outside("git fsck && find .git -name '*.lock' -o -name 'tmp_*'").prints("");
+    }
+    run("cat /etc/gitconfig").refused("the-rest");
+    run("touch .git/other.lock; rm .git/other.lock").refused("deletes");
+    run("git clean -f Cargo.lock").refused("deletes");
+    way.outside("agentsh run --mode landlock-only --policy /tmp/p.yml -- rm Cargo.lock; ls")
+        .shows("Cargo.lock");
+
+    way.machine.write("/tmp/p.yml", &policy("approve", "{name: named, paths: '/etc/git*', decision: deny},"));
+    run("git status").refused("named");
+}
+
+/// The sections of upstream's sample configs, with values of our own.
+#[test]
+fn a_daemon_serves_under_a_config_in_upstreams_shape() {
+    let machine = Machine::new();
+    let config = "
+server:
+  http: {addr: '0.0.0.0:8081', read_timeout: 20s, write_timeout: 2m, max_request_size: 5MB}
+  grpc: {enabled: true, addr: '0.0.0.0:9091', max_recv_msg_size: 5MB, max_send_msg_size: 50MB}
+  unix_socket: {enabled: true, path: /var/run/agentsh/agentsh.sock, permissions: '0660'}
+  tls: {enabled: false, cert_file: a, key_file: b, ca_file: c, client_auth: false}
+auth: {type: api_key, api_key: {keys_file: ./keys.yml, header_name: X-API-Key}, jwt: {secret: '', issuer: ''}}
+logging: {level: warn, format: json, output: ./state/log, rotation: {compress: true}}
+audit:
+  {enabled: true, output: ./state/all.jsonl, storage: {sqlite_path: ./state/all.db}, include: {file_content: false},
+   rotation: {max_size_mb: 9, max_age_days: 9, max_backups: 2, compress: true}}
+sessions: {base_dir: ./state/s, max_sessions: 9, default_timeout: 1h, default_idle_timeout: 9m}
+proxy: {mode: embedded, port: 0}
+dlp: {mode: redact, patterns: {email: true, phone: true, credit_card: true, ssn: true, api_keys: true}}
+policies: {dir: ./policies, default: default, detect_project_root: true}
+sandbox:
+  allow_degraded: true
+  env_inject: {BASH_ENV: /usr/lib/absent.sh}
+  fuse: {enabled: true, mount_base_dir: ./state/s, entry_timeout: 2s}
+  network: {enabled: false}
+  unix_sockets: {enabled: true}
+  cgroups: {enabled: true, base_path: /sys/fs/cgroup/ours}
+  seccomp:
+    {enabled: true, mode: enforce, profile: default, file_monitor: {enabled: false},
+     syscalls: {default_action: allow, block: [chroot, request_key, add_key], on_block: errno}}
+approvals: {timeout: 1m, notification: {type: none}}
+development: {debug: false, disable_auth: false, disable_policy: false}";
+    machine.write("/etc/agentsh/config.yml", config);
+    machine
+        .write("/etc/agentsh/policies/default.yaml", "{version: 1, name: default, extends: agent-default}");
+    machine.write("/etc/agentsh/keys.yml", "- {id: a, key: made-up-for-a-test, description: b, role: admin}");
+    machine.root("chmod 600 /etc/agentsh/keys.yml; echo SECRET > .env; agentsh server --detach").ok();
+    machine.root("agentsh exec s -- echo ran").ok().shows("ran");
+    machine.root("agentsh exec s -- cat .env").refused("deny-env-files");
+    machine
+        .root("curl -s localhost:8081/api/v1/sessions -H 'X-API-Key: made-up-for-a-test'")
+        .shows("workspace");
+}

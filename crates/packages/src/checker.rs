@@ -109,7 +109,7 @@ impl Checker {
     fn may_tell(&self, package: &Package) -> bool {
         let is_public = package.source == Source::Public
             || (package.source == Source::Registry && self.config.public.matches(&package.name));
-        is_public && package.is_well_formed() && !self.is_private(package)
+        is_public && package.is_well_formed() && !self.is_private(package) && !self.config.forbids_telling()
     }
 
     /// That there may be more packages than those checked.

@@ -105,6 +105,11 @@ impl Provider {
     fn is_on(&self) -> bool {
         self.enabled.is_none_or(|flag| flag.0.0)
     }
+
+    /// The TypeScript SDK turns a list of names into a mapping from their places in it.
+    fn is_nameless(&self, key: &str) -> bool {
+        key.parse::<u8>().is_ok() && self.command.is_none()
+    }
 }
 
 impl Config {
@@ -117,9 +122,7 @@ impl Config {
         for (name, written) in &mut self.providers {
             let (line, provider) = (written.referenced.line(), written.value.get_or_insert_default());
             let key = format!("package_checks.providers.{name}");
-            // The TypeScript SDK turns a list of names into a mapping from their places in it.
-            if name.parse::<u8>().is_ok() && provider.command.is_none() {
-                inert.push((line, key, "the SDK has dropped its name; local, osv and depsdev are asked"));
+            if provider.is_nameless(name) {
                 continue;
             }
             if !PROVIDERS.contains(&name.as_str())
@@ -160,6 +163,30 @@ impl Config {
 
     pub fn scope(&self) -> Scope {
         if self.enabled.is_some_and(|flag| !flag.0.0) { Scope::None } else { self.scope.0 }
+    }
+
+    /// How many providers are asked for without a name.
+    fn nameless_providers(&self) -> usize {
+        let written = self.providers.iter().filter_map(|(key, it)| Some((key, it.value.as_ref()?)));
+        written.filter(|(key, it)| it.is_nameless(key) && it.is_on() && self.scope() != Scope::None).count()
+    }
+
+    /// A list of one cannot have named both services, and may have named neither.
+    pub(crate) fn forbids_telling(&self) -> bool {
+        self.nameless_providers() == 1
+    }
+
+    /// What is done in place of a list of providers whose names were lost on the way here.
+    pub fn lost_list(&self) -> Option<String> {
+        let done = match self.nameless_providers() {
+            0 => return None,
+            _ if self.forbids_telling() => "no service is told a package's name, and OSV's export is used",
+            _ => "local, osv and depsdev are asked, and no other",
+        };
+        Some(format!(
+            "the SDK drops the names in a list of package providers, so {done}. \
+             Write a mapping, such as `providers: {{depsdev: false}}`"
+        ))
     }
 
     /// Installs are to be checked even under a policy with no package rules.

@@ -18,26 +18,6 @@ const KERNEL_CONTROLS: [&str; 4] = ["/sys", "/proc/sys", "/proc/sysrq-trigger", 
 /// The trash of each mount, whoever's it is.
 const TRASH_FOLDERS: &[u8] = b"/**/.agentsh_trash*/**";
 
-/// Readable when no rule says otherwise, so that programs start under `defaults: {file: deny}`.
-const RUNTIME: &str = "{{,/usr}/{bin,sbin,lib,lib32,lib64}/**,/etc/ld.so.{cache,preload}}";
-
-const NULL_DEVICE: &str = "/dev/null";
-
-fn names_null_device(rule: &FileRule) -> bool {
-    let null = PathPattern::exactly(NULL_DEVICE.as_bytes());
-    rule.rule.refuses() && rule.patterns.iter().any(|pattern| pattern.0 == null.0)
-}
-
-fn sweeps_null_device(rule: &FileRule) -> bool {
-    let sweeps = |PathPattern(segments): &PathPattern| match segments.as_slice() {
-        [Segment::AnyDepth] => true,
-        [Segment::Literal(folder), Segment::AnyDepth] => folder == b"dev",
-        [Segment::Literal(folder), Segment::Wild(name)] => folder == b"dev" && name.matches_everything(),
-        _ => false,
-    };
-    rule.rule.refuses() && rule.patterns.iter().any(sweeps)
-}
-
 impl FileRules {
     pub(crate) fn compile(compiler: &mut Compiler<'_>) -> Result<Self, LoadError> {
         let mut rules = self_protection(compiler);
@@ -45,38 +25,8 @@ impl FileRules {
         rules.extend(compiler.section(section, |document| &document.file_rules, compile_rule)?);
 
         let default = compiler.default(|defaults| defaults.file);
-        let mut essentials =
-            vec![("own-devices", "/dev/{null,tty}", Ops::READ | Ops::MODIFY | Ops::TRUNCATE)];
-        essentials.extend(default.is_some_and(Decision::refuses).then_some((
-            "program-loading",
-            RUNTIME,
-            Ops::READ,
-        )));
-        // Hardly a program runs without /dev/null, so a refusal of a whole tree passes over it.
-        let sweeping =
-            rules.iter().position(sweeps_null_device).filter(|_| !rules.iter().any(names_null_device));
-        essentials
-            .extend(sweeping.map(|_| ("own-devices", NULL_DEVICE, Ops::READ | Ops::MODIFY | Ops::TRUNCATE)));
-        for (name, text, ops) in essentials {
-            let patterns = paths::compile(text, false, compiler.context);
-            let patterns = patterns.map_err(|cause| LoadError::new(compiler.file, None, cause))?;
-            let rule = Rule { rank: usize::MAX, ..Rule::built_in(name, Decision::Allow, "") };
-            rules.insert(
-                sweeping.filter(|_| text == NULL_DEVICE).unwrap_or(rules.len()),
-                FileRule {
-                    rule,
-                    ops,
-                    patterns,
-                    exceptions: Vec::new(),
-                    programs: None,
-                    grantees: None,
-                    condition: None,
-                    stand_in: None,
-                    changes: None,
-                    redirect: None,
-                },
-            );
-        }
+        super::essentials::add(&mut rules, default, compiler.context)
+            .map_err(|cause| LoadError::new(compiler.file, None, cause))?;
 
         let mut compiled = Self {
             rules: Vec::new(),

@@ -3,6 +3,7 @@
 mod changes;
 mod compile;
 mod cover;
+mod essentials;
 mod grants;
 mod moves;
 mod ops;

@@ -88,7 +88,9 @@ pub fn quieten(mut notices: Vec<Notice>) -> Vec<Notice> {
 impl Notice {
     /// It says that a rule in an SDK's policy does not do what its author meant.
     pub fn names_idle_rule(&self) -> bool {
-        self.text.ends_with(idle::ADVICE) || self.text.contains(closing::TAKEN_LITERALLY)
+        self.text.ends_with(idle::ADVICE)
+            || self.text.contains(closing::TAKEN_LITERALLY)
+            || self.text.starts_with("the SDK ")
     }
 }
 

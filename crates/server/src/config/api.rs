@@ -176,10 +176,11 @@ impl FromStr for AuthType {
     type Err = String;
 
     fn from_str(word: &str) -> Result<Self, String> {
-        let types =
-            [("none", Some(Self::None)), ("api_key", Some(Self::ApiKey)), ("oidc", None), ("hybrid", None)];
-        keyword("auth type", word, &types)?
-            .ok_or_else(|| format!("`auth.type: {word}` asks for OpenID Connect, which this build lacks"))
+        let built = [("none", Some(Self::None)), ("api_key", Some(Self::ApiKey))];
+        let lacking = ["oidc", "hybrid", "jwt", "mtls"].map(|name| (name, None));
+        keyword("auth type", word, &[built.as_slice(), &lacking].concat())?.ok_or_else(|| {
+            format!("`auth.type: {word}` asks for a check other than an API key, which this build lacks")
+        })
     }
 }
 

@@ -61,9 +61,9 @@ sections! {
         max_request_size: Option<Word<Size>>,
         write_timeout: Inert,
     }
-    Grpc { enabled: Switch, addr: Option<Spanned<Word<Endpoint>>> }
+    Grpc { enabled: Switch, addr: Option<Spanned<Word<Endpoint>>>, max_recv_msg_size: Inert, max_send_msg_size: Inert }
     Tls { enabled: Switch, cert_file: Inert, key_file: Inert, ca_file: Inert, client_auth: Inert }
-    Auth { r#type: Option<Spanned<Word<AuthType>>>, api_key: ApiKey }
+    Auth { r#type: Option<Spanned<Word<AuthType>>>, api_key: ApiKey, jwt: Inert, oidc: Inert }
     ApiKey { keys_file: Option<Spanned<PathBuf>>, header_name: Option<Word<hyper::header::HeaderName>> }
     Development { disable_auth: Word<Flag>, verbose_errors: Inert, pprof: Inert, debug: Inert, disable_policy: Inert }
     Health { path: Option<Word<Route>>, readiness_path: Option<Word<Route>> }
@@ -155,6 +155,7 @@ sections! {
         socket_rules: Entries,
         mitigation_sets: Entries,
         shellc: Shellc,
+        profile: Choice,
         enabled: Switch,
         mode: Inert,
         execve: Inert,

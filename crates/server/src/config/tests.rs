@@ -95,6 +95,8 @@ fn a_missing_protection_is_an_error_and_its_harmless_twin_is_named() {
             "false",
         ),
         ("sandbox: {network: {ebpf: {enabled: true, required: @, map_lpm_entries: 9}}}", "true", "false"),
+        ("sandbox: {seccomp: {profile: @}}", "/etc/filter.json", "default"),
+        ("auth: {type: @, jwt: {issuer: a}}", "jwt", "none"),
         ("sandbox: {seccomp: {shellc: {opaque: @}}}", "deny", "enforce"),
         ("sandbox: {seccomp: {socket_rules: @, mode: audit}}", "[{name: a, family: AF_INET}]", "[]"),
         ("sandbox: {seccomp: {mitigation_sets: @, mitigation_dirs: [/a]}}", "[some]", "[]"),
@@ -127,13 +129,12 @@ sandbox:
   mcp: {enforce_policy: false, rate_limits: {enabled: false, default_rpm: 1}}
   fuse: {entry_timeout: 1s, attr_timeout: 1s, negative_timeout: 1s, max_readahead: 1, async_read: true, writeback_cache: true, event_batch_size: 1, event_batch_delay: 1s}
   network: {proxy_port_range: 1-2, dns_upstream: [], dns_cache_ttl: 1s, max_connections_per_session: 1, connection_timeout: 1s}
-package_checks: {providers: {'0': {enabled: true}}}
 ",
     )
     .unwrap();
     assert_eq!(
         (config.api.socket_mode, config.detects_project_root, config.notices.len()),
-        (0o660, false, 29)
+        (0o660, false, 28)
     );
     assert!(load("server: {unix_socket: {permissions: rw}}").unwrap_err().contains("not a mode"));
 }

@@ -70,6 +70,7 @@ impl Packages {
             }),
             None => {}
         }
+        notices.extend(checker.config.lost_list().map(Notice::gap));
         let (session, resolvers, memory) = Default::default();
         Ok(Self(Arc::new(Gate { checker, live: Arc::clone(live), session, resolvers, memory })))
     }
