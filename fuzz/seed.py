@@ -37,7 +37,7 @@ def policy():
 
 def config():
     sections = [f"dlp: {{{it}}}" for it in literals("crates/dlp/tests/redaction/config.rs")]
-    return texts("packaging/config.yml") + examples() + literals("crates/server/src/config/tests.rs") + sections
+    return texts("packaging/config.yml") + examples() + literals("crates/session/src/config/tests.rs") + sections
 
 
 def framing():
@@ -91,7 +91,7 @@ def redactor():
 
 # The seeds of each target, and the files whose words make its dictionary.
 TARGETS = {
-    "config": (config, ["crates/server/src/config/*.rs", "docs/config.md"]),
+    "config": (config, ["crates/session/src/config/*.rs", "docs/config.md"]),
     "feeds": (feeds, ["crates/egress/src/feeds/list.rs"]),
     "framing": (framing, ["shim/src/settings.rs"]),
     "installs": (installs, ["crates/packages/src/commands/*.rs"]),

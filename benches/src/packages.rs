@@ -1,6 +1,8 @@
 //! What the package check adds to `npm ci`, against a registry and advisory services on loopback.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{
+    BufRead, BufReader, Read, Write, {self},
+};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 

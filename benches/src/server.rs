@@ -1,6 +1,8 @@
 //! HTTP servers on loopback that are fast enough not to be what is measured.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{
+    BufRead, BufReader, Write, {self},
+};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 

@@ -2,7 +2,7 @@
 //! names, so that is left out.
 #![no_main]
 
-use agentsh_server::config::Config;
+use agentsh_session::config::Config;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let lines = |text: &[u8]| text.iter().filter(|&&byte| byte == b'\n').count();

@@ -4,7 +4,9 @@ use alloc::vec::Vec;
 
 use crate::caller::{BLOCKED, Caller, FORWARDED};
 use crate::grpc::{Call, Closed};
-use crate::sys::{self, Fd, POLLIN, PollFd, SIGCONT, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
+use crate::sys::{
+    Fd, POLLIN, PollFd, SIGCONT, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH, {self},
+};
 use crate::terminal::Terminal;
 use crate::wire::{Message, field, fields};
 

@@ -2,7 +2,9 @@
 
 use alloc::vec::Vec;
 
-use crate::sys::{self, Fd, PollFd};
+use crate::sys::{
+    Fd, PollFd, {self},
+};
 use crate::wire::Message;
 
 /// Descriptors from here up are not passed on.

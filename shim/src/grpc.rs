@@ -5,7 +5,9 @@
 
 use alloc::vec::Vec;
 
-use crate::sys::{self, Fd};
+use crate::sys::{
+    Fd, {self},
+};
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;

@@ -4,7 +4,9 @@ use alloc::string::ToString;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use crate::sys::{self, Errno, Fd};
+use crate::sys::{
+    Errno, Fd, {self},
+};
 
 pub const SYSTEM_SOCKET: &str = "/run/agentsh/agentsh.sock";
 

@@ -6,7 +6,9 @@
 
 use alloc::vec::Vec;
 
-use crate::sys::{self, Fd, Stat, Termios};
+use crate::sys::{
+    Fd, Stat, Termios, {self},
+};
 
 /// The device number of `/dev/tty`.
 const CURRENT_TERMINAL: u64 = 5 << 8;

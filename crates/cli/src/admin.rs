@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::ExitStatus;
 
-use agentsh_server::config::Config;
+use agentsh_session::config::Config;
 use agentsh_shell_shim::{ADMIN_NAME, inside_session, sys};
 use anyhow::{Context, Result, bail};
 use rustix::process::{geteuid, getuid};

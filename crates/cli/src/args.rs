@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use agentsh_server::config::ModeChoice;
-use agentsh_server::envelope::EventDetail;
+use agentsh_session::config::ModeChoice;
+use agentsh_session::envelope::EventDetail;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// Governs what an AI agent may run, touch and reach inside its Linux sandbox.
@@ -327,9 +327,9 @@ pub struct QueryArgs {
     #[arg(long, ignore_case = true, value_parser = ["allow", "deny", "audit", "approve", "redirect", "soft_delete", "absorb"])]
     pub decision: Option<String>,
     /// A time (RFC 3339) or an age such as 10m
-    #[arg(long, value_parser = agentsh_server::parse_time)]
+    #[arg(long, value_parser = agentsh_session::parse_time)]
     pub since: Option<String>,
-    #[arg(long, value_parser = agentsh_server::parse_time)]
+    #[arg(long, value_parser = agentsh_session::parse_time)]
     pub until: Option<String>,
     /// An SQL LIKE pattern, such as %.env
     #[arg(long, value_name = "PATTERN")]

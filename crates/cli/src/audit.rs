@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use agentsh_audit::export::{self, AuditConfig, FileSettings, Settings, Tolerance, Watchtower};
 use agentsh_policy::{LoadError, yaml};
-use agentsh_server::config::Config;
-use agentsh_server::places;
+use agentsh_session::config::Config;
+use agentsh_session::places;
 use anyhow::{Context, Result, bail};
 
 #[derive(clap::Subcommand)]

@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 
-use agentsh_server::config::Config;
-use agentsh_server::places::SYSTEM_CONFIG_DIR;
-use agentsh_server::proto::agentsh_client::AgentshClient;
-use agentsh_server::proto::sessions_client::SessionsClient;
+use agentsh_session::config::Config;
+use agentsh_session::places::SYSTEM_CONFIG_DIR;
+use agentsh_session::proto::agentsh_client::AgentshClient;
+use agentsh_session::proto::sessions_client::SessionsClient;
 use agentsh_shell_shim::{inside_session, locate};
 use anyhow::{Context, Result, anyhow, bail};
 use hyper_util::rt::TokioIo;
@@ -73,7 +73,7 @@ impl DaemonArgs {
     /// `None` if no daemon is running.
     pub fn try_connect(&self) -> Result<Option<UnixStream>> {
         if inside_session() {
-            let address = SocketAddr::from_abstract_name(agentsh_supervisor::SESSION_API_NAME)?;
+            let address = SocketAddr::from_abstract_name(agentsh_broker::SESSION_API_NAME)?;
             return UnixStream::connect_addr(&address)
                 .map(Some)
                 .context("cannot reach this session's daemon");

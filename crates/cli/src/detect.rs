@@ -1,7 +1,7 @@
 //! `agentsh detect`. Provisioners parse stderr if there is any, so it prints only to stdout.
 
-use agentsh_server::config::Mode;
-use agentsh_server::detect::{Findings, Trial, examine};
+use agentsh_session::config::Mode;
+use agentsh_session::detect::{Findings, Trial, examine};
 use anyhow::Result;
 use serde_json::{Value, json};
 

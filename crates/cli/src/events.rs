@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use agentsh_audit::Event;
-use agentsh_report::gaps;
-use agentsh_server::config::Config;
-use agentsh_server::proto::{EventQuery, StoredEvent};
+use agentsh_session::config::Config;
+use agentsh_session::proto::{EventQuery, StoredEvent};
 use agentsh_shell_shim::inside_session;
+use agentsh_tools::report::gaps;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
@@ -32,7 +32,7 @@ impl Source<'_> {
             Self::Daemon(daemon) => daemon.try_connect()?.map_or(Ok(Vec::new()), |stream| {
                 Ok(daemon.call(stream, async |mut client| client.query_events(query).await)?.events)
             }),
-            Self::File(file) if file.exists() => Ok(agentsh_server::read_events(file, query, None)?),
+            Self::File(file) if file.exists() => Ok(agentsh_session::read_events(file, query, None)?),
             Self::File(_) => Ok(Vec::new()),
         }
     }

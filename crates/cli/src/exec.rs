@@ -4,10 +4,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use agentsh_server::envelope::{self, EventDetail, Request};
-use agentsh_server::proto::exec_input::Input;
-use agentsh_server::proto::exec_output::Output;
-use agentsh_server::proto::{self, Outcome};
+use agentsh_session::envelope::{self, EventDetail, Request};
+use agentsh_session::proto::exec_input::Input;
+use agentsh_session::proto::exec_output::Output;
+use agentsh_session::proto::{self, Outcome};
 use agentsh_shell_shim::{Caller, Ending, Interlude, Lost, Server, sys};
 use anyhow::{Context, Result, anyhow, bail};
 use prost::Message;
@@ -127,7 +127,7 @@ fn start(args: &ExecArgs, request: &Request, caller: &Caller) -> Result<proto::S
         (id, _) => id.unwrap_or_default(),
     };
     let mut create =
-        session::request(&args.root.clone().unwrap_or_else(agentsh_server::default_workspace), "")?;
+        session::request(&args.root.clone().unwrap_or_else(agentsh_session::default_workspace), "")?;
     create.real_paths = args.real_paths;
     create.project_root = match &args.project_root {
         Some(root) => session::absolute(root)?,

@@ -47,10 +47,12 @@ extern "C" fn main() -> c_int {
         Some(first) if first == agentsh_supervisor::launch::HELPER_ARGUMENT => {
             agentsh_supervisor::launch::helper_main()
         }
-        Some(first) if first == agentsh_server::detect::TRIAL_ARGUMENT => {
-            return c_int::from(!agentsh_server::detect::attempt());
+        Some(first) if first == agentsh_session::detect::TRIAL_ARGUMENT => {
+            return c_int::from(!agentsh_session::detect::attempt());
         }
-        Some(first) if first == agentsh_server::TRANSFER_ARGUMENT => return agentsh_server::transfer_main(),
+        Some(first) if first == agentsh_session::TRANSFER_ARGUMENT => {
+            return agentsh_session::transfer_main();
+        }
         Some(first) if first == agentsh_policy::packages::RESOLVER_ARGUMENT => {
             return agentsh_packages::resolve::main();
         }

@@ -1,7 +1,7 @@
 //! `agentsh mcp pins`. A server chooses its tools' names, so none is printed raw.
 
 use agentsh_egress::{Pin, PinStore};
-use agentsh_server::places;
+use agentsh_session::places;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use agentsh_packages::{Checker, Depth, Package, Report, Settings, locks};
 use agentsh_policy::Policy;
 use agentsh_policy::packages::{self, Ecosystem};
-use agentsh_server::config::Config;
+use agentsh_session::config::Config;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, Subcommand};
 use serde_json::json;

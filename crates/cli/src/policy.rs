@@ -11,9 +11,9 @@ mod write;
 
 use std::path::{Path, PathBuf};
 
-use agentsh_server::config::Config;
-use agentsh_workbench::text::{tame, tame_json};
-use agentsh_workbench::{Opened, schema};
+use agentsh_base::text::{printable_json, replace_active};
+use agentsh_session::config::Config;
+use agentsh_tools::policy::{Opened, schema};
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 
@@ -72,7 +72,7 @@ pub struct Lookup {
 #[derive(Args)]
 pub struct Setting {
     /// The folder that /workspace stands for [default: the root of the current project]
-    #[arg(long, default_value_os_t = agentsh_server::default_workspace(), hide_default_value = true, value_name = "FOLDER")]
+    #[arg(long, default_value_os_t = agentsh_session::default_workspace(), hide_default_value = true, value_name = "FOLDER")]
     workspace: PathBuf,
     /// Take a policy that an SDK wrote as it stands, and do not translate it
     #[arg(long)]
@@ -144,9 +144,9 @@ pub fn open<T>(
 
 /// Prints one line, in which nothing can steer the terminal.
 pub fn print_line(text: impl std::fmt::Display) -> Result<()> {
-    crate::print(tame(&text.to_string()))
+    crate::print(replace_active(&text.to_string()))
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    crate::print(tame_json(&serde_json::to_string_pretty(value)?))
+    crate::print(printable_json(&serde_json::to_string_pretty(value)?))
 }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 
 use agentsh_dlp::{CustomPattern, Redactor, Scope, Secrets, Stream};
-use agentsh_server::config::Config;
+use agentsh_session::config::Config;
 use anyhow::{Context, Result, anyhow};
 use rustix::io::{Errno, retry_on_intr};
 

@@ -1,7 +1,7 @@
 //! `agentsh registries`.
 
 use agentsh_egress::registries::{ECOSYSTEMS, Registries};
-use agentsh_server::places;
+use agentsh_session::places;
 use anyhow::{Result, bail};
 
 use crate::args::RegistriesArgs;

@@ -4,11 +4,12 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
-use agentsh_server::config::Config;
-use agentsh_server::{Engine, Peer, proto, serve_connection};
+use agentsh_base::text::replace_active;
+use agentsh_broker::Identity;
+use agentsh_session::config::Config;
+use agentsh_session::{Engine, Peer, proto, serve_connection};
 use agentsh_shell_shim::{Caller, Ending, inside_session};
-use agentsh_supervisor::{Helpers, Identity};
-use agentsh_workbench::text::tame;
+use agentsh_supervisor::Helpers;
 use anyhow::{Context, Result, anyhow};
 
 use crate::approve::prompt::Prompt;
@@ -30,7 +31,7 @@ pub fn run(args: RunArgs, caller: &Caller) -> Result<i32> {
 pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<Ending> {
     crate::server::harden()?;
     Helpers::warm_up();
-    crate::server::tune_heap(false);
+    agentsh_sys::memory::tune_heap(true);
     let mut config = Config::under_company(args.config.as_deref())?;
     config.mode = args.mode.unwrap_or(config.mode);
     config.rehearsal = watch.map(|watch| watch.rehearsal);
@@ -39,7 +40,7 @@ pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<E
         .iter()
         .filter(|_| !args.quiet)
         .for_each(|notice| crate::say(format_args!("warning: {notice}")));
-    let workspace = &args.workspace.unwrap_or_else(agentsh_server::default_workspace);
+    let workspace = &args.workspace.unwrap_or_else(agentsh_session::default_workspace);
     let request = session::request(workspace, args.policy.as_deref().unwrap_or_default())?;
     let argv: Vec<Vec<u8>> = args.command.into_iter().map(|word| word.into_encoded_bytes()).collect();
     config.choose_agent(args.agent.as_deref(), &argv, &crate::environment(), workspace)?;
@@ -58,7 +59,7 @@ pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<E
         session::warn(&session.notices);
     }
 
-    agent.iter().filter(|_| !args.quiet).for_each(|agent| crate::say(tame(&agent.summary)));
+    agent.iter().filter(|_| !args.quiet).for_each(|agent| crate::say(replace_active(&agent.summary)));
 
     // As with any wrapper the command starts where we are, unless that is outside its workspace.
     let folders = || session.added_folders.iter().chain([&session.workspace]);

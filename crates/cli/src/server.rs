@@ -2,15 +2,14 @@
 
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use agentsh_server::config::Config;
-use agentsh_server::{Claim, Engine, Listener};
+use agentsh_broker::Identity;
+use agentsh_session::config::Config;
+use agentsh_session::{Claim, Engine, Listener};
 use agentsh_shell_shim::{inside_session, sys};
-use agentsh_supervisor::Identity;
 use anyhow::{Context, Result, bail};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tokio::signal::unix::{SignalKind, signal};
@@ -30,16 +29,6 @@ pub fn harden() -> Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-/// Left to itself, the C library comes to take the overlay's 16 MB buffers from a heap, where zeroing
-/// makes all of them resident. A `run` has one heap, since a thread's own grows a page at a time.
-pub fn tune_heap(is_daemon: bool) {
-    let settings = [(libc::M_MMAP_THRESHOLD, 4 << 20), (libc::M_TRIM_THRESHOLD, 2 << 20)];
-    for (name, value) in settings.into_iter().chain((!is_daemon).then_some((libc::M_ARENA_MAX, 1))) {
-        // SAFETY: no memory is passed, and there is no other thread yet.
-        unsafe { libc::mallopt(name, value) };
-    }
-}
-
 pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
     if inside_session() {
         bail!("a session cannot start a daemon (rule=self-protection)");
@@ -48,10 +37,10 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
         return detach(daemon, args.config);
     }
     // A pipe that some caller left open would otherwise never reach its end.
-    agentsh_supervisor::close_inherited();
+    agentsh_sys::process::close_inherited();
     sys::set_mask(0);
     harden()?;
-    tune_heap(true);
+    agentsh_sys::memory::tune_heap(false);
     crate::init::step_aside().context("cannot start the daemon below process 1")?;
     // Root's daemon is the company's own, whichever config it is given.
     let load = if rustix::process::geteuid().is_root() { Config::load } else { Config::under_company };
@@ -102,8 +91,7 @@ pub fn detach(daemon: &DaemonArgs, config_file: Option<PathBuf>) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("server").arg("--server").arg(format!("unix://{}", socket.display()));
     command.args(config_file.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
-    // SAFETY: the child only makes one system call.
-    unsafe { command.pre_exec(|| Ok(agentsh_supervisor::lead_session()?)) };
+    agentsh_sys::process::detach(&mut command);
     let mut child = command
         .stdin(Stdio::null())
         .stdout(Stdio::null())

@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use agentsh_server::envelope::session as describe;
-use agentsh_server::{default_workspace, from_struct, proto, to_struct};
+use agentsh_session::envelope::session as describe;
+use agentsh_session::{default_workspace, from_struct, proto, to_struct};
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};

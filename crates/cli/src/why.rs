@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use agentsh_audit::Event;
-use agentsh_quarantine::printable;
-use agentsh_server::config::Config;
-use agentsh_server::proto::EventQuery;
+use agentsh_base::text::printable_name;
+use agentsh_session::config::Config;
+use agentsh_session::proto::EventQuery;
 use agentsh_shell_shim::inside_session;
-use agentsh_workbench::Opened;
-use agentsh_workbench::remedy::{self, Placed, Remedy};
-use agentsh_workbench::text::{command_line, scalar};
+use agentsh_tools::policy::Opened;
+use agentsh_tools::policy::remedy::{self, Placed, Remedy};
+use agentsh_tools::policy::text::{command_line, scalar};
 use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::json;
@@ -138,7 +138,7 @@ fn print_remedy(remedy: &Remedy) -> Result<()> {
 pub fn explain(daemon: &DaemonArgs, args: WhyArgs) -> Result<()> {
     let refusals = refusals(daemon, &args)?;
     let remedies = remedies(daemon, &args, &refusals).unwrap_or_else(|cause| {
-        crate::say(format_args!("warning: {}", printable(format!("{cause:#}").as_bytes())));
+        crate::say(format_args!("warning: {}", printable_name(format!("{cause:#}").as_bytes())));
         let unknown = || Remedy::none("the session's policy could not be read, so none could be tried");
         refusals.iter().map(|(event, _)| remedy::is_protection(event).unwrap_or_else(unknown)).collect()
     });
@@ -154,7 +154,7 @@ pub fn explain(daemon: &DaemonArgs, args: WhyArgs) -> Result<()> {
     }
     for (index, ((event, times), remedy)) in explained.enumerate() {
         let verdict = event.policy.clone().unwrap_or_default();
-        let mut shown = printable(target(event).as_bytes());
+        let mut shown = printable_name(target(event).as_bytes());
         if let Some((cut, _)) = shown.char_indices().nth(MAX_SHOWN_CHARS) {
             shown.replace_range(cut.., "...");
         }

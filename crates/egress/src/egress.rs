@@ -1,13 +1,12 @@
 //! What all sessions share: the runtime, the machine's resolver, feeds, registries and our own ports.
 
 use std::collections::HashMap;
-use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::thread;
+use std::{io, thread};
 
 use agentsh_policy::network::destination;
 use parking_lot::Mutex;

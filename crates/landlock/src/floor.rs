@@ -48,9 +48,7 @@ fn grants(rules: &FileRules) -> Vec<(Vec<u8>, Ops)> {
     let reaches = rules.reaches().map(|reach| (reach.root, reach.ops, may_permit(reach.rule), reach.whole));
     for (root, ops, permits, whole) in reaches.chain([(b"/".to_vec(), by_default, true, true)]) {
         if permits {
-            let above = |(tree, _): &&(Vec<u8>, Ops)| {
-                tree == b"/" || matches!(root.strip_prefix(tree.as_slice()), Some([] | [b'/', ..]))
-            };
+            let above = |(tree, _): &&(Vec<u8>, Ops)| agentsh_base::path::is_within(&root, tree);
             let left =
                 refused.iter().chain(&granted).filter(above).fold(ops, |left, &(_, settled)| left - settled);
             granted.extend((!left.is_empty()).then_some((root, left)));

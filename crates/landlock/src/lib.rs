@@ -9,7 +9,7 @@ mod floor;
 mod ports;
 mod trees;
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 
 use landlock::{
@@ -68,7 +68,7 @@ impl Version {
         if let Some(&known) = KNOWN.get() {
             return Ok(known);
         }
-        let found = match abi() {
+        let found = match agentsh_sys::landlock::version() {
             0 => Err("this kernel has no Landlock, or a seccomp filter hides it"),
             abi if refuses_a_listing()? => Ok(Self(abi)),
             _ => Err("Landlock let through what a trial forbade"),
@@ -109,14 +109,6 @@ impl Version {
     }
 }
 
-fn abi() -> u32 {
-    const QUERY_VERSION: libc::c_uint = 1;
-    // SAFETY: with this flag the kernel requires a null pointer and touches no memory.
-    let version =
-        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, QUERY_VERSION) };
-    u32::try_from(version).unwrap_or(0)
-}
-
 /// Confines a thread of its own.
 fn refuses_a_listing() -> Result<bool, Error> {
     let created = landlock::Ruleset::default().handle_access(AccessFs::ReadDir)?.create()?;
@@ -125,8 +117,8 @@ fn refuses_a_listing() -> Result<bool, Error> {
         let list = || rustix::fs::open("/proc", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map(drop);
         list()?;
         rustix::thread::set_no_new_privs(true)?;
-        // SAFETY: no memory is passed.
-        unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) };
+        // If this fails, the listing shows it.
+        let _ = agentsh_sys::landlock::restrict_self(std::os::fd::AsFd::as_fd(&ruleset));
         list().map(|()| false).or_else(|errno| if errno == Errno::ACCESS { Ok(true) } else { Err(errno) })
     })?;
     Ok(trial.join().map_err(|_| std::io::Error::other("its thread failed"))?.map_err(std::io::Error::from)?)

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use agentsh_base::path::join;
 use agentsh_policy::files::Ops;
 use agentsh_quarantine::Access;
+use agentsh_sys as sys;
 use fuser::{BackingId, FopenFlags};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -18,8 +20,6 @@ use smallvec::SmallVec;
 
 use crate::nodes::{Known, Name};
 use crate::rules::Judge;
-use crate::sys;
-use crate::tree::join;
 use crate::workspace::Workspace;
 
 pub struct Handle {
@@ -197,7 +197,7 @@ impl Workspace {
         if is_named && flags & OFlags::ACCMODE != OFlags::WRONLY {
             judge.check(&path, Ops::OPEN)?;
         }
-        sys::set_umask(umask)?;
+        sys::process::set_umask(umask)?;
         let how = how | real_flags(flags) | OFlags::CLOEXEC;
         let file = match fs::openat(self.tree.folder_to_change(&path)?, last, how, Mode::from_raw_mode(mode))
         {

@@ -2,9 +2,11 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use agentsh_base::path::join;
 use agentsh_policy::files::Ops;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -13,7 +15,7 @@ use rustix::io::{Errno, Result};
 
 use crate::nodes::{Known, Name};
 use crate::rules::Judge;
-use crate::tree::{Listed, join};
+use crate::tree::Listed;
 use crate::workspace::Workspace;
 
 /// `.` and `..` come first.

@@ -17,7 +17,6 @@ mod protocol;
 mod rules;
 mod seat;
 mod serve;
-mod sys;
 mod tree;
 mod workspace;
 

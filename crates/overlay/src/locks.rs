@@ -5,9 +5,11 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use agentsh_sys as sys;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::fs::{self, FlockOperation, OFlags};
@@ -15,7 +17,6 @@ use rustix::io::{Errno, Result};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::files::Handle;
-use crate::sys;
 use crate::tree::reopen;
 use crate::workspace::Workspace;
 
@@ -100,13 +101,13 @@ impl Locks {
     }
 
     pub fn set(&self, handle: &Handle, range: Range) -> Result<()> {
-        sys::lock_range(self.file_of(handle, range)?.as_fd(), libc::F_OFD_SETLK, &mut range.raw())
+        sys::files::lock_range(self.file_of(handle, range)?.as_fd(), libc::F_OFD_SETLK, &mut range.raw())
     }
 
     /// The lock that stands in the way of `range`, or one of kind `F_UNLCK`.
     pub fn test(&self, handle: &Handle, range: Range) -> Result<Range> {
         let mut raw = range.raw();
-        sys::lock_range(self.file_of(handle, range)?.as_fd(), libc::F_OFD_GETLK, &mut raw)?;
+        sys::files::lock_range(self.file_of(handle, range)?.as_fd(), libc::F_OFD_GETLK, &mut raw)?;
         let inside = || {
             let by_node = self.by_node.lock();
             let mut others = by_node.get(&handle.node)?.iter();

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use agentsh_policy::files::Ops;
+use agentsh_sys as sys;
 use fuser::{
     AccessFlags, BsdFileFlags, CopyFileRangeFlags, FileAttr, FileHandle, FopenFlags, Generation, INodeNo,
     InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, ReplyAttr, ReplyCreate, ReplyData,
@@ -23,7 +24,6 @@ use crate::files::Opened;
 use crate::locks::{Range, lock_whole};
 use crate::nodes::{Known, Name};
 use crate::rules::Judge;
-use crate::sys;
 use crate::tree::file_type;
 use crate::workspace::Workspace;
 
@@ -250,7 +250,7 @@ impl fuser::Filesystem for Protocol {
         reply: ReplyEntry,
     ) {
         let make = |()| self.here().make_node(&self.judge(request), name(parent, last), mode);
-        send_entry(reply, sys::set_umask(umask).and_then(make));
+        send_entry(reply, sys::process::set_umask(umask).and_then(make));
     }
 
     fn mkdir(
@@ -265,7 +265,7 @@ impl fuser::Filesystem for Protocol {
     ) {
         let made =
             self.here().make(&self.judge(request), (name(parent, last), Ops::MKDIR), |folder, last| {
-                sys::set_umask(umask)?;
+                sys::process::set_umask(umask)?;
                 fs::mkdirat(folder, last, Mode::from_raw_mode(mode))
             });
         send_entry(reply, made);

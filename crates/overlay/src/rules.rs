@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use agentsh_base::path::join;
 use agentsh_policy::files::{Actor, Kind, Move, Ops, Unjudged};
 use agentsh_policy::{Decision, Rule};
 use agentsh_quarantine::{Access, Batch, Renamed, Token};
@@ -11,7 +12,7 @@ use rustix::fs::{AtFlags, FileType, Gid, Stat, Uid, chownat, statat};
 use rustix::io::{Errno, Result};
 
 use crate::Requester;
-use crate::tree::{file_type, join};
+use crate::tree::file_type;
 use crate::workspace::Workspace;
 
 /// Deeper folders are not searched, and so not moved.

@@ -2,7 +2,8 @@
 //! would wake them on an idle one, which in a virtual machine takes longer than the request.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 

@@ -8,11 +8,12 @@ use std::thread::Builder;
 use std::time::Duration;
 
 use agentsh_quarantine::Summary;
+use agentsh_sys as sys;
 use fuser::{INodeNo, Notifier, Session, SessionACL};
 
+use crate::Spec;
 use crate::protocol::Protocol;
 use crate::workspace::{Shared, Workspace};
-use crate::{Spec, sys};
 
 const THREADS: usize = 4;
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
@@ -29,7 +30,7 @@ pub fn start(device: OwnedFd, spec: Spec, orders: Receiver<Order>) -> io::Result
     let number = device.as_raw_fd();
     Builder::new().name("overlay".to_owned()).spawn(move || {
         // SAFETY: `device` outlives the wait below. `spec`, `Shared` and the orders own no descriptor.
-        let device = unsafe { sys::isolate(number) };
+        let device = unsafe { sys::files::isolate([number]) }.map(|[device]| device);
         match device.map_err(Into::into).and_then(|device| Server::new(device, spec)) {
             Ok(server) => {
                 let _ = ready.send(Ok(Arc::clone(&server.workspace.shared)));

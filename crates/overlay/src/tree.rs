@@ -6,6 +6,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
+use agentsh_base::path::{join, split};
 use agentsh_quarantine::{Held, TRASH_PREFIX};
 use rustc_hash::FxHashSet;
 use rustix::fs::{self, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat};
@@ -23,15 +24,6 @@ pub struct Listed {
     pub name: Box<[u8]>,
     pub file_type: FileType,
     pub inode: u64,
-}
-
-pub fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {
-    if folder.is_empty() || name.is_empty() { [folder, name].concat() } else { [folder, b"/", name].concat() }
-}
-
-/// A path's folder, and its last name.
-pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    path.iter().rposition(|&byte| byte == b'/').map_or((&[], path), |at| (&path[..at], &path[at + 1..]))
 }
 
 pub fn is_trash(name: &[u8]) -> bool {

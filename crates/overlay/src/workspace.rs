@@ -112,7 +112,7 @@ impl Workspace {
 
     /// The path of `name` in the folder `parent`, within the workspace.
     pub fn path_in(&self, parent: u64, name: &[u8]) -> Result<Vec<u8>> {
-        Ok(tree::join(&self.shared.nodes.lock().path(parent)?, name))
+        Ok(agentsh_base::path::join(&self.shared.nodes.lock().path(parent)?, name))
     }
 
     /// Opens a node by its name or, if it has none left, through a file that is open on it.

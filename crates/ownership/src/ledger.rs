@@ -73,7 +73,7 @@ impl Ledger {
     /// Where the file is that the session sees at `path`.
     pub(crate) fn real<'p>(&self, path: &'p [u8]) -> Cow<'p, [u8]> {
         let copy = self.held.as_ref().and_then(|held| {
-            let rest = path.strip_prefix(held.workspace.as_slice()).filter(|rest| rest.starts_with(b"/"))?;
+            let rest = agentsh_base::path::within(path, &held.workspace).filter(|rest| !rest.is_empty())?;
             Some([&held.folder, rest].concat()).filter(|copy| !matches!(Look::at(copy), Err(Errno::NOENT)))
         });
         copy.map_or(Cow::Borrowed(path), Cow::Owned)

@@ -49,7 +49,9 @@ fn is_word(text: &str, punctuation: &[u8]) -> bool {
 
 /// Others' text, made fit for one line of a terminal.
 pub(crate) fn tidy(text: &str, limit: usize) -> String {
-    let words = text.split(|it: char| it.is_whitespace() || it.is_control()).filter(|it| !it.is_empty());
+    let words = text
+        .split(|it: char| it.is_whitespace() || agentsh_base::text::is_active(it))
+        .filter(|it| !it.is_empty());
     let line = words.collect::<Vec<_>>().join(" ");
     line.char_indices().nth(limit).map_or_else(|| line.clone(), |(end, _)| format!("{}...", &line[..end]))
 }

@@ -3,8 +3,9 @@
 //! This knows a client by its command line. Whether the files that it names are the real ones is for the
 //! supervisor to find out.
 
+use agentsh_base::path::basename;
+
 use crate::environment;
-use crate::paths::basename;
 
 pub const PIP: &str = "pip";
 pub const GRANTS: [&str; 9] = ["npm", PIP, "uv", "poetry", "conda", "cargo", "go", "maven", "gem"];

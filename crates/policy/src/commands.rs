@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use agentsh_base::path::basename;
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
@@ -12,7 +13,7 @@ use crate::expression;
 use crate::glob::Wildcard;
 use crate::load::{BASELINE, Compiler, Context, Host};
 use crate::packages::RESOLVER_ARGUMENT;
-use crate::paths::{self, basename};
+use crate::paths::{self};
 use crate::rule::{Decision, Notice, Rule};
 use crate::tree::PathTree;
 use crate::yaml::{LoadError, keyword};

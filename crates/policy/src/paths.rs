@@ -1,5 +1,7 @@
 //! Turns a path as a rule writes it into patterns over resolved paths.
 
+use agentsh_base::path::{components, within_str};
+
 use crate::allowance::{self, NAME_BYTES};
 use crate::glob::{Wildcard, escape, expand_braces, is_special};
 use crate::load::{Context, Host};
@@ -43,14 +45,6 @@ pub enum Segment {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PathPattern(pub Vec<Segment>);
-
-pub fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    path.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
-}
-
-pub fn basename(path: &[u8]) -> &[u8] {
-    components(path).last().unwrap_or_default()
-}
 
 impl PathPattern {
     pub fn exactly(path: &[u8]) -> Self {
@@ -153,8 +147,7 @@ fn substitute(
     (home, workspace): (&[u8], &[u8]),
     context: &Context<'_>,
 ) -> Result<Vec<u8>, String> {
-    let beneath =
-        |prefix: &str| text.strip_prefix(prefix).filter(|rest| rest.is_empty() || rest.starts_with('/'));
+    let beneath = |prefix: &str| within_str(text, prefix);
     let (mut expanded, mut rest) = if let Some(rest) = beneath("~") {
         (escape(home), rest)
     } else if let Some(rest) = beneath("/workspace") {

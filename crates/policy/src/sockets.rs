@@ -2,13 +2,12 @@
 
 use std::str::FromStr;
 
-use crate::document;
 use crate::glob::Wildcard;
 use crate::load::Compiler;
-use crate::paths;
 use crate::rule::{Decision, Rule};
 use crate::tree::PathTree;
 use crate::yaml::{LoadError, keyword};
+use crate::{document, paths};
 
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,11 +1,12 @@
 //! Many path patterns merged into one tree of names, so that a look-up costs the depth of the
 //! path and not the number of rules.
 
+use agentsh_base::path::components;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::glob::Wildcard;
-use crate::paths::{PathPattern, Segment, components};
+use crate::paths::{PathPattern, Segment};
 
 /// How many of a node's wildcards a new one is compared with. Sharing a node changes no answer.
 const MAX_COMPARED: usize = 256;

@@ -1,6 +1,6 @@
 //! Programs whose job is to start another, and which are judged by what they start.
 
-use crate::paths::basename;
+use agentsh_base::path::basename;
 
 /// How a program passes control on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,9 +1,9 @@
 //! Errors that serve both a person and a system call.
 
+use agentsh_base::text::printable_name;
 use rustix::io::Errno;
 
 use crate::Changes;
-use crate::path::printable;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,12 +14,12 @@ pub enum Error {
     /// The delete or rename itself failed, as it would have with no trash.
     #[error("{0}")]
     Call(Errno),
-    #[error("cannot {step} {}: {cause}", printable(path))]
+    #[error("cannot {step} {}: {cause}", printable_name(path))]
     Io { step: &'static str, path: Vec<u8>, cause: Errno },
     /// These paths hold newer work. Nothing was changed.
     #[error("{}", describe(.0))]
     Conflict(Vec<Vec<u8>>),
-    #[error("{} has format version {found}, and this agentsh reads version {known}", printable(path))]
+    #[error("{} has format version {found}, and this agentsh reads version {known}", printable_name(path))]
     Newer { path: Vec<u8>, found: u32, known: u32 },
     /// The last step has left nothing to bring back. Nothing was changed.
     #[error("{}", crate::trash::describe_refusal(last, earlier.as_deref()))]
@@ -33,7 +33,7 @@ pub enum Error {
 fn describe(paths: &[Vec<u8>]) -> String {
     let mut text = "nothing was changed, because newer work is in the way:".to_owned();
     for path in paths.iter().take(CONFLICTS_SHOWN) {
-        text += &format!("\n  {}", printable(path));
+        text += &format!("\n  {}", printable_name(path));
     }
     if paths.len() > CONFLICTS_SHOWN {
         text += &format!("\n  and {} more", paths.len() - CONFLICTS_SHOWN);

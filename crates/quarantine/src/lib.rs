@@ -10,7 +10,6 @@ mod checkpoint;
 mod error;
 mod lines;
 mod node;
-mod path;
 mod places;
 mod review;
 mod trash;
@@ -21,11 +20,9 @@ pub use change::{Change, Side};
 pub use checkpoint::{Checkpoint, Checkpoints, Comparison, Progress};
 pub use error::{Error, Result};
 pub use node::Kind;
-pub use path::printable;
-pub use places::{TRASH_PREFIX, account_home, state_dir, temporary_dir};
+pub use places::{TRASH_PREFIX, state_dir, temporary_dir};
 pub use review::{Held, Review};
 pub use trash::{
     Access, Batch, Changes, DEFAULT_QUOTA, DEFAULT_TTL, Entry, Eviction, Filter, Label, Loss, Missed, Purge,
-    Reason, Renamed, Renaming, Restore, Settings, Summary, Target, Token, Trash, Undo, Undone, Why,
-    parse_size, short_id,
+    Reason, Renamed, Renaming, Restore, Settings, Summary, Target, Token, Trash, Undo, Undone, Why, short_id,
 };

@@ -6,29 +6,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use agentsh_base::accounts::account_home;
+use agentsh_base::path::as_bytes;
 use rustix::fs::{self, Access, AtFlags, CWD, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
 use crate::error::{Step, errno, optional};
-use crate::path::{bytes, owned};
 use crate::{Error, Result};
 
 /// How the name of a trash on another mount starts, and that of a file we are about to put in place.
 pub const TRASH_PREFIX: &str = ".agentsh_trash";
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
-
-/// A user's home according to `/etc/passwd`. A static binary cannot ask NSS.
-pub fn account_home(uid: u32) -> Option<PathBuf> {
-    let accounts = std::fs::read("/etc/passwd").ok()?;
-    accounts.split(|&byte| byte == b'\n').find_map(|line| {
-        match line.split(|&byte| byte == b':').collect::<Vec<_>>()[..] {
-            [_, _, id, _, _, home @ [b'/', ..], ..] if id == uid.to_string().as_bytes() => Some(owned(home)),
-            _ => None,
-        }
-    })
-}
 
 /// The state of a user who has no home to write to, and the socket of one with no runtime folder.
 pub fn temporary_dir(uid: u32) -> PathBuf {
@@ -81,11 +71,11 @@ fn check_temporary(folder: &Path) -> Result<()> {
 
 /// Opens a folder of ours. The way to it is the operator's choice, and may hold symlinks.
 pub(crate) fn open_own(folder: &Path) -> Result<Option<OwnedFd>> {
-    let Some(fd) = optional(fs::open(folder, FOLDER, Mode::empty())).step("open", bytes(folder))? else {
+    let Some(fd) = optional(fs::open(folder, FOLDER, Mode::empty())).step("open", as_bytes(folder))? else {
         return Ok(None);
     };
     check_temporary(folder)?;
-    check_owner(&fs::fstat(&fd).step("open", bytes(folder))?, folder)?;
+    check_owner(&fs::fstat(&fd).step("open", as_bytes(folder))?, folder)?;
     Ok(Some(fd))
 }
 
@@ -94,9 +84,9 @@ pub(crate) fn make_own(folder: &Path) -> Result<OwnedFd> {
         folder.ancestors().take_while(|above| !above.as_os_str().is_empty() && !above.exists()).collect();
     for above in missing.into_iter().rev() {
         check_temporary(above)?;
-        make_folder(CWD, bytes(above)).step("create", bytes(above))?;
+        make_folder(CWD, as_bytes(above)).step("create", as_bytes(above))?;
     }
-    open_own(folder)?.ok_or(Errno::NOTDIR).step("create", bytes(folder))
+    open_own(folder)?.ok_or(Errno::NOTDIR).step("create", as_bytes(folder))
 }
 
 /// Makes a private folder if there is none, and says whether it did.

@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 
+use agentsh_base::path::{self, join, split};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::{Errno, Result};
 
 use crate::error::{Step, optional};
 use crate::node::{self, is_folder};
-use crate::path::{self, join, split};
 
 const HOLD_FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 /// Safely under `PATH_MAX`.
@@ -30,7 +30,7 @@ pub(crate) fn resolve(from: impl AsFd, path: &[u8]) -> Result<OwnedFd> {
         let step = if rest.len() > LONGEST_STEP { split(&rest[..LONGEST_STEP]).0 } else { rest };
         at = match fs::openat2(&at, step, HOLD_FOLDER, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
             // Before Linux 5.6, and under some containers' filters.
-            Err(Errno::NOSYS | Errno::PERM) => path::names(step).try_fold(at, descend)?,
+            Err(Errno::NOSYS | Errno::PERM) => path::components(step).try_fold(at, descend)?,
             opened => opened?,
         };
         rest = rest.get(step.len() + 1..).unwrap_or_default();

@@ -9,14 +9,13 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use agentsh_broker as broker;
+use agentsh_broker::{Call, Replacement, Supervised};
+use agentsh_sys::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 
-use crate::broker::{self, Supervised};
-use crate::call::Call;
 use crate::launch::channel;
-use crate::relaunch::Replacement;
-use crate::sys::Pid;
 
 /// What to announce instead, if anything, or the number of an error.
 type Answer = std::result::Result<Option<Replacement>, i32>;

@@ -8,16 +8,15 @@ mod documented;
 
 use std::io::{Read, Seek};
 
+use agentsh_broker::{ABSENT, BlockAction, Blocklist, ID_CHANGES, SCHEDULING, Wiring, always_blocked};
 use agentsh_policy::sockets::SocketOps;
 use agentsh_policy::{Decision, Policy};
+use agentsh_sys::arch;
+use agentsh_sys::memory::FIXED;
 use libseccomp::error::SeccompError;
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
 
-use crate::arch;
-use crate::blocklist::{BlockAction, Blocklist, always_blocked};
 use crate::sandbox::SandboxSpec;
-use crate::sys::memory::FIXED;
-use crate::wiring::Wiring;
 
 /// `prctl` with this option fails with [`PROBE_ANSWER`] in a session, and with EINVAL outside.
 /// The shim knows both numbers.
@@ -45,20 +44,6 @@ const SIOCSPGRP: u64 = 0x8902;
 const FILE_CHANGES: [u64; 15] = [
     0x6602, 0x5820, 0x6604, 0x7602, 0x6685, 0x6613, 0x6618, 0x9401, 0x940e, 0x940f, 0x9417, 0x9418, 0x941a,
     0x9425, 0x943f,
-];
-
-/// These answer ENOSYS, as on an older kernel, and programs fall back to calls that we can judge.
-pub const ABSENT: [i64; 7] = [
-    // Its operations never pass a filter.
-    libc::SYS_io_uring_setup,
-    libc::SYS_io_uring_enter,
-    libc::SYS_io_uring_register,
-    // Its flags are in memory, so it cannot be safely let through.
-    libc::SYS_clone3,
-    // A nested ruleset would not bind what the brokers do for its process.
-    libc::SYS_landlock_create_ruleset,
-    libc::SYS_landlock_add_rule,
-    libc::SYS_landlock_restrict_self,
 ];
 
 const BROKERED: &[i64] = &[
@@ -97,28 +82,6 @@ const BROKERED: &[i64] = &[
     libc::SYS_process_vm_readv,
     libc::SYS_process_vm_writev,
     libc::SYS_pidfd_getfd,
-];
-
-/// The brokers only take note of these, so as to act with each caller's own credentials from then on.
-pub const ID_CHANGES: [i64; 10] = [
-    libc::SYS_setuid,
-    libc::SYS_setreuid,
-    libc::SYS_setresuid,
-    libc::SYS_setfsuid,
-    libc::SYS_setgid,
-    libc::SYS_setregid,
-    libc::SYS_setresgid,
-    libc::SYS_setfsgid,
-    libc::SYS_setgroups,
-    libc::SYS_capset,
-];
-
-/// Each names its thread first.
-pub const SCHEDULING: [i64; 4] = [
-    libc::SYS_sched_setaffinity,
-    libc::SYS_sched_setscheduler,
-    libc::SYS_sched_setparam,
-    libc::SYS_sched_setattr,
 ];
 
 /// What the tracer takes under [`Wiring::Both`].
@@ -218,12 +181,12 @@ fn has(argument: u32, flag: i32) -> ScmpArgCompare {
 pub fn compile(spec: &SandboxSpec, wiring: Wiring, has_fanotify: bool) -> Result<Vec<u8>, Error> {
     let site = Site {
         scoped: spec.scoped,
-        is_root: spec.owner.uid == 0,
-        shows_trash: spec.shows_trash.is_some(),
-        has_overlay: spec.mount.is_some(),
+        is_root: spec.broker.owner.uid == 0,
+        shows_trash: spec.broker.shows_trash.is_some(),
+        has_overlay: spec.broker.mount.is_some(),
         has_fanotify,
     };
-    compile_for(&spec.policy.read(), &spec.blocklist, site, wiring)
+    compile_for(&spec.broker.policy.read(), &spec.broker.blocklist, site, wiring)
 }
 
 /// What else bears on which calls are trapped.
@@ -413,7 +376,7 @@ fn add_process_rules(rules: &mut Rules<'_>, policy: &Policy, scoped: bool) -> Re
             rules.add(action, libc::SYS_prctl, &[is(0, TRIAL_OPTION), is(1, way)])?;
         }
     }
-    if !crate::identity::can_inspect_all() {
+    if !agentsh_broker::can_inspect_all() {
         rules.trap(libc::SYS_prctl, &[is(0, libc::PR_SET_DUMPABLE), is(1, 0)])?;
     }
     // Another process's limits, which can be set low enough to kill it.
@@ -435,7 +398,7 @@ fn add_process_rules(rules: &mut Rules<'_>, policy: &Policy, scoped: bool) -> Re
 
     // A descriptor can be told to signal any process when it becomes ready. Our helpers block
     // all signals but the first two, and the others must not reach a process with a grant.
-    for signal in [libc::SIGKILL, libc::SIGSTOP].into_iter().chain(crate::broker::SPILLING) {
+    for signal in [libc::SIGKILL, libc::SIGSTOP].into_iter().chain(agentsh_broker::SPILLING) {
         rules.fail(libc::SYS_fcntl, &[is(1, F_SETSIG), is(2, signal)], libc::EPERM)?;
     }
     if !scoped {
@@ -538,7 +501,7 @@ fn answer_probe() -> Vec<u8> {
 /// Whether a filter of the host's has a listener. Its answer outranks a tracer's, so a call that it
 /// lets continue would never stop for ours.
 pub fn is_listener_taken() -> bool {
-    crate::sys::seccomp::load(&assemble(&[(RETURN, 0, 0, libc::SECCOMP_RET_ALLOW)]))
+    agentsh_sys::seccomp::load(&assemble(&[(RETURN, 0, 0, libc::SECCOMP_RET_ALLOW)]))
         .is_err_and(|errno| errno == rustix::io::Errno::BUSY)
 }
 
@@ -550,7 +513,7 @@ pub fn past_the_shim<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Resul
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, || {
             rustix::thread::set_no_new_privs(true)?;
-            crate::sys::seccomp::install(&answer_probe(), 0)?;
+            agentsh_sys::seccomp::install(&answer_probe(), 0)?;
             Ok(work())
         })?;
         thread.join().map_err(|_| std::io::Error::other("a thread failed"))?

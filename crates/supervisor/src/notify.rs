@@ -11,18 +11,18 @@ use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
 
+use agentsh_broker as broker;
+use agentsh_broker::{Call, Replacement, Reply, Supervised};
+use agentsh_sys as sys;
+use agentsh_sys::memory::Memory;
+use agentsh_sys::procfs::{self, Fields, Stat};
+use agentsh_sys::seccomp::Listener;
+use agentsh_sys::{Pid, arch};
 use parking_lot::{Condvar, Mutex};
 use rustix::io::{Errno, Result};
 
-use crate::arch;
-use crate::broker::{self, Supervised};
-use crate::call::{Call, Reply};
-use crate::procfs::{self, Fields, Stat};
-use crate::relaunch::{self, Replacement};
+use crate::relaunch::{self};
 use crate::seat::Seat;
-use crate::sys::memory::Memory;
-use crate::sys::seccomp::Listener;
-use crate::sys::{self, Pid};
 use crate::unanswered::{Reads, Unanswered};
 
 const TICK: Duration = Duration::from_millis(4);
@@ -344,7 +344,7 @@ impl Pool {
         let mut others = procfs::numbered_entries(&format!("/proc/{process}/task"));
         others.retain(|&thread| thread != caller);
         // Another thread has taken a stop signal, and the process is not stopped until this one is too.
-        let is_stopped = |thread: &Pid| Stat::of(*thread).is_ok_and(|it| it.is_stopped);
+        let is_stopped = |thread: &Pid| Stat::of(*thread).is_ok_and(|it| it.is_stopped());
         if others.iter().take(SIBLINGS_ASKED).any(is_stopped) {
             return Some(ERESTARTSYS);
         }

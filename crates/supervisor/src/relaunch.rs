@@ -4,35 +4,10 @@
 //! exec goes ahead under ptrace. When it stops, the process has fresh memory and has run nothing of
 //! the new program; we point it at a second exec, which is judged like any other.
 
+use agentsh_broker::Replacement;
+use agentsh_sys as sys;
+use agentsh_sys::{Pid, arch, ptrace};
 use rustix::io::Result;
-use serde::{Deserialize, Serialize};
-
-use crate::arch;
-use crate::sys::{self, Pid, ptrace};
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Replacement {
-    pub program: Vec<u8>,
-    pub argv: Vec<Vec<u8>>,
-    pub environment: Vec<Vec<u8>>,
-}
-
-impl Replacement {
-    /// The bytes to put at `base`, and the arguments of an `execve` that reads them there.
-    pub fn lay_out(&self, base: u64) -> (Vec<u8>, [u64; 3]) {
-        let table_bytes = 8 * (self.argv.len() + self.environment.len() + 2) as u64;
-        let (mut table, mut strings) = (Vec::new(), [self.program.as_slice(), &[0]].concat());
-        for list in [&self.argv, &self.environment] {
-            for text in list {
-                table.extend((base + table_bytes + strings.len() as u64).to_ne_bytes());
-                strings.extend(text.iter().chain(&[0]));
-            }
-            table.extend(0_u64.to_ne_bytes());
-        }
-        table.extend(strings);
-        (table, [base + table_bytes, base, base + 8 * (self.argv.len() as u64 + 1)])
-    }
-}
 
 /// `release` lets the held exec go on. True if the replacement is under way.
 pub fn relaunch(thread: Pid, replacement: &Replacement, release: impl FnOnce()) -> Result<bool> {

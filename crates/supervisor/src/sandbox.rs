@@ -7,34 +7,22 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
+use agentsh_broker::{BrokerSpec, CommandSpec, Interception, Kept, Lineage, Names, Supervised, View, Wiring};
 use agentsh_ownership::Tracker;
-use agentsh_policy::Policy;
-use agentsh_quarantine::Batches;
+use agentsh_sys as sys;
+use agentsh_sys::fanotify::Group;
+use agentsh_sys::seccomp::Listener;
+use agentsh_sys::{Pid, procfs};
 use parking_lot::{Mutex, RwLock};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
-use crate::api::Api;
-use crate::blocklist::Blocklist;
-use crate::broker::Supervised;
-use crate::callers::Callers;
-use crate::egress::Egress;
-use crate::fanotify::Kept;
 use crate::fanotify::mounts::{Marked, Mirror};
-use crate::identity::Identity;
 use crate::launch::{
     Confined, Confinement, Failure, HELPER_ARGUMENT, Instruction, LauncherReport, MountPlan, Mounted, Order,
     Report, Spawn, channel,
 };
-use crate::lineage::{CommandSpec, Lineage};
-use crate::overlay::Mount;
-use crate::sys::fanotify::Group;
-use crate::sys::seccomp::Listener;
-use crate::sys::{self, Pid};
-use crate::vetting::Vetter;
-use crate::view::{Names, View};
-use crate::wiring::{self, Wiring};
-use crate::{announced, fanotify, filter, notify, procfs, tracer};
+use crate::{announced, fanotify, filter, notify, tracer};
 
 /// A launcher answers in milliseconds. This only keeps a stuck one from holding the daemon.
 const HELPER_DEADLINE: Duration = Duration::from_secs(20);
@@ -63,43 +51,15 @@ impl From<Failure> for Error {
     }
 }
 
-/// The policy whose command and network rules are in force now.
-pub type LivePolicy = Arc<RwLock<Arc<Policy>>>;
-
-/// How a session's system calls reach the brokers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Interception {
-    Notify,
-    Ptrace,
-    /// They do not. A static filter refuses what it can.
-    FilterOnly,
-    /// They do not, and no call is refused.
-    Nothing,
-}
-
 pub struct SandboxSpec {
     pub interception: Interception,
-    /// Its other rules are fixed as they stand at the start.
-    pub policy: LivePolicy,
-    pub egress: Arc<dyn Egress>,
-    pub owner: Identity,
-    /// Setuid programs work. The policy could mislead one, so this is only for an owner who can become root anyway.
-    pub has_setuid: bool,
-    pub blocklist: Blocklist,
     /// The Landlock ruleset, where the kernel has Landlock.
     pub ruleset: Option<OwnedFd>,
     /// The ruleset confines signals to the session.
     pub scoped: bool,
     /// The launcher writes `0` to each, and so enters its cgroup.
     pub cgroups: Vec<OwnedFd>,
-    pub callers: Arc<Callers>,
-    pub mount: Option<Mount>,
-    /// For what the file broker itself deletes or replaces.
-    pub batches: Arc<Batches>,
-    /// The device and inode of a folder whose listing would show a trash.
-    pub shows_trash: Option<(u64, u64)>,
-    pub api: Arc<dyn Api>,
-    pub vetter: Option<Arc<dyn Vetter>>,
+    pub broker: BrokerSpec,
 }
 
 /// A session's warden, and its launcher. Dropping it ends them, and all below them.
@@ -211,17 +171,17 @@ impl Drop for Sandbox {
 impl Sandbox {
     /// Blocks for a few milliseconds. It fails unless a real call has been through the interception.
     pub fn start(mut helpers: Helpers, mut spec: SandboxSpec) -> Result<Self, Error> {
-        let takes_descriptors = wiring::takes_descriptors(&spec.owner);
+        let takes_descriptors = agentsh_broker::takes_descriptors(&spec.broker.owner);
         let wiring = Wiring::of(spec.interception, takes_descriptors);
         let ruleset = spec.ruleset.take();
-        spec.blocklist.settle(wiring.intercepts() && ruleset.is_some());
+        spec.broker.blocklist.settle(wiring.intercepts() && ruleset.is_some());
         // With fanotify, the copy of the launcher enters them, so that as many helpers count.
         let later_cgroups =
             if helpers.has_fanotify() { std::mem::take(&mut spec.cgroups) } else { Vec::new() };
         let filter = filter::compile(&spec, wiring, helpers.has_fanotify())?;
         let confinement = Confinement {
-            owner: spec.owner.clone(),
-            has_setuid: spec.has_setuid,
+            owner: spec.broker.owner.clone(),
+            has_setuid: spec.broker.has_setuid,
             filter,
             cgroups: spec.cgroups.len(),
             wiring,
@@ -230,7 +190,8 @@ impl Sandbox {
         channel::send(&helpers.control, &confinement, &files)?;
         let (marked, kept) =
             helpers.marked.take().map(|(marked, group)| (marked, Arc::new(Kept::new(group)))).unzip();
-        let session = Supervised::new(spec, (helpers.view.take(), kept.clone()), wiring, takes_descriptors);
+        let session =
+            Supervised::new(spec.broker, (helpers.view.take(), kept.clone()), wiring, takes_descriptors);
         let session = Arc::new(session.map_err(io::Error::from)?);
         let fanotify = marked
             .zip(kept)
@@ -279,7 +240,7 @@ impl Sandbox {
     }
 
     /// Tells the file broker where to put the credentials that it sees. It must come before the first command.
-    pub fn share_secrets(&self, secrets: Box<dyn crate::KnownSecrets>) {
+    pub fn share_secrets(&self, secrets: Box<dyn agentsh_broker::KnownSecrets>) {
         let _ = self.session.secrets.set(secrets);
     }
 

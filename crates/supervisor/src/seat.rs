@@ -6,10 +6,9 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
+use agentsh_broker::Overlay;
+use agentsh_sys::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
-
-use crate::overlay::Overlay;
-use crate::sys::Pid;
 
 const RUN: u32 = 8;
 

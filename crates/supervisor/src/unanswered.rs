@@ -7,10 +7,9 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use agentsh_broker::{Call, Reply};
+use agentsh_sys::arch;
 use parking_lot::{Condvar, Mutex};
-
-use crate::arch;
-use crate::call::{Call, Reply};
 
 const KEPT_FOR: Duration = Duration::from_secs(1);
 const MAX_KEPT: usize = 64;

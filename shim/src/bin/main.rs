@@ -12,8 +12,12 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 
-use agentsh_shell_shim::settings::{self, Settings};
-use agentsh_shell_shim::sys::{self, Fd, Stat};
+use agentsh_shell_shim::settings::{
+    Settings, {self},
+};
+use agentsh_shell_shim::sys::{
+    Fd, Stat, {self},
+};
 use agentsh_shell_shim::wire::Message;
 use agentsh_shell_shim::{Caller, Lost, MARKER, Server, attach, inside_session, locate};
 

@@ -1,12 +1,13 @@
 //! What the C library and the standard library would have provided.
 
+use alloc::vec::Vec;
 use core::alloc::{GlobalAlloc, Layout};
 use core::arch::global_asm;
 use core::ffi::{CStr, c_char};
-use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
 
 use agentsh_shell_shim::sys;
-use alloc::vec::Vec;
 
 // The compiler calls the string functions by name, and would turn a loop in Rust back into a call.
 // Nothing unwinds, but the precompiled `core` and `alloc` refer to the last two symbols.

@@ -3,13 +3,12 @@
 use std::io::Read;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use ureq::Agent;
 use ureq::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
-use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
+use ureq::tls::{Certificate, PemItem};
 
 use super::follow::{Cursor, Delivered, Sink};
 use super::settings::{Endpoint, cursor_folder};
@@ -104,26 +103,13 @@ impl<P: Protocol> HttpSink<P> {
         let roots = match &self.roots {
             Some(roots) => roots.clone(),
             None if self.url.scheme_str() == Some("http") => Vec::new(),
-            None => {
-                let system = rustls_native_certs::load_native_certs().certs;
-                system.iter().map(|root| Certificate::from_der(root).to_owned()).collect()
-            }
+            None => agentsh_base::http::system_roots(),
         };
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, and is the provider that we ship"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::Specific(Arc::new(roots)))
-            .unversioned_rustls_crypto_provider(Arc::new(provider));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
+        let config = agentsh_base::http::settings(Some(roots))
             .timeout_global(Some(self.timeout))
             .http_status_as_error(false)
             // A redirect would turn the POST into a GET, whose success would pass for delivery.
-            .max_redirects(0)
-            .user_agent(concat!("agentsh/", env!("CARGO_PKG_VERSION")));
+            .max_redirects(0);
         let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
         let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
         if is_local { config.proxy(None) } else { config }.build().into()

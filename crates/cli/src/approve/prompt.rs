@@ -10,8 +10,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use agentsh_server::approvals::{Desk, Pending, Resolution};
-use agentsh_server::{Screen, hold_screen};
+use agentsh_session::approvals::{Desk, Pending, Resolution};
+use agentsh_session::{Screen, hold_screen};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::termios::{self, OptionalActions, Termios};

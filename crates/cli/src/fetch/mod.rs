@@ -8,12 +8,10 @@ mod options;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use ureq::http::{HeaderMap, Request, Response, Uri};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body, ResponseExt};
 
 use self::options::{Options, Target};
@@ -122,22 +120,15 @@ fn agent(options: &Options) -> Result<Agent> {
         }
         None => rustls_native_certs::load_native_certs().certs,
     };
-    let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, and is the provider that we build")]
-    let provider = rustls::crypto::ring::default_provider();
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::Specific(Arc::new(roots)))
-        .unversioned_rustls_crypto_provider(Arc::new(provider))
-        .disable_verification(options.is_insecure);
-    let config = Agent::config_builder()
-        .tls_config(tls.build())
-        .http_status_as_error(false)
-        .allow_non_standard_methods(true)
-        .https_only(options.https_only)
-        .max_redirects(if options.follows { MAX_REDIRECTS } else { 0 })
-        .timeout_global(options.time_limit)
-        .timeout_connect(options.connect_limit)
-        .user_agent(format!("{NAME}/{}", env!("CARGO_PKG_VERSION")));
+    let config =
+        agentsh_base::http::settings((!options.is_insecure).then(|| agentsh_base::http::roots(&roots)))
+            .http_status_as_error(false)
+            .allow_non_standard_methods(true)
+            .https_only(options.https_only)
+            .max_redirects(if options.follows { MAX_REDIRECTS } else { 0 })
+            .timeout_global(options.time_limit)
+            .timeout_connect(options.connect_limit)
+            .user_agent(format!("{NAME}/{}", env!("CARGO_PKG_VERSION")));
     Ok(config.build().into())
 }
 

@@ -5,15 +5,15 @@ mod rehearse;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::text::plural;
+use agentsh_broker::{find_program, is_executable};
 use agentsh_egress::registries::{ECOSYSTEMS, Registries};
-use agentsh_learn::{Options, Record, Registry, Site};
 use agentsh_policy::rehearsal::Rehearsal;
 use agentsh_policy::{Policy, Source, presets};
-use agentsh_report::plural;
-use agentsh_server::config::{Config, ModeChoice};
-use agentsh_server::places;
+use agentsh_session::config::{Config, ModeChoice};
+use agentsh_session::places;
 use agentsh_shell_shim::Caller;
-use agentsh_supervisor::launch::{find_program, is_executable};
+use agentsh_tools::learn::{Options, Record, Registry, Site};
 use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -170,7 +170,7 @@ fn check(text: &str, record: &Record, site: &Site<'_>, config: &Config) -> Resul
         config.with_policy(presets::DEFAULT, Path::new(record.workspace()), |_, context, _| {
             Policy::compile(source, context)
         })??;
-    Ok(agentsh_learn::unmet(&policy, record, site))
+    Ok(agentsh_tools::learn::unmet(&policy, record, site))
 }
 
 impl Writing {
@@ -191,7 +191,7 @@ impl Writing {
             include_blocked: self.include_blocked,
             arg_patterns: self.arg_patterns,
         };
-        let text = agentsh_learn::write(record, &site, &options)?;
+        let text = agentsh_tools::learn::write(record, &site, &options)?;
         let unmet = check(&text, record, &site, config).unwrap_or_else(|error| {
             warnings.push(format!("the policy could not be checked against the record: {error:#}"));
             Vec::new()

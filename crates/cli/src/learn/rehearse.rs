@@ -7,13 +7,14 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use agentsh_audit::{Event, Log};
-use agentsh_learn::{MAX_ENTRIES, Record};
+use agentsh_base::text::plural;
+use agentsh_broker::Interception;
 use agentsh_policy::rehearsal::Rehearsal;
-use agentsh_report::{Denials, Outcome, plural};
-use agentsh_server::config::Mode;
-use agentsh_server::proto;
+use agentsh_session::config::Mode;
+use agentsh_session::proto;
 use agentsh_shell_shim::{Caller, Ending, inside_session};
-use agentsh_supervisor::Interception;
+use agentsh_tools::learn::{MAX_ENTRIES, Record};
+use agentsh_tools::report::{Denials, Outcome};
 use anyhow::{Result, anyhow, bail};
 use serde_json::json;
 
@@ -132,7 +133,7 @@ pub fn audit(args: RunArgs, caller: &Caller) -> Result<i32> {
     let (watch, json, quiet) = (Watch::new(Rehearsal::Audit), args.json, args.quiet);
     let ending = watch.run(args, caller, json)?;
     let Seen { session_id, objections, unlisted, .. } = std::mem::take(&mut *watch.seen());
-    let (waived, denied): (Vec<_>, Vec<_>) = agentsh_report::denials(objections.iter())
+    let (waived, denied): (Vec<_>, Vec<_>) = agentsh_tools::report::denials(objections.iter())
         .into_iter()
         .partition(|it| it.outcome == Outcome::WouldDeny);
     if json {

@@ -5,11 +5,11 @@ use std::io::{IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use agentsh_base::text::plural;
 use agentsh_policy::{LoadError, Notice};
-use agentsh_server::config::Config;
-use agentsh_workbench::Opened;
-use agentsh_workbench::diagnostic::{Diagnostic, Level};
-use agentsh_workbench::text::count;
+use agentsh_session::config::Config;
+use agentsh_tools::policy::Opened;
+use agentsh_tools::policy::diagnostic::{Diagnostic, Level};
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
@@ -40,13 +40,13 @@ pub fn print_diagnostics(diagnostics: &[Diagnostic]) -> Result<()> {
 
 pub fn of_failure(failure: &anyhow::Error) -> Diagnostic {
     let wrapped = || match failure.downcast_ref() {
-        Some(agentsh_server::Error::Load(error)) => Some(error),
+        Some(agentsh_session::Error::Load(error)) => Some(error),
         _ => None,
     };
     match failure.downcast_ref::<LoadError>().or_else(wrapped) {
         Some(error) => Diagnostic::of_error(
             error,
-            &agentsh_server::read_text(Path::new(&error.file)).unwrap_or_default(),
+            &agentsh_session::read_text(Path::new(&error.file)).unwrap_or_default(),
         ),
         None => Diagnostic::new(Level::Error, "invalid", format!("{failure:#}")),
     }
@@ -59,7 +59,7 @@ fn of_this_host(config: &Config, opened: &Opened<'_>) -> Result<Vec<Notice>> {
     }
     crate::server::harden()?;
     let (runtime, workspace) = (crate::runtime()?, Path::new(OsStr::from_bytes(&opened.context.workspace)));
-    let notices = runtime.block_on(agentsh_server::detect::forecast(config, &opened.policy, workspace));
+    let notices = runtime.block_on(agentsh_session::detect::forecast(config, &opened.policy, workspace));
     runtime.shutdown_background();
     Ok(notices?)
 }
@@ -68,7 +68,7 @@ fn diagnose(args: &CheckArgs, config: &Config) -> Result<Vec<Diagnostic>> {
     open(config, &args.policy, &args.setting.workspace, |opened| {
         let unsigned = config.signature_warnings(&opened.policy, None);
         let notices = [opened.policy.notices.clone(), unsigned, of_this_host(config, opened)?].concat();
-        Ok(agentsh_workbench::check::check(opened, &notices, config.allow_degraded))
+        Ok(agentsh_tools::policy::check::check(opened, &notices, config.allow_degraded))
     })
 }
 
@@ -85,7 +85,7 @@ pub fn check(args: &CheckArgs) -> Result<i32> {
     } else {
         print_diagnostics(&diagnostics)?;
         if errors + warnings > 0 {
-            crate::say(format_args!("{}, {}", count(errors, "error"), count(warnings, "warning")));
+            crate::say(format_args!("{}, {}", plural(errors, "error"), plural(warnings, "warning")));
         }
         is_ok.then(|| crate::print("ok")).transpose()?;
     }

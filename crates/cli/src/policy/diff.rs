@@ -1,6 +1,6 @@
 //! `policy diff`.
 
-use agentsh_workbench::diff::{Change, Differences, Side, compare};
+use agentsh_tools::policy::diff::{Change, Differences, Side, compare};
 use anyhow::Result;
 use clap::Args;
 

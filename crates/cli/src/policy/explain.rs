@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::text::lossy;
 use agentsh_policy::Context;
-use agentsh_server::config::Config;
-use agentsh_workbench::question::{Answer, Layer, Question, file_op};
-use agentsh_workbench::text::{expand, lossy};
+use agentsh_session::config::Config;
+use agentsh_tools::policy::question::{Answer, Layer, Question, file_op};
+use agentsh_tools::policy::text::expand;
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use serde_json::json;
@@ -102,7 +103,7 @@ pub fn explain(args: &ExplainArgs) -> Result<()> {
         words.len() > 2 && words[0] != b"exec" && words.pop_if(|last| last == b"--json").is_some();
     let ask = |config: &Config| {
         open(config, args.policy.as_deref().unwrap_or_default(), &args.setting.workspace, |opened| {
-            agentsh_server::consult_ledger(&opened.policy, rustix::process::geteuid().as_raw());
+            agentsh_session::consult_ledger(&opened.policy, rustix::process::geteuid().as_raw());
             oracle::ask(config, &opened.policy, &args.question(&words, opened.context)?)
         })
     };

@@ -3,16 +3,16 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use agentsh_base::text::lossy;
+use agentsh_broker::{FileVerdict, Inquiry, find_program, is_executable};
 use agentsh_egress::{Egress, EgressConfig, Foreseen, Kind, Upstream};
 use agentsh_policy::network::{Host, Request};
 use agentsh_policy::{Decision, Policy, Rule, environment};
-use agentsh_server::config::Config;
-use agentsh_server::places;
-use agentsh_supervisor::launch::{find_program, is_executable};
-use agentsh_supervisor::{FileVerdict, Inquiry};
-use agentsh_workbench::question::{Answer, Layer, Question, STAND_INS, Step};
-use agentsh_workbench::text::{command_line, lossy};
-use agentsh_workbench::wrappers::launched;
+use agentsh_session::config::Config;
+use agentsh_session::places;
+use agentsh_tools::policy::question::{Answer, Layer, Question, STAND_INS, Step};
+use agentsh_tools::policy::text::command_line;
+use agentsh_tools::policy::wrappers::launched;
 use anyhow::{Context, Result, bail};
 
 /// How many wrappers and redirects may lead to one another.

@@ -2,7 +2,7 @@
 
 use agentsh_policy::explain::{Explanation, ShownRule};
 use agentsh_policy::{Policy, presets, yaml};
-use agentsh_server::agent;
+use agentsh_session::agent;
 use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};

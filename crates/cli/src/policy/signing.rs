@@ -46,7 +46,7 @@ pub struct VerifyArgs {
 
 /// A file that is too large is read only in part, and that part must not be taken for it.
 fn read(file: &Path) -> Result<Vec<u8>> {
-    let text = agentsh_server::read_text(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let text = agentsh_session::read_text(file).with_context(|| format!("cannot read {}", file.display()))?;
     yaml::check_size(&file.to_string_lossy(), &text)?;
     Ok(text)
 }

@@ -1,6 +1,6 @@
 //! `policy test`.
 
-use agentsh_workbench::expectations::{self, Outcome};
+use agentsh_tools::policy::expectations::{self, Outcome};
 use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::{Value, json};

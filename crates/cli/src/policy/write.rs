@@ -4,8 +4,8 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use agentsh_policy::{Source, presets};
-use agentsh_workbench::import::Imported;
-use agentsh_workbench::scaffold::scaffold;
+use agentsh_tools::policy::import::Imported;
+use agentsh_tools::policy::scaffold::scaffold;
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use serde_json::json;
@@ -83,11 +83,11 @@ pub fn init(args: &InitArgs) -> Result<()> {
 }
 
 pub fn import(args: &ImportArgs) -> Result<i32> {
-    let text = agentsh_server::read_text(&args.file)
+    let text = agentsh_session::read_text(&args.file)
         .with_context(|| format!("cannot read {}", args.file.display()))?;
     let source =
         Source { label: args.file.to_string_lossy().into_owned(), text: text.into(), built_in: false };
-    let (policy, diagnostics) = match agentsh_workbench::import::import(&source) {
+    let (policy, diagnostics) = match agentsh_tools::policy::import::import(&source) {
         Ok(Imported { policy, left_out }) => {
             (Some(policy).filter(|_| !args.strict || left_out.is_empty()), left_out)
         }

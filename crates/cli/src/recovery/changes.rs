@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use agentsh_quarantine::{Changes, Missed, Renaming, printable, short_id};
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Changes, Missed, Renaming, short_id};
 use agentsh_shell_shim::inside_session;
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -43,7 +44,7 @@ pub fn changes(ChangesArgs { step, workspace, session, json, owner }: ChangesArg
         if steps.is_empty() {
             let missing = format!(
                 "no changes of step {} are on record in {}",
-                printable(step.as_bytes()),
+                printable_name(step.as_bytes()),
                 shown(&workspace)
             );
             return Err(owner.explain(&workspace, missing));
@@ -76,9 +77,9 @@ fn outermost(paths: &[Vec<u8>]) -> Vec<(&[u8], usize)> {
 
 fn lines(step: &Changes, in_full: bool) -> Vec<String> {
     let (id, name) =
-        (printable(short_id(&step.command).as_bytes()), |path: &[u8]| relative(path, &step.workspace));
+        (printable_name(short_id(&step.command).as_bytes()), |path: &[u8]| relative(path, &step.workspace));
     let when = if step.is_running { "running".to_owned() } else { age(step.at) };
-    let mut lines = vec![format!("{id}  {when}  {}", printable(step.summary.as_bytes()))];
+    let mut lines = vec![format!("{id}  {when}  {}", printable_name(step.summary.as_bytes()))];
     lines.extend(step.has_moved_history.then(|| "  git      a commit, or a branch or HEAD moved".to_owned()));
     lines.extend(step.missed.iter().map(|Missed { path, why }| format!("  not kept {}: {why}", name(path))));
     let list = |verb: &str, paths: &[Vec<u8>], folds: bool| -> Vec<String> {

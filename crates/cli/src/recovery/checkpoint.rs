@@ -4,8 +4,9 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use agentsh_quarantine::{Checkpoint, Checkpoints, Progress, printable};
-use agentsh_server::{default_workspace, proto};
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Checkpoint, Checkpoints, Progress};
+use agentsh_session::{default_workspace, proto};
 use agentsh_shell_shim::inside_session;
 use anyhow::{Context, Result, bail};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
@@ -189,7 +190,7 @@ fn describe(checkpoint: &Checkpoint) -> Value {
 
 fn line(checkpoint: &Checkpoint) -> String {
     let Checkpoint { id, workspace, reason, created, files, bytes, .. } = checkpoint;
-    let (files, reason) = (count(*files, "file", "files"), printable(reason.as_bytes()));
+    let (files, reason) = (count(*files, "file", "files"), printable_name(reason.as_bytes()));
     format!("{id}\t{}\t{files}\t{}\t{}\t{reason}", shown(workspace), DecimalBytes(*bytes), age(*created))
 }
 
@@ -239,7 +240,7 @@ fn create(place: &Place, daemon: &DaemonArgs, reason: &str, json: bool) -> Resul
     for path in unreadable {
         say(format_args!(
             "cannot read {}: it is not saved, and a rollback leaves it alone",
-            printable(&path)
+            printable_name(&path)
         ));
     }
     if json {

@@ -4,7 +4,8 @@ use std::fmt::Write as _;
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
-use agentsh_quarantine::{Change, Kind, Side, printable};
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Change, Kind, Side};
 use anyhow::Result;
 
 const LARGEST_SHOWN: u64 = 16 << 20;
@@ -15,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub fn name(change: &Change) -> String {
     let is_folder = change.after.or(change.before).is_some_and(|side| side.kind == Kind::Folder);
     let path = if change.path.is_empty() { b"." } else { &change.path[..] };
-    printable(path) + if is_folder { "/" } else { "" }
+    printable_name(path) + if is_folder { "/" } else { "" }
 }
 
 pub fn list(changes: &[Change]) -> Result<()> {
@@ -46,18 +47,18 @@ pub fn show(
             }
             (before, after) => section(&change.path, before, after, old.zip(new))?,
         };
-        out.write_all(if is_terminal { tame(&text) } else { text }.as_bytes())?;
+        out.write_all(if is_terminal { replace_active(&text) } else { text }.as_bytes())?;
     }
     Ok(out.flush()?)
 }
 
 /// A file's content must not be able to redraw the screen of the person who reviews it.
-fn tame(text: &str) -> String {
+fn replace_active(text: &str) -> String {
     let mut tamed = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
             '\n' | '\t' | ' '..='~' => tamed.push(character),
-            _ => tamed += &printable(character.encode_utf8(&mut [0; 4]).as_bytes()),
+            _ => tamed += &printable_name(character.encode_utf8(&mut [0; 4]).as_bytes()),
         }
     }
     tamed
@@ -65,7 +66,7 @@ fn tame(text: &str) -> String {
 
 /// A name as git writes it: in quotes, with octal escapes, unless it is harmless.
 fn quoted(prefix: &str, path: &[u8]) -> Result<String> {
-    let plain = printable(path);
+    let plain = printable_name(path);
     if plain.as_bytes() == path && !path.contains(&b'"') {
         return Ok(format!("{prefix}{plain}"));
     }
@@ -101,7 +102,7 @@ fn section(
     };
     // Git's format has no place for these, and patch tools pass over such a line.
     if let Some(noun) = noun {
-        let path = printable(path);
+        let path = printable_name(path);
         return Ok(match (before, after) {
             (Some(old), Some(new)) => {
                 format!("Changed {noun} {path} (mode {:o} to {:o})\n", old.mode, new.mode)
@@ -118,7 +119,7 @@ fn section(
         (Some(old), None) => writeln!(text, "deleted file mode {old:o}")?,
         (Some(old), Some(new)) if old != new => writeln!(text, "old mode {old:o}\nnew mode {new:o}")?,
         _ if contents.is_some_and(|(old, new)| old == new) => {
-            return Ok(format!("Changed the owner, links or attributes of {}\n", printable(path)));
+            return Ok(format!("Changed the owner, links or attributes of {}\n", printable_name(path)));
         }
         // Git cannot parse a header that nothing of its own follows.
         _ if contents.is_none_or(|(old, new)| as_text(old).and(as_text(new)).is_none()) => text.clear(),

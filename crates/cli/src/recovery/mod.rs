@@ -13,7 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use agentsh_quarantine::printable;
+use agentsh_base::text::printable_name;
 use anyhow::{Context, Result};
 
 pub use self::changes::{ChangesArgs, changes};
@@ -76,7 +76,7 @@ fn real_folder(named: Option<&Path>) -> Result<PathBuf> {
 }
 
 fn shown(path: &Path) -> String {
-    printable(path.as_os_str().as_bytes())
+    printable_name(path.as_os_str().as_bytes())
 }
 
 /// A path from the workspace, if it is in it.

@@ -4,8 +4,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use agentsh_base::accounts::{Account, parse_id};
+use agentsh_base::text::lossy;
 use agentsh_quarantine::{Trash, state_dir};
-use agentsh_server::config::Config;
+use agentsh_session::config::Config;
 use anyhow::{Context, Result, bail};
 use rustix::process::{Gid, Uid, geteuid};
 use rustix::thread;
@@ -28,50 +30,21 @@ pub struct Owner {
     pub trash: Arc<Trash>,
 }
 
-/// The fields of each line of `/etc/passwd` or `/etc/group`. A static binary cannot ask NSS.
-fn table(file: &str) -> Vec<Vec<String>> {
-    let text = std::fs::read(file).unwrap_or_default();
-    let rows = String::from_utf8_lossy(&text).into_owned();
-    let rows = rows.lines().map(|line| line.split(':').map(str::to_owned).collect::<Vec<_>>());
-    rows.filter(|fields| fields.len() >= 4).collect()
+/// A number needs no entry, as in a container that was started with `--user`.
+fn find_account(user: &str) -> Result<Account> {
+    let unlisted = |uid| Account { name: user.into(), uid, gid: uid, home: None };
+    let by_id = || parse_id(user.as_bytes()).map(|uid| Account::by_id(uid).unwrap_or_else(|| unlisted(uid)));
+    Account::by_name(user).or_else(by_id).with_context(|| format!("there is no user {user:?}"))
 }
 
-struct Account {
-    name: String,
-    uid: u32,
-    gid: u32,
-}
-
-impl Account {
-    /// A number needs no entry, as in a container that was started with `--user`.
-    fn find(user: &str) -> Result<Self> {
-        let listed = table("/etc/passwd").into_iter().find(|fields| fields[0] == user || fields[2] == user);
-        let account = match listed {
-            Some(fields) => {
-                fields[2].parse().ok().zip(fields[3].parse().ok()).map(|ids| (fields[0].clone(), ids))
-            }
-            None => user.parse().ok().map(|uid| (user.to_owned(), (uid, uid))),
-        };
-        // To the kernel, the highest id means "no change".
-        let account = account.filter(|&(_, (uid, gid))| uid != u32::MAX && gid != u32::MAX);
-        account
-            .map(|(name, (uid, gid))| Self { name, uid, gid })
-            .with_context(|| format!("there is no user {user:?}"))
-    }
-
-    /// This changes the calling thread only, which is the only one.
-    fn become_for_good(&self) -> Result<()> {
-        let joined = table("/etc/group")
-            .into_iter()
-            .filter(|fields| fields[3].split(',').any(|name| name == self.name));
-        let groups: Vec<_> =
-            joined.filter_map(|fields| fields[2].parse().ok()).chain([self.gid]).map(Gid::from_raw).collect();
-        let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
-        thread::set_thread_groups(&groups)
-            .and_then(|()| thread::set_thread_res_gid(gid, gid, gid))
-            .and_then(|()| thread::set_thread_res_uid(uid, uid, uid))
-            .with_context(|| format!("cannot become {}", self.name))
-    }
+/// This changes the calling thread only, which is the only one.
+fn become_for_good(account: &Account) -> Result<()> {
+    let groups: Vec<_> = account.groups().into_iter().chain([account.gid]).map(Gid::from_raw).collect();
+    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    thread::set_thread_groups(&groups)
+        .and_then(|()| thread::set_thread_res_gid(gid, gid, gid))
+        .and_then(|()| thread::set_thread_res_uid(uid, uid, uid))
+        .with_context(|| format!("cannot become {}", lossy(&account.name)))
 }
 
 impl OwnerArgs {
@@ -87,7 +60,7 @@ impl OwnerArgs {
     }
 
     pub fn enter(&self) -> Result<Owner> {
-        let other = self.user.as_deref().map(Account::find).transpose()?;
+        let other = self.user.as_deref().map(find_account).transpose()?;
         let other = other.filter(|account| account.uid != geteuid().as_raw());
         if other.is_some() && !geteuid().is_root() {
             bail!("only root can work on another user's data");
@@ -99,7 +72,7 @@ impl OwnerArgs {
         if let Some(home) = &self.trash_path {
             settings.home = super::plain(home)?;
         }
-        other.map(|account| account.become_for_good()).transpose()?;
+        other.as_ref().map(become_for_good).transpose()?;
         Ok(Owner { state, trash: Trash::new(settings) })
     }
 }
@@ -111,7 +84,7 @@ impl Owner {
         let owners = folder.ancestors().filter_map(|above| above.metadata().ok()).map(|found| found.uid());
         let has_state = |&uid: &u32| uid != 0 && state_dir(uid, None).exists();
         let uid = with_trash.chain(owners.filter(has_state)).next().filter(|_| geteuid().is_root())?;
-        let name = agentsh_quarantine::printable(Account::find(&uid.to_string()).ok()?.name.as_bytes());
+        let name = agentsh_base::text::printable_name(&find_account(&uid.to_string()).ok()?.name);
         Some(format!(
             "each user has their own trash and checkpoints, and {name} works here: add `--user {name}`"
         ))

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use agentsh_quarantine::{Review, printable};
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::Review;
 use agentsh_shell_shim::inside_session;
 use anyhow::{Result, bail};
 use serde_json::json;
@@ -96,7 +97,7 @@ fn line(review: &Review) -> String {
     let changes =
         review.changes().map_or("unreadable".to_owned(), |changes| count(changes.len(), "change", "changes"));
     let state = if review.is_running() { "running" } else { "ended" };
-    let session = printable(review.session.as_bytes());
+    let session = printable_name(review.session.as_bytes());
     format!("{session}\t{}\t{changes}\t{state}\t{}", shown(&review.workspace), age(review.created))
 }
 
@@ -141,7 +142,10 @@ pub fn review(action: ReviewAction) -> Result<i32> {
         ReviewAction::Discard { which } => {
             let (_, review) = which.one()?;
             review.discard()?;
-            print(format_args!("discarded the changes of session {}", printable(review.session.as_bytes())))?;
+            print(format_args!(
+                "discarded the changes of session {}",
+                printable_name(review.session.as_bytes())
+            ))?;
         }
     }
     Ok(0)

@@ -4,8 +4,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use agentsh_quarantine::{Entry, Filter, Kind, Purge, Restore, Token, parse_size, printable};
-use agentsh_server::proto;
+use agentsh_base::size::parse_size;
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Entry, Filter, Kind, Purge, Restore, Token};
+use agentsh_session::proto;
 use agentsh_shell_shim::inside_session;
 use anyhow::{Context, Result};
 use indicatif::DecimalBytes;
@@ -106,7 +108,7 @@ pub fn trash(daemon: &DaemonArgs, action: TrashAction) -> Result<i32> {
             let owner = enter(owner)?;
             let entry = find(&owner, &entry, &here)?;
             let dest = dest.map(|dest| destination(&dest, &entry)).transpose()?;
-            let path = dest.as_deref().map_or_else(|| printable(&entry.path), shown);
+            let path = dest.as_deref().map_or_else(|| printable_name(&entry.path), shown);
             owner.trash.restore(&entry, Restore { dest, force })?;
             print(format_args!("restored to {path}"))?;
         }
@@ -132,7 +134,7 @@ pub fn trash(daemon: &DaemonArgs, action: TrashAction) -> Result<i32> {
 }
 
 fn line(token: &impl std::fmt::Display, path: &[u8], size: u64, kept_at: SystemTime) -> String {
-    format!("{token}\t{}\t{size} bytes\t{}", printable(path), age(kept_at))
+    format!("{token}\t{}\t{size} bytes\t{}", printable_name(path), age(kept_at))
 }
 
 fn list(lines: impl ExactSizeIterator<Item = String>) -> Result<()> {
@@ -234,7 +236,7 @@ fn through_daemon(daemon: &DaemonArgs, action: TrashAction) -> Result<i32> {
             match daemon.call(daemon.connect()?, async |mut client| client.restore_trash(request).await) {
                 Ok(proto::TrashList { entries }) => {
                     let named = entries.iter().find(|entry| entry.token == token).or(entries.first());
-                    print_lines(named.map(|entry| format!("restored to {}", printable(&entry.path))))
+                    print_lines(named.map(|entry| format!("restored to {}", printable_name(&entry.path))))
                         .map(|()| 0)
                 }
                 Err(refusal) if refusal.to_string().contains("(rule=") => {

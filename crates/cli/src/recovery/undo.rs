@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use agentsh_quarantine::{Error, Kind, Missed, Renaming, Undo, Undone, printable, short_id};
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Error, Kind, Missed, Renaming, Undo, Undone, short_id};
 use agentsh_shell_shim::inside_session;
 use anyhow::Result;
 
@@ -48,7 +49,7 @@ pub fn undo(args: UndoArgs) -> Result<i32> {
         outcome => outcome?,
     };
     let (step, summary) =
-        (printable(short_id(&undone.command).as_bytes()), printable(undone.summary.as_bytes()));
+        (printable_name(short_id(&undone.command).as_bytes()), printable_name(undone.summary.as_bytes()));
     let verb = if dry_run { "would undo" } else { "undid" };
     print(format_args!("{verb} `{summary}` (step {step}, {})", age(undone.at)))?;
     let is_held_up = dry_run && !force && !undone.conflicts.is_empty();
@@ -58,7 +59,7 @@ pub fn undo(args: UndoArgs) -> Result<i32> {
         report(&undone, &step)?;
     }
     for Missed { path, why } in &undone.missed {
-        say(format_args!("cannot bring back {} as it was: {why}", printable(path)));
+        say(format_args!("cannot bring back {} as it was: {why}", printable_name(path)));
     }
     if is_held_up {
         say("newer work is in the way; with --force, it goes to the trash");

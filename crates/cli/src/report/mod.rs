@@ -6,7 +6,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use agentsh_audit::Event;
-use agentsh_report::{Level, Outcome, Report, parent_of};
+use agentsh_tools::report::{Level, Outcome, Report, parent_of};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
@@ -67,9 +67,9 @@ struct Filter {
     #[arg(long, value_name = "TEXT")]
     grep: Option<String>,
     /// A time (RFC 3339) or an age such as 10m
-    #[arg(long, value_parser = agentsh_server::parse_time)]
+    #[arg(long, value_parser = agentsh_session::parse_time)]
     since: Option<String>,
-    #[arg(long, value_parser = agentsh_server::parse_time)]
+    #[arg(long, value_parser = agentsh_session::parse_time)]
     until: Option<String>,
 }
 
@@ -77,7 +77,7 @@ impl Filter {
     fn passes(&self, event: &Event) -> bool {
         let mentions = |text: &String| {
             let rule = event.policy.as_ref().map_or("", |verdict| &verdict.rule);
-            let (target, wanted) = (agentsh_report::target(event), text.to_lowercase());
+            let (target, wanted) = (agentsh_tools::report::target(event), text.to_lowercase());
             [&target, &event.filename, rule].iter().any(|it| it.to_lowercase().contains(&wanted))
         };
         (!self.denied || matches!(Outcome::of(event), Outcome::Denied | Outcome::WouldDeny))

@@ -142,7 +142,7 @@ fn write_settings(root: &Path, force: bool) -> Result<()> {
     // A file that the shim rejects would take every shell away.
     parse_settings(root, &text)?;
     let file = settings_file(root);
-    file.parent().map_or(Ok(()), |folder| agentsh_server::places::make_own_dir(folder, 0o755))?;
+    file.parent().map_or(Ok(()), |folder| agentsh_session::places::make_own_dir(folder, 0o755))?;
     replace(&file, text.as_bytes(), 0o644).with_context(|| format!("cannot write {}", file.display()))
 }
 

@@ -5,7 +5,6 @@
 
 mod cache;
 mod config;
-pub mod http;
 mod list;
 mod names;
 mod source;
@@ -15,15 +14,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use agentsh_policy::{Decision, Rule};
-use parking_lot::RwLock;
-use tokio::runtime::Handle;
-use tokio::sync::{oneshot, watch};
-use tokio::task::JoinSet;
-
 use config::Allowed;
 pub use config::FeedsConfig;
 pub use list::{Format, List};
+use parking_lot::RwLock;
 use source::{Outcome, Source};
+use tokio::runtime::Handle;
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
 
 /// The wait after a failure, which doubles until it reaches the feed's interval.
 const FIRST_RETRY: Duration = Duration::from_secs(30);

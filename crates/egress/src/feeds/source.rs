@@ -6,11 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use agentsh_base::http;
 use ureq::http::{StatusCode, Uri, header};
 
 use super::cache::Cache;
 use super::config::{Key, KeyPlace, Location};
-use super::http;
 use super::list::{Format, List};
 
 const DEADLINE: Duration = Duration::from_secs(30);

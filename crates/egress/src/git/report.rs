@@ -23,7 +23,7 @@ fn reason(rule: &Rule, operation: &str) -> String {
     }
     let text = format!("agentsh: {operation} is denied by rule {}. {}", rule.name, rule.message);
     let words: Vec<&str> = text.split_whitespace().collect();
-    words.join(" ").chars().filter(|it| !it.is_control()).take(MAX_REASON_CHARS).collect()
+    words.join(" ").chars().filter(|it| !agentsh_base::text::is_active(*it)).take(MAX_REASON_CHARS).collect()
 }
 
 /// `None` if the client has not asked for a report, and so would take any reply for success.

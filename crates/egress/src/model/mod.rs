@@ -90,8 +90,7 @@ impl Exchange {
         let (host, port) = (&plan.target.host, plan.target.port);
         let agent = caller.agent_at(host, port)?;
         let path = agentsh_policy::network::Request::normalize(request.uri().path());
-        let is_beneath =
-            |base: &str| path.strip_prefix(base).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        let is_beneath = |base: &str| agentsh_base::path::is_within(path.as_bytes(), base);
         let covering =
             agent.endpoints_at(host, port).filter(|it| it.secure == secure && is_beneath(&it.base));
         let (endpoints, api): (Vec<_>, _) = (covering.cloned().collect(), Api::of(&path, request.headers()));

@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use agentsh_base::http;
 use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::Endpoint;
 use super::machine::{DEADLINE, Machine};
-use crate::feeds::http;
 
 /// Cargo's name for its default source in a config file.
 const DEFAULT_SOURCE: &str = "crates-io";

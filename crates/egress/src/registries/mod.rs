@@ -20,11 +20,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use agentsh_policy::{LoadError, yaml};
-use parking_lot::Mutex;
-
 pub use endpoint::Endpoint;
 use file::{Entries, Stamp};
 pub use machine::Machine;
+use parking_lot::Mutex;
 
 pub const ECOSYSTEMS: [&str; 10] =
     ["npm", "pypi", "cargo", "go", "maven", "rubygems", "apt", "conda", "gradle", "toolchains"];

@@ -280,7 +280,11 @@ impl<'a> Site<'a> {
         let said: Vec<_> = stdout.lines().chain(stderr.lines()).collect();
         let last = said[said.len().saturating_sub(MAX_COMPLAINT_LINES)..].iter();
         let printable = |line: &&str| {
-            line.chars().filter(|it| !it.is_control()).take(1000).chain(['\n']).collect::<String>()
+            line.chars()
+                .filter(|it| !agentsh_base::text::is_active(*it))
+                .take(1000)
+                .chain(['\n'])
+                .collect::<String>()
         };
         self.found.complaint = last.map(printable).collect();
         let mut lines = stderr.lines().chain(stdout.lines()).filter(|line| !line.trim().is_empty());

@@ -1,6 +1,8 @@
 //! Which files are an agent's program.
 
-use crate::paths::{self, basename};
+use agentsh_base::path::basename;
+
+use crate::paths::{self};
 use crate::tree::PathTree;
 
 #[derive(Debug, Default)]

@@ -1,7 +1,9 @@
 //! How much of a tree each file rule speaks of, for a layer that can only grant whole trees.
 
+use agentsh_base::path::components;
+
 use super::{Anyone, FileRules, Ops, Unjudged};
-use crate::paths::{PathPattern, Segment, components};
+use crate::paths::{PathPattern, Segment};
 use crate::rule::Rule;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -182,7 +182,7 @@ impl FileRules {
 
     /// Whether a session made this folder, and it neither is the workspace nor holds it.
     pub fn is_own_folder(&self, folder: &[u8]) -> bool {
-        !self.workspaces.iter().any(|it| matches!(it.strip_prefix(folder), Some([] | [b'/', ..])))
+        !self.workspaces.iter().any(|it| agentsh_base::path::is_within(it, folder))
             && self.owner(folder, None) == Owner::Session
     }
 

@@ -1,8 +1,10 @@
 //! `redirect`: a path stands for one in another folder.
 
+use agentsh_base::path::basename;
+
 use super::{Actor, FileRules, Ops};
 use crate::load::Context;
-use crate::paths::{self, basename};
+use crate::paths::{self};
 use crate::rule::Rule;
 
 #[derive(Debug)]

@@ -1,8 +1,9 @@
 //! What the file rules say about secret files, for those who serve stand-ins and give grants.
 
+use agentsh_base::path::{components, within};
+
 use super::{FileRule, FileRules};
 use crate::clients;
-use crate::paths::components;
 use crate::rule::Rule;
 use crate::stand_in::Format;
 use crate::tree::PathTree;
@@ -11,12 +12,6 @@ const SHARED_FOLDERS: [&[u8]; 4] = [b"/tmp", b"/var/tmp", b"/dev/shm", b"/proc"]
 /// The entries of a home folder that hold toolchains although they are not hidden.
 const PLAIN_TOOLCHAINS: [&[u8]; 7] =
     [b"bin", b"go", b"sdk", b"miniconda3", b"miniforge3", b"anaconda3", b"micromamba"];
-
-/// What is left of `path` beneath `folder`.
-fn beneath<'p>(path: &'p [u8], folder: &[u8]) -> Option<&'p [u8]> {
-    path.strip_prefix(folder.strip_suffix(b"/").unwrap_or(folder))
-        .filter(|rest| matches!(rest, [] | [b'/', ..]))
-}
 
 /// What a policy's rules have to do with secret files.
 #[derive(Debug, Default)]
@@ -77,13 +72,13 @@ impl FileRules {
     pub fn is_for_programs(&self, path: &[u8]) -> bool {
         let home = &self.secret_files.home;
         let around =
-            || self.workspaces.iter().filter(|it| beneath(path, it).is_some() && it.as_slice() != b"/");
+            || self.workspaces.iter().filter(|it| within(path, it).is_some() && it.as_slice() != b"/");
         let in_workspace = around().next().is_some();
-        match beneath(path, home).filter(|_| home != b"/").map(|rest| components(rest).next()) {
-            Some(_) if around().any(|it| beneath(home, it).is_none()) => false,
+        match within(path, home).filter(|_| home != b"/").map(|rest| components(rest).next()) {
+            Some(_) if around().any(|it| within(home, it).is_none()) => false,
             Some(Some(b".cache" | b".npm") | None) => false,
             Some(Some(name)) => name.starts_with(b".") || PLAIN_TOOLCHAINS.contains(&name),
-            None => !in_workspace && !SHARED_FOLDERS.iter().any(|folder| beneath(path, folder).is_some()),
+            None => !in_workspace && !SHARED_FOLDERS.iter().any(|folder| within(path, folder).is_some()),
         }
     }
 }

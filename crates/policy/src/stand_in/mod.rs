@@ -6,10 +6,11 @@ mod settings;
 
 use std::str::FromStr;
 
+use agentsh_base::path::basename;
+
 pub use self::dotenv::{EXAMPLES, dotenv};
 pub use self::netrc::netrc;
 pub use self::settings::{settings, shell_secrets};
-use crate::paths::basename;
 use crate::yaml::keyword;
 
 pub const PLACEHOLDER: &str = "agentsh-placeholder";

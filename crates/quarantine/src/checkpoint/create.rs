@@ -4,6 +4,7 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::path::{as_bytes, join};
 use rustix::fs::{self, AtFlags, FlockOperation, OFlags, Stat};
 use rustix::io::Errno;
 
@@ -11,7 +12,6 @@ use super::objects::Objects;
 use super::{Checkpoint, Checkpoints, Content, Header, Progress, Saved, VERSION, can_list};
 use crate::error::{Step, errno, optional};
 use crate::node::{self, Kind, Meta, Time};
-use crate::path::{bytes, join};
 use crate::tree::Tree;
 use crate::{Result, lines, places};
 
@@ -27,7 +27,7 @@ impl Checkpoints {
         progress: Progress<'_>,
     ) -> Result<(Checkpoint, Vec<Vec<u8>>)> {
         let workspace: PathBuf = workspace.components().collect();
-        let (root, tree) = (bytes(&workspace), Tree::whole()?);
+        let (root, tree) = (as_bytes(&workspace), Tree::whole()?);
         tree.folder(root).step("open", root)?;
         let (storage, objects) = self.lock(FlockOperation::LockExclusive)?;
         let last = self.list()?.into_iter().rfind(|checkpoint| checkpoint.workspace == workspace);
@@ -64,9 +64,11 @@ impl Checkpoints {
         header.files = readable.iter().filter(|saved| saved.meta.kind != Kind::Folder).count() as u64;
         header.bytes = readable.iter().map(|saved| saved.meta.size).sum();
         let checkpoint = Checkpoint::new(places::new_id(), header);
-        write(&storage, &checkpoint, &entries).step("write to", bytes(&self.storage)).inspect_err(|_| {
-            let _ = fs::unlinkat(&storage, STAGED, AtFlags::empty());
-        })?;
+        write(&storage, &checkpoint, &entries).step("write to", as_bytes(&self.storage)).inspect_err(
+            |_| {
+                let _ = fs::unlinkat(&storage, STAGED, AtFlags::empty());
+            },
+        )?;
         Ok((checkpoint, unreadable.into_iter().map(|saved| saved.path.clone()).collect()))
     }
 }

@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use agentsh_base::path::{self, as_bytes, beneath};
 use rustix::fs::{self, AtFlags, FlockOperation, Stat};
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,6 @@ pub use self::rollback::Comparison;
 use crate::error::{Step, optional};
 use crate::lines::{self, escaped};
 use crate::node::{self, Inode, Kind, Meta, Time};
-use crate::path::{self, beneath, bytes};
 use crate::tree::{self, Tree};
 use crate::{Error, Result, places};
 
@@ -130,22 +130,23 @@ impl Checkpoints {
     fn lock(&self, how: FlockOperation) -> Result<(OwnedFd, Objects)> {
         let storage = places::make_own(&self.storage)?;
         let objects = places::lock(&storage, how).and_then(|()| Objects::open(&storage));
-        Ok((storage, objects.step("open", bytes(&self.storage))?))
+        Ok((storage, objects.step("open", as_bytes(&self.storage))?))
     }
 
     /// Oldest first.
     pub fn list(&self) -> Result<Vec<Checkpoint>> {
         let Some(storage) = places::open_own(&self.storage)? else { return Ok(Vec::new()) };
         let mut checkpoints = Vec::new();
-        for name in tree::list(&storage).step("list", bytes(&self.storage))? {
+        for name in tree::list(&storage).step("list", as_bytes(&self.storage))? {
             let Some(id) = name.strip_suffix(SUFFIX.as_bytes()).and_then(places::as_id) else { continue };
-            let path = path::join(bytes(&self.storage), &name);
+            let path = path::join(as_bytes(&self.storage), &name);
             let Some(text) = optional(places::read_first(&storage, &name)).step("read", &path)? else {
                 continue;
             };
             let header = lines::header(&text, VERSION, &path)?;
-            let header =
-                header.ok_or_else(|| Error::Invalid(format!("{} is damaged", path::printable(&path))))?;
+            let header = header.ok_or_else(|| {
+                Error::Invalid(format!("{} is damaged", agentsh_base::text::printable_name(&path)))
+            })?;
             checkpoints.push(Checkpoint::new(id.to_owned(), header));
         }
         checkpoints.sort_by_key(|checkpoint| checkpoint.created);
@@ -154,14 +155,14 @@ impl Checkpoints {
 
     /// A manifest that has lost a line must not have a rollback remove that line's file.
     fn manifest(&self, storage: &OwnedFd, checkpoint: &Checkpoint) -> Result<BTreeMap<Vec<u8>, Saved>> {
-        let path = path::join(bytes(&self.storage), &checkpoint.file());
+        let path = path::join(as_bytes(&self.storage), &checkpoint.file());
         let text = places::read(storage, &checkpoint.file()).step("read", &path)?;
         let entries: BTreeMap<_, _> = lines::parse::<Saved>(&text)
             .filter(|saved| path::is_plain(&saved.path) && !saved.path.starts_with(b"/"))
             .map(|saved| (saved.path.clone(), saved))
             .collect();
         if entries.len() != checkpoint.header.entries {
-            return Err(Error::Invalid(format!("{} is damaged", path::printable(&path))));
+            return Err(Error::Invalid(format!("{} is damaged", agentsh_base::text::printable_name(&path))));
         }
         Ok(entries)
     }
@@ -221,7 +222,7 @@ impl Checkpoints {
             fs::fsync(&storage)?;
             objects.retain(&used)
         };
-        let freed = remove().step("purge", bytes(&self.storage))?;
+        let freed = remove().step("purge", as_bytes(&self.storage))?;
         Ok((gone, freed))
     }
 }

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use agentsh_base::path::{above, as_bytes, join};
+use agentsh_base::text::printable_name;
 use rustix::fs::{self, FlockOperation, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
@@ -12,7 +14,6 @@ use super::{Checkpoint, Checkpoints, Content, Progress, Saved, can_list};
 use crate::change::{self, Change, Side};
 use crate::error::Step;
 use crate::node::{self, Kind, Look, Meta};
-use crate::path::{above, bytes, join, printable};
 use crate::trash::{Editor, Origin};
 use crate::tree::Tree;
 use crate::{Error, Label, Result, Trash, places};
@@ -32,7 +33,7 @@ pub struct Comparison {
 impl Checkpoints {
     pub fn compare(&self, checkpoint: &Checkpoint, progress: Progress<'_>) -> Result<Comparison> {
         let (storage, objects) = self.lock(FlockOperation::LockShared)?;
-        let (root, tree) = (bytes(&checkpoint.workspace), Tree::whole()?);
+        let (root, tree) = (as_bytes(&checkpoint.workspace), Tree::whole()?);
         let (mut saved, mut found) = (self.manifest(&storage, checkpoint)?, self.survey(&tree, root)?);
         let unreadable = saved.extract_if(.., |_, saved| saved.content == Content::Unreadable);
         let mut left_alone: HashSet<_> = unreadable.map(|(path, _)| path).collect();
@@ -94,7 +95,7 @@ fn matches(tree: &Tree, path: &[u8], stat: &Stat, saved: &Saved) -> rustix::io::
 impl Comparison {
     /// The bytes of a file or the target of a symlink, before and after.
     pub fn contents(&self, change: &Change) -> Result<[Vec<u8>; 2]> {
-        let path = join(bytes(&self.checkpoint.workspace), &change.path);
+        let path = join(as_bytes(&self.checkpoint.workspace), &change.path);
         let before = match self.saved.get(&change.path).map(|saved| &saved.content) {
             Some(Content::Sha256(hash)) => self.objects.get(hash).and_then(change::read_all),
             Some(Content::Target(target)) => Ok(target.clone()),
@@ -121,7 +122,7 @@ impl Comparison {
             if let Content::Sha256(hash) = &saved.content
                 && !self.objects.get(hash).and_then(|file| digest(&file)).is_ok_and(|found| found.0 == *hash)
             {
-                let path = printable(&saved.path);
+                let path = printable_name(&saved.path);
                 return Err(Error::Invalid(format!(
                     "nothing was changed: checkpoint {id} has a damaged copy of {path}"
                 )));
@@ -134,7 +135,7 @@ impl Comparison {
         let label =
             Label { session: session.clone(), summary, workspace: workspace.clone(), ..Label::default() };
         let mut editor = Editor::new(trash, Origin::Edit, label)?;
-        let absolute = |path: &[u8]| join(bytes(workspace), path);
+        let absolute = |path: &[u8]| join(as_bytes(workspace), path);
         for change in self.changes.iter().rev().filter(|change| change.before.is_none()) {
             editor.remove_alone(&absolute(&change.path))?;
             step();

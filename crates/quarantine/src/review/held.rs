@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use agentsh_base::path::{above, as_bytes, split};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self, AtFlags, CWD, FlockOperation, OFlags};
 use rustix::io::Errno;
@@ -11,7 +12,6 @@ use rustix::io::Errno;
 use super::{Header, LOG, Log, Record, Review, UPPER, VERSION, folder_in};
 use crate::error::{Step, optional};
 use crate::node::{self, Kind, Look, Meta, Time, is_folder};
-use crate::path::{above, bytes, split};
 use crate::tree::{self, Tree, is_ours, resolve};
 use crate::{Result, lines, places};
 
@@ -37,7 +37,7 @@ fn tree_at(folder: &OwnedFd) -> Result<Tree> {
 
 fn find(root: &OwnedFd, path: &[u8]) -> rustix::io::Result<OwnedFd> {
     let (folder, name) = split(path);
-    if path.starts_with(b"/") || !crate::path::is_plain(name) {
+    if path.starts_with(b"/") || !agentsh_base::path::is_plain(name) {
         return Err(Errno::INVAL);
     }
     node::hold(resolve(root, folder)?, name)
@@ -55,7 +55,7 @@ impl Held {
 
     /// `None` if they were settled meanwhile.
     fn resume(state: &Path, review: &Review) -> Result<Option<Self>> {
-        let (place, root) = (bytes(&review.folder), bytes(&review.workspace));
+        let (place, root) = (as_bytes(&review.folder), as_bytes(&review.workspace));
         let Some(folder) = places::open_own(&review.folder)? else { return Ok(None) };
         // A daemon that was killed takes a moment to let go.
         let began = Instant::now();
@@ -83,7 +83,7 @@ impl Held {
     /// `workspace` is absolute, and free of symlinks.
     pub fn create(state: &Path, workspace: &Path, session: &str) -> Result<Self> {
         let workspace: PathBuf = workspace.components().collect();
-        let path = bytes(&workspace);
+        let path = as_bytes(&workspace);
         let lower = resolve(CWD, path).step("open", path)?;
         let (all, id) = (places::make_own(&folder_in(state))?, places::new_id());
         let header = Header {
@@ -105,7 +105,7 @@ impl Held {
             lines::append(&file, &[Record::Seen { path: Vec::new(), look: Look::of(&stat) }])?;
             Ok((folder, upper, file))
         };
-        let (folder, upper, file) = start().step("write to", bytes(&folder_in(state)))?;
+        let (folder, upper, file) = start().step("write to", as_bytes(&folder_in(state)))?;
         let (file, log) = (Mutex::new(file), RwLock::default());
         Ok(Self { state: state.to_owned(), id, folder, upper, workspace: lower, file, log })
     }

@@ -7,13 +7,13 @@ mod settle;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use agentsh_base::path::above;
 use serde::{Deserialize, Serialize};
 
 pub use self::held::Held;
 pub use self::settle::Review;
 use crate::lines::escaped;
 use crate::node::{Look, Time};
-use crate::path::above;
 
 const VERSION: u32 = 1;
 const LOG: &[u8] = b"log";

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use agentsh_base::path::{self, above, as_bytes, join};
 use rustix::fs::{self, AtFlags, Stat};
 
 use super::{Header, LOG, Log, UPPER, VERSION, folder_in};
 use crate::change::{self, Change};
 use crate::error::{Step, optional};
 use crate::node::{self, Kind, Look, Meta, inode, is_folder};
-use crate::path::{self, above, bytes, join};
 use crate::trash::{Editor, Origin};
 use crate::tree::{self, Tree, is_ours};
 use crate::{Error, Label, Result, Trash, lines, places};
@@ -31,7 +31,7 @@ impl Review {
     pub fn list(state: &Path) -> Result<Vec<Self>> {
         let Some(all) = places::open_own(&folder_in(state))? else { return Ok(Vec::new()) };
         let mut reviews = Vec::new();
-        for name in tree::list(all).step("list", bytes(&folder_in(state)))? {
+        for name in tree::list(all).step("list", as_bytes(&folder_in(state)))? {
             reviews.extend(places::as_id(&name).map(|id| Self::open(state, id)).transpose()?.flatten());
         }
         reviews.sort_by_key(|review| review.created);
@@ -42,8 +42,8 @@ impl Review {
         let folder = folder_in(state).join(id);
         let Some(opened) = places::open_own(&folder)? else { return Ok(None) };
         let text =
-            optional(places::read_first(opened, LOG)).step("read", bytes(&folder))?.unwrap_or_default();
-        Ok(lines::header(&text, VERSION, bytes(&folder))?.map(|header: Header| Self {
+            optional(places::read_first(opened, LOG)).step("read", as_bytes(&folder))?.unwrap_or_default();
+        Ok(lines::header(&text, VERSION, as_bytes(&folder))?.map(|header: Header| Self {
             session: header.session,
             workspace: path::owned(&header.workspace),
             created: header.created.into(),
@@ -72,14 +72,14 @@ impl Review {
     }
 
     fn trees(&self) -> Result<(Tree, Tree)> {
-        let upper = tree::descend(self.opened()?, UPPER).step("open", bytes(&self.folder))?;
-        Ok((Tree::at(bytes(&self.workspace))?, Tree::new(upper)))
+        let upper = tree::descend(self.opened()?, UPPER).step("open", as_bytes(&self.folder))?;
+        Ok((Tree::at(as_bytes(&self.workspace))?, Tree::new(upper)))
     }
 
     /// What an apply would do to the workspace as it is now. A folder comes before what is in it.
     pub fn changes(&self) -> Result<Vec<Change>> {
         let mut log = Log::default();
-        let text = places::read(self.opened()?, LOG).step("read", bytes(&self.folder))?;
+        let text = places::read(self.opened()?, LOG).step("read", as_bytes(&self.folder))?;
         lines::parse(&text).for_each(|record| log.add(record));
         let (lower, upper) = self.trees()?;
         let mut held = upper.walk(b"", |path, _| !is_ours(path))?;
@@ -153,7 +153,7 @@ impl Review {
             ..Label::default()
         };
         let (mut editor, (_, upper)) = (Editor::new(trash, Origin::Edit, label)?, self.trees()?);
-        let absolute = |change: &Change| join(bytes(&self.workspace), &change.path);
+        let absolute = |change: &Change| join(as_bytes(&self.workspace), &change.path);
         for change in changes.iter().rev().filter(|change| change.after.is_none()) {
             editor.remove_alone(&absolute(change))?;
         }
@@ -180,11 +180,11 @@ impl Review {
         drop(upper);
         // The held copies are about to go.
         places::open_folder(
-            tree::resolve(fs::CWD, bytes(&self.workspace)).step("open", bytes(&self.workspace))?,
+            tree::resolve(fs::CWD, as_bytes(&self.workspace)).step("open", as_bytes(&self.workspace))?,
             b".",
         )
         .and_then(fs::syncfs)
-        .step("write", bytes(&self.workspace))?;
+        .step("write", as_bytes(&self.workspace))?;
         self.erase(&folder).map(|()| changes)
     }
 
@@ -194,7 +194,7 @@ impl Review {
 
     /// The log goes first: half an upper tree must never be applied.
     fn erase(&self, folder: &OwnedFd) -> Result<()> {
-        let path = bytes(&self.folder);
+        let path = as_bytes(&self.folder);
         fs::unlinkat(folder, LOG, AtFlags::empty()).step("remove", path)?;
         Tree::new(tree::descend(folder, b"..").step("remove", path)?).erase(path::split(path).1)
     }

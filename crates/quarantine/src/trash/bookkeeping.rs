@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use agentsh_base::path::{above, beneath, components, join, split};
+
 use super::Loss;
 use super::journal::Kept;
 use crate::node::Kind;
-use crate::path::{above, beneath, join, names, split};
 use crate::tree::Tree;
 
 /// Caches that do not mark themselves with a `CACHEDIR.TAG`, or not always.
@@ -57,7 +58,8 @@ pub(super) fn is_in_repository(path: &[u8]) -> bool {
 }
 
 fn is_unfinished(rest: &[u8]) -> bool {
-    rest.ends_with(b".lock") || names(rest).any(|name| name.starts_with(b"tmp_") || name.starts_with(b".tmp"))
+    rest.ends_with(b".lock")
+        || components(rest).any(|name| name.starts_with(b"tmp_") || name.starts_with(b".tmp"))
 }
 
 /// The `.git` folder, if this is one of its objects or packs.
@@ -105,7 +107,7 @@ fn depends_on<'p>(name: &'p [u8], kept: &Kept) -> Option<&'p [u8]> {
     let (folder, last) = split(name);
     let is_inner = |rest: &[u8]| {
         (rest.starts_with(b"modules/") || rest.starts_with(b"worktrees/"))
-            && !names(rest).any(|name| name == b"logs" || name == b"refs")
+            && !components(rest).any(|name| name == b"logs" || name == b"refs")
     };
     let is_git = folder.ends_with(b".git") || in_git(folder).is_some_and(|(_, rest)| is_inner(rest));
     match (last, kept.meta.kind) {
@@ -164,7 +166,7 @@ impl<'a> Bookkeeping<'a> {
     /// Whether a repository lacks something once this is deleted. Git deletes much in the course of
     /// its work that would do harm if it came back, such as `MERGE_HEAD`, or a ref that it has packed.
     pub fn is_missed(&mut self, repository: &[u8], rest: &[u8], has_repacked: bool) -> bool {
-        match names(rest).collect::<Vec<_>>()[..] {
+        match components(rest).collect::<Vec<_>>()[..] {
             _ if is_unfinished(rest) => false,
             [b"objects", b"info", ..] | [b"logs", b"refs", b"remotes" | b"stash", ..] => false,
             [b"objects", ..] => !has_repacked,
@@ -196,5 +198,5 @@ impl<'a> Bookkeeping<'a> {
 
 /// What a person writes in a repository's folder.
 pub(super) fn is_setting(rest: &[u8]) -> bool {
-    rest == b"config" || (rest != b"info/refs" && matches!(names(rest).next(), Some(b"hooks" | b"info")))
+    rest == b"config" || (rest != b"info/refs" && matches!(components(rest).next(), Some(b"hooks" | b"info")))
 }

@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use agentsh_base::path::{self, beneath};
+use agentsh_base::text::printable_name;
+
 use super::journal::Part;
 use super::plan::Plan;
 use super::step::Step;
 use super::{Filter, Missed, Origin, Trash};
 use crate::Result;
-use crate::path::{self, beneath, bytes, printable};
 use crate::tree::Tree;
 
 const MISSED_SHOWN: usize = 20;
@@ -75,16 +77,16 @@ impl Changes {
     }
 
     fn id(&self) -> String {
-        printable(short_id(&self.command).as_bytes())
+        printable_name(short_id(&self.command).as_bytes())
     }
 }
 
 /// Why an undo has done nothing, and what to ask for instead.
 pub(crate) fn describe_refusal(last: &Changes, earlier: Option<&Changes>) -> String {
     let mut text =
-        format!("nothing was undone. In step {} (`{}`):", last.id(), printable(last.summary.as_bytes()));
+        format!("nothing was undone. In step {} (`{}`):", last.id(), printable_name(last.summary.as_bytes()));
     for Missed { path, why } in last.missed.iter().take(MISSED_SHOWN) {
-        text += &format!("\n  {} cannot be brought back: {why}", printable(path));
+        text += &format!("\n  {} cannot be brought back: {why}", printable_name(path));
     }
     if last.missed.len() > MISSED_SHOWN {
         text += &format!("\n  nor can {} more", last.missed.len() - MISSED_SHOWN);
@@ -94,13 +96,14 @@ pub(crate) fn describe_refusal(last: &Changes, earlier: Option<&Changes>) -> Str
     }
     if let Some(first) = last.created.first() {
         let more = if last.created.len() > 1 { " and more were" } else { " was" };
-        text += &format!("\n  {}{more} created, which only --remove-created takes away", printable(first));
+        text +=
+            &format!("\n  {}{more} created, which only --remove-created takes away", printable_name(first));
     }
     if last.can_undo {
         text += "\n  what was lost is older than another step's loss";
     }
     if let Some(earlier) = earlier {
-        let summary = printable(earlier.summary.as_bytes());
+        let summary = printable_name(earlier.summary.as_bytes());
         text += &format!(
             "\nThe last step that can be undone is `{summary}`: run `agentsh undo {}`.",
             earlier.id()
@@ -120,7 +123,8 @@ impl Trash {
     ) -> Result<()> {
         self.discover(folder);
         let around = |parts: &[Part]| {
-            let holding = parts[0].header.folders().filter(|top| beneath(bytes(folder), top).is_some());
+            let holding =
+                parts[0].header.folders().filter(|top| beneath(path::as_bytes(folder), top).is_some());
             holding.max_by_key(|top| top.len()).map(<[u8]>::to_vec)
         };
         let mut steps = self.steps(&Filter::default())?;

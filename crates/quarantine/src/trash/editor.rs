@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use agentsh_base::path::{above, split};
 use rustix::fs::{self, AtFlags, Stat};
 use rustix::io::Errno;
 
 use super::{Batch, Label, Loss, Origin, Target, Trash};
 use crate::error::{Step, optional};
 use crate::node::{self, Kind, Look, Meta, Time, is_folder};
-use crate::path::{above, split};
 use crate::tree::Tree;
 use crate::{Error, Result, TRASH_PREFIX, places};
 

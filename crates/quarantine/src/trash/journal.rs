@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 
+use agentsh_base::path::{self, beneath, join};
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FlockOperation, OFlags};
 use rustix::io::Errno;
@@ -14,7 +15,6 @@ use super::{Loss, Trash, Why};
 use crate::error::{Step, optional};
 use crate::lines::{self, escaped};
 use crate::node::{Inode, Kind, Look, Meta, Time};
-use crate::path::{self, beneath, join};
 use crate::{Error, Result, places, tree};
 
 pub(super) const VERSION: u32 = 2;

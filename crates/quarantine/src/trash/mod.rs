@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use agentsh_base::path::{self, as_bytes, beneath};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +34,6 @@ pub use self::restore::Restore;
 pub use self::sweep::{Eviction, Purge, Reason};
 pub use self::undo::{Undo, Undone};
 use crate::node::Kind;
-use crate::path::{self, beneath, bytes};
 use crate::{Error, Result};
 
 pub const DEFAULT_TTL: Duration = Duration::from_hours(7 * 24);
@@ -52,24 +52,6 @@ impl Settings {
     pub fn in_state(state: &Path) -> Self {
         Self { home: state.join("trash"), ttl: DEFAULT_TTL, quota: DEFAULT_QUOTA }
     }
-}
-
-/// A size such as `4096`, `500MB` or `1.5 GiB`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    let trimmed = text.trim();
-    let (number, unit) = trimmed.split_at(trimmed.find(char::is_alphabetic).unwrap_or(trimmed.len()));
-    let unit = unit.to_ascii_lowercase();
-    let unit = unit.strip_suffix('b').unwrap_or(&unit);
-    let power = |prefix| ["k", "m", "g", "t"].iter().zip(1..).find(|(known, _)| **known == prefix);
-    let scale = match unit.strip_suffix('i') {
-        _ if unit.is_empty() => Some(1.0),
-        Some(prefix) => power(prefix).map(|(_, power)| 1024_f64.powi(power)),
-        None => power(unit).map(|(_, power)| 1000_f64.powi(power)),
-    };
-    let size = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
-    size.filter(|size| (0.0..u64::MAX as f64).contains(size))
-        .map(|size| size.round() as u64)
-        .ok_or_else(|| format!("{text:?} is not a size such as 500MB or 5GiB"))
 }
 
 /// Names an entry: its batch, a dash, and its number there.
@@ -100,7 +82,7 @@ impl std::str::FromStr for Token {
 }
 
 fn not_in_trash(token: &str) -> Error {
-    Error::NotFound(format!("{} is not in the trash", path::printable(token.as_bytes())))
+    Error::NotFound(format!("{} is not in the trash", agentsh_base::text::printable_name(token.as_bytes())))
 }
 
 /// How an entry was lost.
@@ -222,7 +204,7 @@ impl Filter {
             && self
                 .workspace
                 .as_ref()
-                .is_none_or(|folder| beneath(bytes(folder), &header.workspace).is_some())
+                .is_none_or(|folder| beneath(as_bytes(folder), &header.workspace).is_some())
     }
 }
 

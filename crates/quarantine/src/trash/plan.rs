@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use agentsh_base::path;
+
 use super::bookkeeping::{Bookkeeping, Class, is_setting, is_temporary};
 use super::changes::{Changes, Renaming};
 use super::replay::{Fate, Replay, Slot};
@@ -9,7 +11,6 @@ use super::restore::{self, drop_shadowed};
 use super::step::{Item, Step};
 use super::{Loss, Missed};
 use crate::node::{Kind, Time};
-use crate::path;
 use crate::tree::{Finder, Tree};
 
 /// Its keys are names, in the sense of [`Replay`].

@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 
+use agentsh_base::path::{above, beneath, join, split, subtree};
+
 use super::Loss;
 use super::batch::sample;
 use super::journal::{Added, Moved};
 use super::step::{Event, Item, Step};
 use crate::node::{self, Kind, Meta, Time};
-use crate::path::{above, beneath, join, split, subtree};
 use crate::tree::Finder;
 
 /// What has become of the file that had a name.

@@ -5,6 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use agentsh_base::path::{self, above, as_bytes, beneath, join, split};
+use agentsh_base::text::printable_name;
 use rustix::fs::{self, AtFlags, OFlags};
 use rustix::io::Errno;
 
@@ -13,7 +15,6 @@ use super::step::Item;
 use super::{Access, Editor, Entry, Label, Loss, Origin, Trash, not_in_trash};
 use crate::error::Step;
 use crate::node::{self, Inode, Kind, Meta, Time, inode, is_folder};
-use crate::path::{self, above, beneath, bytes, join, printable, split};
 use crate::tree::Tree;
 use crate::{Error, Result};
 
@@ -235,8 +236,10 @@ impl Trash {
         };
         let mut parents = folders(own);
         if parents.len() < missing.len() {
-            let others =
-                self.parts(None)?.into_iter().filter(|part| part.header.workspace == bytes(&entry.workspace));
+            let others = self
+                .parts(None)?
+                .into_iter()
+                .filter(|part| part.header.workspace == as_bytes(&entry.workspace));
             let others = folders(items(&others.map(Arc::new).collect::<Vec<_>>())?);
             parents = others.into_iter().chain(parents).collect();
         }
@@ -252,9 +255,9 @@ impl Trash {
     /// Returns what it has brought back, with the paths that they now have.
     pub fn restore(self: &Arc<Self>, entry: &Entry, Restore { dest, force }: Restore) -> Result<Vec<Entry>> {
         let dest = dest.map(|dest| dest.components().collect::<PathBuf>());
-        let dest = dest.as_deref().map_or(&entry.path[..], bytes);
+        let dest = dest.as_deref().map_or(&entry.path[..], as_bytes);
         if !dest.starts_with(b"/") || dest == b"/" || !path::is_plain(dest) {
-            return Err(Error::Invalid(format!("cannot restore to {}", printable(dest))));
+            return Err(Error::Invalid(format!("cannot restore to {}", printable_name(dest))));
         }
         let _lock = self.lock()?;
         let label = Label {
@@ -267,11 +270,11 @@ impl Trash {
         let mut restorer = Restorer::new(self, label)?;
         let tree = &restorer.editor.tree;
         let prepared = self.prepare(entry, dest, tree)?;
-        let refuse = |path, why| Error::Invalid(format!("cannot restore to {}: {why}", printable(path)));
+        let refuse = |path, why| Error::Invalid(format!("cannot restore to {}: {why}", printable_name(path)));
         if let Some(obstacle) = obstacle(tree, dest)? {
             return Err(refuse(
                 dest,
-                format!("{} is a symlink or a file, not a folder", printable(obstacle)),
+                format!("{} is a symlink or a file, not a folder", printable_name(obstacle)),
             ));
         }
         let mut conflicts = Vec::new();

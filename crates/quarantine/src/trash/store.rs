@@ -4,6 +4,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use agentsh_base::path::{self, as_bytes, beneath, join, split, way_to};
 use rustix::fs::{self, AtFlags, CWD, FlockOperation, StatxFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
@@ -12,7 +13,6 @@ use super::Trash;
 use super::journal::Part;
 use crate::error::{Step, optional};
 use crate::node::{self, Time};
-use crate::path::{self, beneath, bytes, join, split, way_to};
 use crate::tree::{self, resolve};
 use crate::{Result, TRASH_PREFIX, places};
 
@@ -75,7 +75,7 @@ fn register_name(path: &[u8]) -> Vec<u8> {
 impl Store {
     pub fn path(&self) -> &[u8] {
         match self {
-            Self::Home(path) => bytes(path),
+            Self::Home(path) => as_bytes(path),
             Self::Away(path) => path,
         }
     }
@@ -123,7 +123,7 @@ impl Store {
         places::ensure(&store, IGNORE, b"*\n").step("write to", path)?;
         places::make_folder(&home, REGISTER)
             .and_then(|_| places::ensure(tree::descend(&home, REGISTER)?, &register_name(path), path))
-            .step("write to", bytes(&trash.settings.home))?;
+            .step("write to", as_bytes(&trash.settings.home))?;
         Ok(store)
     }
 
@@ -185,11 +185,11 @@ impl Trash {
         let home = &self.settings.home;
         let existing = home.ancestors().find_map(|above| Some((above, above.canonicalize().ok()?)));
         let Some((above, real)) = existing else { return true };
-        let home_mount = resolve(CWD, bytes(&real)).and_then(Folder::of).ok().map(|folder| folder.mount);
+        let home_mount = resolve(CWD, as_bytes(&real)).and_then(Folder::of).ok().map(|folder| folder.mount);
         if real.join(home.strip_prefix(above).unwrap_or(home)).starts_with(workspace) {
             return true;
         }
-        let workspace = bytes(workspace);
+        let workspace = as_bytes(workspace);
         let inner = mount_points().into_iter().filter(|point| beneath(point, workspace).is_some());
         [workspace.to_vec()].into_iter().chain(inner).any(|folder| {
             let Ok(opened) = resolve(CWD, &folder) else { return false };
@@ -205,7 +205,7 @@ impl Trash {
     /// Returns the ids of the other users who have one there.
     pub fn discover(&self, folder: &Path) -> Vec<u32> {
         let mut others = Vec::new();
-        for above in way_to(bytes(folder)) {
+        for above in way_to(as_bytes(folder)) {
             let Ok(opened) = resolve(CWD, above) else { break };
             if node::lstat(&opened, &own_name()).is_ok() {
                 self.discovered.lock().insert(join(above, &own_name()));
@@ -265,7 +265,7 @@ impl Trash {
     /// Keeps this user's other restores, undos and purges out. Commands never wait for it.
     pub(crate) fn lock(&self) -> Result<OwnedFd> {
         let home = places::make_own(&self.settings.home)?;
-        places::lock(&home, FlockOperation::LockExclusive).step("lock", bytes(&self.settings.home))?;
+        places::lock(&home, FlockOperation::LockExclusive).step("lock", as_bytes(&self.settings.home))?;
         Ok(home)
     }
 }

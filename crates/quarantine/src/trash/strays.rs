@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use agentsh_base::path::{beneath, join, way_to};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::Stat;
 
 use crate::node::{Inode, Time, inode};
-use crate::path::{beneath, join, way_to};
 
 const CAPACITY: usize = 100_000;
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use agentsh_quarantine::{Checkpoint, Checkpoints, Error, Result, printable};
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Checkpoint, Checkpoints, Error, Result};
 
 use crate::site::{Site, VARIETY, as_both, isolated, picture, sh};
 
@@ -20,7 +21,7 @@ fn create(site: &Site) -> Checkpoint {
 
 fn changes(site: &Site, checkpoint: &Checkpoint) -> Vec<String> {
     let comparison = store(site).compare(checkpoint, &mut |_, _| ()).unwrap();
-    comparison.changes.iter().map(|change| printable(&change.path)).collect()
+    comparison.changes.iter().map(|change| printable_name(&change.path)).collect()
 }
 
 fn roll_back(site: &Site, checkpoint: &Checkpoint) -> Result<()> {

@@ -3,7 +3,8 @@
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
-use agentsh_quarantine::{Error, Held, Review, printable};
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Error, Held, Review};
 use rustix::io::Errno;
 
 use crate::site::{Site, VARIETY, as_both, isolated, picture, sh};
@@ -27,7 +28,7 @@ fn changes(site: &Site) -> String {
         } else {
             "~"
         };
-        format!("{sign}{}{}", printable(&change.path), if change.conflicts { "!" } else { "" })
+        format!("{sign}{}{}", printable_name(&change.path), if change.conflicts { "!" } else { "" })
     };
     review(site).changes().unwrap().iter().map(word).collect::<Vec<_>>().join(" ")
 }

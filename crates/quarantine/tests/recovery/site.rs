@@ -5,7 +5,6 @@ use std::fs;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 

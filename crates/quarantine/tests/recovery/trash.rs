@@ -4,7 +4,9 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use agentsh_quarantine::{Error, Filter, Kind, Loss, Restore, Target, parse_size, printable, state_dir};
+use agentsh_base::size::parse_size;
+use agentsh_base::text::printable_name;
+use agentsh_quarantine::{Error, Filter, Kind, Loss, Restore, Target, state_dir};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -262,10 +264,10 @@ fn a_user_s_state_is_in_their_home_if_they_can_write_there() {
 fn sizes_and_names_are_spelled_for_people() {
     for (text, size) in [("0", 0), ("12b", 12), ("5GB", 5_000_000_000), (" 1.5 KiB", 1536), ("2m", 2_000_000)]
     {
-        assert_eq!(parse_size(text), Ok(size));
+        assert_eq!(parse_size(text).ok(), Some(size));
     }
     for text in ["", "GB", "-1", "5XB", "5iB", "nan", "99999999TB"] {
         assert!(parse_size(text).is_err(), "{text}");
     }
-    assert_eq!(printable(b"caf\xc3\xa9\n\x1b[2J\xff\\"), r"café\n\u{1b}[2J\xff\\");
+    assert_eq!(printable_name(b"caf\xc3\xa9\n\x1b[2J\xff\\"), r"café\n\u{1b}[2J\xff\\");
 }

@@ -9,13 +9,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use agentsh_base::path::is_within;
+use agentsh_broker::Supervised;
 use agentsh_policy::Decision;
 use agentsh_policy::files::{Cover, Ops};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags};
 
-use crate::broker::Supervised;
 use crate::launch::{Order, channel};
-use crate::view::within;
 
 const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -57,9 +57,9 @@ fn look(root: BorrowedFd<'_>, mount_changes: u64) -> Option<Look> {
 impl Confiner {
     pub fn new(session: &Supervised, cgroups: Vec<OwnedFd>) -> Self {
         let rules = &session.first_policy().files;
-        let is_named = rules.reaches().any(|it| {
-            it.rule.refuses() && it.ops.contains(Ops::OPEN) && within(&it.root, b"/proc/sys").is_some()
-        });
+        let is_named = rules
+            .reaches()
+            .any(|it| it.rule.refuses() && it.ops.contains(Ops::OPEN) && is_within(&it.root, b"/proc/sys"));
         // The presets' patterns with a wildcard, such as `/proc/*/environ`, match nothing there.
         let is_open = !is_named
             && rules.claims(b"/proc/sys").iter().all(|it| {

@@ -7,15 +7,15 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use agentsh_sys as sys;
+use agentsh_sys::fanotify::Group;
+use agentsh_sys::files::isolate;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, getppid, pidfd_open};
 
 use super::mounts::kill_members;
 use crate::launch::channel;
-use crate::sys;
-use crate::sys::fanotify::{Group, isolate};
 
-pub const NAME: &std::ffi::CStr = c"fanotify-holder";
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// After this many, it only waits.
 const KILL_ROUNDS: usize = 100;
@@ -34,7 +34,7 @@ pub fn start(group: &Group, namespace: BorrowedFd<'_>) -> io::Result<UnixStream>
 }
 
 fn hold([_group, namespace, warden, launcher]: [OwnedFd; 4]) -> io::Result<()> {
-    rustix::thread::set_name(NAME)?;
+    rustix::thread::set_name(agentsh_broker::HOLDER_NAME)?;
     sys::process::rename(b"holder");
     // With no filter loaded, no command has started.
     let Ok(((), files)) = channel::receive(&UnixStream::from(launcher)) else { return Ok(()) };

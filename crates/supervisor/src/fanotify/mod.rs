@@ -6,7 +6,6 @@
 
 mod confinement;
 pub mod holder;
-mod kept;
 pub mod mounts;
 mod reader;
 mod suitability;
@@ -18,16 +17,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
+use agentsh_broker::{Kept, Supervised};
+use agentsh_sys::fanotify::Group;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use self::confinement::Confiner;
-pub use self::kept::Kept;
 use self::mounts::{Marked, Mirror};
 pub use self::suitability::suits_fanotify;
-use crate::broker::Supervised;
 use crate::launch::channel;
-use crate::sys::fanotify::Group;
 
 pub struct Backend {
     kept: Arc<Kept>,
@@ -125,7 +123,7 @@ fn close_later(kept: &Kept, mirror: &Mirror) -> io::Result<()> {
     let tables = mirror.tables.lock();
     let files = [cycle.as_fd(), kept.group.as_fd(), mirror.namespace.as_fd(), tables[1].as_fd()];
     channel::send(&sender, &(), &files)?;
-    files[1..].iter().try_for_each(|&file| crate::sys::files::replace(file, mirror.root.as_fd()))?;
+    files[1..].iter().try_for_each(|&file| agentsh_sys::files::replace(file, mirror.root.as_fd()))?;
     drop(cycle);
     // Closing a unix socket is what starts the collector.
     drop(sender);

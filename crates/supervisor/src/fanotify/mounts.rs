@@ -8,17 +8,17 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use agentsh_base::path::{is_within, within};
+use agentsh_sys as sys;
+use agentsh_sys::Pid;
+use agentsh_sys::fanotify::{Group, seal_mount};
+use agentsh_sys::procfs::{self, Fields};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{self, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-
-use crate::procfs::{self, Fields};
-use crate::sys::fanotify::{Group, seal_mount};
-use crate::sys::{self, Pid};
-use crate::view::within;
 
 pub const TABLE: &str = "/proc/self/mountinfo";
 
@@ -55,7 +55,7 @@ pub fn read_table(mut file: &File) -> io::Result<Vec<Entry>> {
 
 impl Entry {
     fn is_in_proc(&self) -> bool {
-        within(&self.point, b"/proc").is_some()
+        is_within(&self.point, b"/proc")
     }
 
     /// Procfs takes no mark, and an automount would never arrive in a private copy. On the others, a
@@ -68,10 +68,7 @@ impl Entry {
 
     /// Landlock keeps the session's own opens out of `/proc` and `/dev`, except for `/dev/shm`.
     fn guard(&self, mount: BorrowedFd<'_>, group: &Group) -> Result<()> {
-        seal_mount(
-            mount,
-            within(&self.point, b"/dev").is_some() && within(&self.point, b"/dev/shm").is_none(),
-        )?;
+        seal_mount(mount, is_within(&self.point, b"/dev") && within(&self.point, b"/dev/shm").is_none())?;
         if self.takes_a_mark() { group.mark_mount(mount) } else { Ok(()) }
     }
 
@@ -126,7 +123,7 @@ pub fn mark_all(
     overlays: &[&[u8]],
 ) -> io::Result<Vec<Vec<u8>>> {
     let (entries, mut hidden) = (read_table(table)?, Vec::new());
-    let is_covered = |entry: &&Entry| overlays.iter().any(|overlay| within(&entry.point, overlay).is_some());
+    let is_covered = |entry: &&Entry| overlays.iter().any(|overlay| is_within(&entry.point, overlay));
     hidden.extend(overlays.iter().map(|overlay| overlay.to_vec()));
     for entry in entries.iter().filter(|entry| !is_covered(entry)) {
         match find(root, &entry.point) {
@@ -175,8 +172,7 @@ impl Mirror {
         else {
             return;
         };
-        let is_aliased =
-            |point: &[u8]| self.alias.as_ref().is_some_and(|alias| within(point, alias).is_some());
+        let is_aliased = |point: &[u8]| self.alias.as_ref().is_some_and(|alias| is_within(point, alias));
         let would_displace = |point: &[u8]| {
             self.overlay.iter().any(|overlay| within(point, overlay).or(within(overlay, point)).is_some())
         };
@@ -191,7 +187,7 @@ impl Mirror {
 
     fn copy(&self, point: &[u8], wanted: Option<Found>, ours: &[Entry], group: &Group) -> Result<()> {
         let look = |it: &Found| (it.inode, it.is_mount);
-        let may_uncover = !self.hidden.iter().any(|hidden| within(hidden, point).is_some());
+        let may_uncover = !self.hidden.iter().any(|hidden| is_within(hidden, point));
         let place = loop {
             match find(self.root.as_fd(), point)? {
                 found if wanted.as_ref().map(look) == Some(look(&found)) => return Ok(()),
@@ -240,7 +236,7 @@ impl Mirror {
         let flags = (fs::fcntl_getfl(file)? & OFlags::PATH) | OFlags::DIRECTORY;
         let found = open_in(self.root.as_fd(), path.as_bytes(), flags)?;
         let is_same = fs::fstat(&found).is_ok_and(|it| (it.st_dev, it.st_ino) == (stat.st_dev, stat.st_ino));
-        let is_overlaid = self.overlay.iter().any(|overlay| within(path.as_bytes(), overlay).is_some());
+        let is_overlaid = self.overlay.iter().any(|overlay| is_within(path.as_bytes(), overlay));
         (is_same || is_overlaid).then_some(Some(found)).ok_or(Errno::NOENT)
     }
 }

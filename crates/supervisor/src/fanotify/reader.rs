@@ -13,18 +13,18 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
+use agentsh_base::path::parent;
+use agentsh_broker as broker;
+use agentsh_broker::{Kept, Marks, Names, Supervised};
 use agentsh_policy::Policy;
 use agentsh_policy::files::Ops;
+use agentsh_sys::Pid;
+use agentsh_sys::fanotify::{Event, Group};
+use agentsh_sys::files::isolate;
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, FileType, Mode, OFlags, RawDir, ResolveFlags};
 use rustix::io::{Errno, Result};
-
-use super::kept::{Kept, Marks};
-use crate::broker::{self, Supervised};
-use crate::sys::Pid;
-use crate::sys::fanotify::{Event, Group, isolate};
-use crate::view::Names;
 
 const PIN: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 const MAX_LISTED: usize = 4096;
@@ -241,8 +241,4 @@ impl Reader {
 
 fn read_of(kind: FileType) -> Ops {
     if kind.is_dir() { Ops::LIST } else { Ops::OPEN }
-}
-
-fn parent(path: &[u8]) -> &[u8] {
-    &path[..path.iter().rposition(|&byte| byte == b'/').unwrap_or(0).max(1)]
 }

@@ -5,12 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
+use agentsh_base::path::is_within;
+use agentsh_broker::Identity;
 use agentsh_policy::Decision;
 use agentsh_policy::files::{Cover, FileRules, Luckiest, Ops};
-
-use crate::identity::Identity;
-use crate::view::within;
-use crate::wiring;
 
 const READS: Ops = Ops::OPEN.union(Ops::LIST);
 /// The kernel mounts this folder at its first use, with no mark.
@@ -27,7 +25,7 @@ pub fn suits_fanotify(rules: &FileRules, workspace: &Path, owner: &Identity) -> 
         && rules.open_to_all(SELF_MOUNTING, READS) == READS
         && keeps_the_top_level(rules)
         && !has_denied_pipe(rules, workspace)
-        && wiring::takes_descriptors(owner)
+        && agentsh_broker::takes_descriptors(owner)
 }
 
 /// An event cannot be sent elsewhere, nor its wait be interrupted, and an exec would be audited twice.
@@ -48,7 +46,7 @@ fn lists_all_of_proc(rules: &FileRules) -> bool {
         it.rule.refuses()
             && !it.rule.origin.built_in
             && it.ops.contains(Ops::LIST)
-            && within(&it.root, b"/proc").is_some()
+            && is_within(&it.root, b"/proc")
     });
     let reaches_it = rules.claims(b"/proc").iter().any(|it| {
         it.rule.refuses()

@@ -1,8 +1,9 @@
 //! Holds `docs/system-calls.md` to the filter, for every call that libseccomp has a name for.
 
+use agentsh_broker::Syscall;
+use agentsh_sys::ptrace::Entry;
+
 use super::*;
-use crate::blocklist::Syscall;
-use crate::sys::ptrace::Entry;
 use crate::tracer::bpf::{self, Action};
 
 const DOC: &str = include_str!("../../../../docs/system-calls.md");

@@ -4,13 +4,14 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use agentsh_broker::Wiring;
+use agentsh_sys as sys;
+use agentsh_sys::seccomp;
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior};
 
 use super::{Confined, Confinement, Failure, LauncherReport, channel};
 use crate::filter::{self, TRIAL_OPTION};
-use crate::sys::{self, seccomp};
-use crate::wiring::Wiring;
 
 fn step(name: &'static str) -> impl Fn(Errno) -> Failure {
     move |cause| format!("cannot {name}: {cause}").into()
@@ -84,7 +85,7 @@ fn enter(confinement: &Confinement, mut cgroups: Vec<OwnedFd>) -> LauncherReport
     assumed.map_err(step("become the session's user"))?;
     ruleset
         .into_iter()
-        .try_for_each(|it| sys::process::enter_landlock(it.as_fd()))
+        .try_for_each(|it| sys::landlock::restrict_self(it.as_fd()))
         .map_err(step("enter Landlock"))?;
     // A daemon without root must be able to look into us for the trial. No command runs before its end.
     let behavior = if confinement.wiring.intercepts() {

@@ -8,7 +8,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use agentsh_policy::environment;
+use agentsh_broker::{Replacement, find_program, is_executable};
+use agentsh_sys as sys;
+use agentsh_sys::Pid;
+use agentsh_sys::process::Strings;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::process::{self, DumpableBehavior};
@@ -17,9 +20,6 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::{Exit, Instruction, Report, Spawn, channel};
 use crate::announced::announce;
-use crate::relaunch::Replacement;
-use crate::sys::process::Strings;
-use crate::sys::{self, Pid};
 
 /// With `announces`, the last descriptor of a command is the socket for [`announce`].
 pub fn run(daemon: &UnixStream, announces: bool) -> io::Result<()> {
@@ -211,24 +211,4 @@ fn schedule(spawn: &Spawn) {
     if !spawn.cpus.is_empty() {
         let _ = sched_setaffinity(None, &cpus);
     }
-}
-
-/// Whether this path is a file with an execute bit. `stat` is not trapped.
-pub fn is_executable(path: &[u8]) -> bool {
-    rustix::fs::stat(path)
-        .is_ok_and(|stat| stat.st_mode & libc::S_IFMT == libc::S_IFREG && stat.st_mode & 0o111 != 0)
-}
-
-/// Where a shell with this environment would find `name`.
-pub fn find_program(
-    name: &[u8],
-    variables: &[Vec<u8>],
-    usable: impl Fn(&[u8]) -> bool,
-) -> Result<Vec<u8>, Errno> {
-    if name.contains(&b'/') {
-        return Ok(name.to_vec());
-    }
-    let search = environment::get(variables, "PATH").unwrap_or(super::DEFAULT_PATH.as_bytes());
-    let within = |folder: &[u8]| [if folder.is_empty() { b"." } else { folder }, b"/", name].concat();
-    search.split(|&byte| byte == b':').map(within).find(|path| usable(path)).ok_or(Errno::NOENT)
 }

@@ -4,11 +4,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use agentsh_sys as sys;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::confine::confine;
 use super::{Confinement, LauncherReport, Order, channel, keeper, mount};
-use crate::sys;
 
 pub fn run(control: UnixStream, warden: UnixStream) -> io::Result<()> {
     rustix::thread::set_name(c"agentsh-launch")?;
@@ -77,7 +77,7 @@ fn start(order: &Order, files: Vec<OwnedFd>, announces: bool) -> io::Result<()> 
     match order {
         Order::Keeper => keeper::run(&socket, announces),
         Order::Launcher => {
-            sys::process::enter_landlock(files.next().ok_or(io::ErrorKind::InvalidData)?.as_fd())?;
+            sys::landlock::restrict_self(files.next().ok_or(io::ErrorKind::InvalidData)?.as_fd())?;
             files.try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;
             serve(socket, announces, true)
         }

@@ -1,10 +1,8 @@
 //! What the daemon and its helpers say to each other. Both ends are always the same binary.
 
+use agentsh_broker::{Identity, Wiring};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-
-use crate::identity::Identity;
-use crate::wiring::Wiring;
 
 /// The launcher's first message, as an `Option`.
 #[derive(Debug, Serialize, Deserialize)]

@@ -18,13 +18,9 @@ mod messages;
 mod mount;
 mod warden;
 
-pub use keeper::{find_program, is_executable};
 pub(crate) use messages::{Confined, Confinement, Failure, Instruction, LauncherReport, Mounted, Order};
 pub use messages::{Exit, MountPlan, OverlayPlan, Report, Spawn, Terminal};
 pub use warden::main as helper_main;
 
 /// The first argument with which the daemon starts its own binary as a warden.
 pub const HELPER_ARGUMENT: &str = "__session";
-
-/// Searched when a command's environment has no `PATH`.
-pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

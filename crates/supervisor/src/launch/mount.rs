@@ -6,14 +6,14 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use agentsh_sys as sys;
+use agentsh_sys::fanotify::Group;
 use rustix::fs::{self, Mode, OFlags, StatVfsMountFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{self, DumpableBehavior, set_dumpable_behavior};
 
 use super::{MountPlan, Mounted, OverlayPlan, channel};
 use crate::fanotify::{self, mounts};
-use crate::sys;
-use crate::sys::fanotify::Group;
 
 fn step<E: std::fmt::Display>(name: &'static str) -> impl Fn(E) -> String {
     move |cause| format!("cannot {name}: {cause}")

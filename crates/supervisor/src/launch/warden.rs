@@ -6,12 +6,12 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use agentsh_sys as sys;
+use agentsh_sys::procfs;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, DumpableBehavior};
 
 use super::launcher;
-use crate::procfs;
-use crate::sys;
 
 /// Usually only helpers are left, and these rounds end them without a search of all processes.
 const QUICK_ROUNDS: u64 = 4;

@@ -2,6 +2,10 @@
 
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 
+use agentsh_broker as broker;
+use agentsh_broker::{Replacement, Reply};
+use agentsh_sys::ptrace::{self, Entry};
+use agentsh_sys::{Pid, arch, procfs, signals};
 use rustix::fs::{self, FileType};
 use rustix::io::{Errno, Result};
 
@@ -10,11 +14,7 @@ use super::events::Stop;
 use super::held::{Access, Held, Verdict};
 use super::stopped::Stopped;
 use super::stops::{Tracer, WAIT_FOR_A_PEER};
-use crate::call::Reply;
-use crate::relaunch::{self, Replacement};
-use crate::sys::ptrace::{self, Entry};
-use crate::sys::{Pid, signals};
-use crate::{arch, broker, procfs};
+use crate::relaunch::{self};
 
 /// `/dev/null`, `/dev/urandom` and their kin.
 const MEMORY_DEVICES: u32 = 1;

@@ -1,11 +1,10 @@
 //! Runs the session's filter on a call. That stands in for a kernel that will not, and tells our own
 //! stops from those that a program's own filter asks for.
 
+use agentsh_sys::ptrace::Entry;
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET,
 };
-
-use crate::sys::ptrace::Entry;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {

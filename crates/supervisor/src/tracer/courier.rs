@@ -9,16 +9,18 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
+use agentsh_sys as sys;
+use agentsh_sys::memory::{FIXED, Memory};
+use agentsh_sys::{Pid, procfs, ptrace};
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
-use rustix::net::{self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
+    SocketType,
+};
 
 use super::stopped::{Stopped, Stops};
 use crate::launch::channel;
-use crate::procfs;
-use crate::sys::memory::{FIXED, Memory};
-use crate::sys::{self, Pid, ptrace};
 
 /// Out of the way of low numbers, and within the table that a process starts with: to grow that of a
 /// threaded one takes the kernel milliseconds.

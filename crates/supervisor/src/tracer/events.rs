@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
+use agentsh_sys::{Pid, ptrace};
 use rustix::io::{Errno, Result};
-
-use crate::sys::{Pid, ptrace};
 
 /// The kernel reports the newest tracee first, so every so often all are fetched, or two busy ones
 /// could starve the rest.

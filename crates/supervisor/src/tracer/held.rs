@@ -6,18 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
+use agentsh_broker as broker;
+use agentsh_broker::{Call, Replacement, Reply, Supervised};
+use agentsh_sys::memory::Memory;
+use agentsh_sys::ptrace::Entry;
+use agentsh_sys::{Pid, arch};
 use rustix::io::{Errno, Result};
 
 use super::Shared;
 use super::courier::Courier;
 use super::stopped::{Stopped, Stops};
-use crate::arch;
-use crate::broker::{self, Supervised};
-use crate::call::{Call, Reply};
-use crate::relaunch::Replacement;
-use crate::sys::Pid;
-use crate::sys::memory::Memory;
-use crate::sys::ptrace::Entry;
 
 /// What the tracer works on a stopped thread with.
 pub struct Tools {

@@ -21,14 +21,16 @@ use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
 
+use agentsh_broker as broker;
+use agentsh_broker::Supervised;
+use agentsh_sys as sys;
+use agentsh_sys::ptrace;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use self::stops::Tracer;
 use self::workers::Workers;
-use crate::broker::{self, Supervised};
 use crate::launch::Confined;
-use crate::sys::{self, ptrace};
 
 const TICK: Duration = Duration::from_millis(4);
 

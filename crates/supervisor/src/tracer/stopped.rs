@@ -1,13 +1,12 @@
 //! A thread that is stopped in a system call, and the calls of ours that it makes in that one's place.
 
+use agentsh_sys::memory::Memory;
+use agentsh_sys::procfs::Fields;
+use agentsh_sys::signals::{self, bit};
+use agentsh_sys::{Pid, arch, ptrace};
 use rustix::io::{Errno, Result};
 
 use super::events::{Events, Stop};
-use crate::arch;
-use crate::procfs::Fields;
-use crate::sys::memory::Memory;
-use crate::sys::signals::{self, bit};
-use crate::sys::{Pid, ptrace};
 
 /// The kernel's own errors for "interrupted". It restarts the call if the handler's flags say so,
 /// always, or if no handler runs.

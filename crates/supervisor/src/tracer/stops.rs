@@ -5,6 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
+use agentsh_broker as broker;
+use agentsh_sys::procfs::Stat;
+use agentsh_sys::ptrace::{self, Entry};
+use agentsh_sys::{Pid, arch, signals};
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
 
@@ -17,10 +21,6 @@ use super::restart::Restarts;
 use super::stopped::{ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, Stopped, Stops};
 use super::{Shared, TICK};
 use crate::launch::Confined;
-use crate::procfs::Stat;
-use crate::sys::ptrace::{self, Entry};
-use crate::sys::{Pid, signals};
-use crate::{arch, broker};
 
 pub const WAIT_FOR_A_PEER: [i64; 6] = [
     libc::SYS_connect,
@@ -166,7 +166,7 @@ impl Tracer {
             && !lineage.is_enrolled(thread)
             && signals::is_first_thread(thread)
             && let Ok(stat) = Stat::of(thread)
-            && !(stat.is_zombie || stat.parent == launcher || lineage.enrol(thread, &stat))
+            && !(stat.is_zombie() || stat.parent == launcher || lineage.enrol(thread, &stat))
         {
             // Its parent was killed at its birth, and it would answer to no timeout.
             let _ = signals::send(thread, libc::SIGKILL);

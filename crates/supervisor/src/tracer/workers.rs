@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use agentsh_broker as broker;
 use parking_lot::{Condvar, Mutex};
 use rustix::io::{Errno, Result};
 
 use super::Shared;
 use super::held::{Access, Held, Job};
-use crate::broker;
 
 /// Beyond this many blocked operations, further calls wait for one to end.
 const MAX_WORKERS: usize = 1024;

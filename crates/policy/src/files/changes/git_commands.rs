@@ -1,10 +1,10 @@
 //! The settings by which a git config has git start a program, or read another config.
 
+use agentsh_base::path::components;
 use rustc_hash::FxHashSet;
 
 use super::git_config::{Entry, entries};
 use super::{MAX_JUDGED_BYTES, Surroundings, quoted};
-use crate::paths::components;
 
 /// A key of any section, git's own or a tool's, whose name ends like this names a program.
 const PROGRAM_ENDINGS: [&str; 9] =

@@ -2,9 +2,8 @@
 //!
 //! They only call the script of each hook's name in `.husky`, which is guarded as a hook itself.
 
+use agentsh_base::path::basename;
 use ring::digest::{SHA256, digest};
-
-use crate::paths::basename;
 
 const HOOKS: [&str; 14] = [
     "applypatch-msg",

@@ -1,7 +1,8 @@
 //! Files that other programs run or follow as they start: hooks, git's links, `.pth` files and commands.
 
+use agentsh_base::path::{basename, components};
+
 use super::{Surroundings, husky, quoted};
-use crate::paths::{basename, components};
 
 const LFS_HOOKS: [&[u8]; 4] = [b"pre-push", b"post-checkout", b"post-commit", b"post-merge"];
 const SYSTEM_FOLDERS: [&[u8]; 6] =
@@ -11,7 +12,7 @@ const SETUPTOOLS_LINE: &str = "importos;var='SETUPTOOLS_USE_DISTUTILS';enabled=o
                                enabledand__import__('_distutils_hack').add_shim();";
 
 fn is_under(path: &[u8], folder: &[u8]) -> bool {
-    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with(b"/"))
+    agentsh_base::path::within(path, folder).is_some_and(|rest| !rest.is_empty())
 }
 
 fn has_part(text: &[u8], part: &[u8]) -> bool {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use agentsh_base::path::beneath;
 use rustix::fs::{self, AtFlags};
 
 use super::{Batch, Summary};
 use crate::Result;
 use crate::node::{Look, Time};
-use crate::path::beneath;
 use crate::trash::Missed;
 use crate::trash::journal::{Header, Left, Part, Record, Writer, payload};
 use crate::trash::replay::Replay;

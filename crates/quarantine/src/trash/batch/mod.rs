@@ -15,6 +15,7 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use agentsh_base::path::as_bytes;
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, OFlags, Stat, StatxFlags};
 use rustix::io::Errno;
@@ -28,7 +29,6 @@ use super::store::Mount;
 use super::{Eviction, Loss, Missed, Token, Trash, Why};
 use crate::error::Step;
 use crate::node::{self, Inode, Kind, Look, Meta, Time, inode};
-use crate::path::bytes;
 use crate::{Error, Result, places};
 
 const KEEP: &str = "keep in the trash";
@@ -128,9 +128,9 @@ impl Trash {
             command = format!("cmd-{id}");
         }
         summary.truncate(summary.floor_char_boundary(LONGEST_SUMMARY));
-        let workspace = bytes(&workspace.components().collect::<PathBuf>()).to_vec();
+        let workspace = as_bytes(&workspace.components().collect::<PathBuf>()).to_vec();
         let added_folders =
-            added_folders.iter().map(|it| super::journal::AddedFolder(bytes(it).to_vec())).collect();
+            added_folders.iter().map(|it| super::journal::AddedFolder(as_bytes(it).to_vec())).collect();
         let header = Header {
             version: VERSION,
             origin,

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
+use agentsh_base::path::{beneath, split, subtree};
 use rustix::fs::Stat;
 
 use super::{Batch, State};
 use crate::node::{Time, is_folder};
-use crate::path::{beneath, split, subtree};
 use crate::trash::bookkeeping::{is_in_cache, is_passing};
 use crate::trash::journal::{Added, Moved, Record};
 

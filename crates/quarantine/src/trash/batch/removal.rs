@@ -5,13 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agentsh_base::path::{beneath, split};
 use rustix::fs::{self, AtFlags, CWD, OFlags};
 use rustix::io::Errno;
 
 use super::{Batch, KEEP, Target, cost, is_born_by};
 use crate::error::{Step, errno};
 use crate::node::{self, Kind, is_folder};
-use crate::path::{beneath, split};
 use crate::trash::bookkeeping::{is_in_cache, repository_of_object};
 use crate::trash::journal::{Kept, Writer};
 use crate::trash::room::Room;

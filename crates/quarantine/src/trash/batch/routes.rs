@@ -3,13 +3,13 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use agentsh_base::path::split;
 use rustix::fs::{self, CWD};
 use rustix::io::Errno;
 
 use super::{Batch, KEEP, State, Target};
 use crate::error::Step;
 use crate::node::{self, inode};
-use crate::path::split;
 use crate::trash::journal::Writer;
 use crate::trash::store::{self, Folder, Mount, Store};
 use crate::tree::resolve;

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use agentsh_base::path::{self, above, beneath, components};
 use rustix::fs::Stat;
 
 use crate::Result;
 use crate::node::{Kind, Look, Time, is_folder};
-use crate::path::{self, above, beneath, names};
 use crate::trash::batch::sample;
 use crate::trash::editor::staging_name;
 use crate::trash::plan::Plan;
@@ -57,7 +57,7 @@ impl Plan {
     /// had another name must not come to lie there.
     pub(super) fn is_guarded(&self, name: &[u8], path: &[u8]) -> bool {
         let within = beneath(name, &self.step.header().workspace).unwrap_or(name);
-        name != path && names(within).any(|name| name.starts_with(b"."))
+        name != path && components(within).any(|name| name.starts_with(b"."))
     }
 
     /// Drops what cannot be done after all, and returns the newer work that is in the way of the rest.

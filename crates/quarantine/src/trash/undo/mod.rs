@@ -11,6 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use agentsh_base::path::{above, as_bytes, join};
+use agentsh_base::text::printable_name;
+
 use self::check::Conflicts;
 use super::bookkeeping::Bookkeeping;
 use super::journal::{Again, Left, Part, Phase, Record};
@@ -19,7 +22,6 @@ use super::restore::{Restorer, settle};
 use super::step::{Item, Step};
 use super::{Entry, Filter, Label, Loss, Missed, Origin, Renaming, Trash, short_id};
 use crate::node::{Kind, Look, Time};
-use crate::path::{above, bytes, join, printable};
 use crate::tree::{Finder, Tree};
 use crate::{Error, Result, TRASH_PREFIX};
 
@@ -83,10 +85,9 @@ impl Plan {
         let (created, mut staying) = (std::mem::take(&mut self.created), Vec::new());
         for (name, path) in &created {
             let is_inner = self.step.is_command() && above(name).any(|folder| created.contains_key(folder));
-            let is_carried = self
-                .moves
-                .iter()
-                .any(|(old, new)| crate::path::beneath(path, new).is_some() && self.is_guarded(old, new));
+            let is_carried = self.moves.iter().any(|(old, new)| {
+                agentsh_base::path::beneath(path, new).is_some() && self.is_guarded(old, new)
+            });
             match (is_inner, removes || is_carried) {
                 (true, _) => {}
                 (false, true) => drop(self.created.insert(name.clone(), path.clone())),
@@ -201,7 +202,7 @@ impl Trash {
         let mut steps = self.steps(&Filter { command: Some(command.to_owned()), ..Filter::default() })?;
         if steps.len() > 1 {
             let problem = "names more than one step; `agentsh changes --json` has their whole ids";
-            return Err(Error::Invalid(format!("{} {problem}", printable(command.as_bytes()))));
+            return Err(Error::Invalid(format!("{} {problem}", printable_name(command.as_bytes()))));
         }
         let plan =
             steps.pop().map(|(_, parts)| Step::read(parts)).transpose()?.map(|step| Plan::of(step, tree));
@@ -214,7 +215,7 @@ impl Trash {
             Some(plan) if !plan.optional.is_empty() && !plan.restored().is_empty() => Ok(plan),
             _ => Err(Error::NotFound(format!(
                 "the trash holds nothing to undo for {}",
-                printable(command.as_bytes())
+                printable_name(command.as_bytes())
             ))),
         }
     }
@@ -239,7 +240,7 @@ impl Trash {
             }),
             _ => Err(Error::NotFound(format!(
                 "there is nothing to undo in {}",
-                printable(bytes(&undo.workspace))
+                printable_name(as_bytes(&undo.workspace))
             ))),
         }
     }

@@ -1,15 +1,13 @@
 //! On AArch64 the kernel has settled a call by the time a tracer hears of the signal, and the result
 //! has overwritten the first argument. So the tracer finds the call, and rewinds the thread itself.
 
+use agentsh_sys::memory::Memory;
+use agentsh_sys::procfs::{self, Fields};
+use agentsh_sys::signals::bit;
+use agentsh_sys::{Pid, arch, ptrace};
 use libc::user_regs_struct as Registers;
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
-
-use crate::arch;
-use crate::procfs::{self, Fields};
-use crate::sys::memory::Memory;
-use crate::sys::signals::bit;
-use crate::sys::{Pid, ptrace};
 
 const INTERRUPTED: i64 = -(libc::EINTR as i64);
 const SVC: [u8; 4] = 0xd400_0001_u32.to_le_bytes();

@@ -9,12 +9,11 @@ mod interruptions;
 
 use std::time::{Duration, Instant};
 
+use agentsh_sys::{Pid, arch, ptrace};
 use rustc_hash::FxHashMap;
 use rustix::io::Result;
 
 use self::interruptions::Interruptions;
-use crate::arch;
-use crate::sys::{Pid, ptrace};
 
 #[derive(Default)]
 pub struct Restarts {

@@ -1,10 +1,9 @@
 //! On x86-64 a tracer hears of a signal before the kernel settles the call that it has interrupted.
 
+use agentsh_sys::{Pid, arch, ptrace};
 use libc::user_regs_struct as Registers;
 use rustix::io::Result;
 
-use crate::arch;
-use crate::sys::{Pid, ptrace};
 use crate::tracer::stopped::ERESTARTNOHAND;
 
 /// Nothing needs remembering.

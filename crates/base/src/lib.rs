@@ -1,0 +1,14 @@
+//! Small helpers that several crates need, each written once: paths, accounts, sizes, terminal text and
+//! the HTTP client.
+//!
+//! This crate knows nothing of sessions or policies, and it trusts none of the text that it is given.
+//! The modules are independent, so start with whichever you need.
+#![forbid(unsafe_code)]
+
+pub mod accounts;
+#[cfg(feature = "http")]
+pub mod http;
+pub mod path;
+pub mod size;
+pub mod symlinks;
+pub mod text;

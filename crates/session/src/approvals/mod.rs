@@ -1,0 +1,306 @@
+//! `approve` rules: the questions that wait for a person, and what a session has been told for good.
+
+mod desk;
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use agentsh_broker::{Asking, Record, Subject};
+use agentsh_policy::{Answer, Policy, Rule};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{oneshot, watch};
+
+pub use self::desk::{Desk, Pending, Resolution};
+use crate::events::Recorder;
+use crate::session::Surroundings;
+
+/// Beyond these, a session's questions are refused unasked.
+const MAX_PENDING: usize = 64;
+const MAX_QUESTION_BYTES: usize = 16 << 10;
+/// A signal makes a waiting call start again. Within this time it finds its question, or its answer, still there.
+const LINGER: Duration = Duration::from_millis(250);
+
+/// What is asked, apart from who asks. An answer for the session holds for each that is the same.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Matter {
+    kind: &'static str,
+    operation: String,
+    /// Not redacted.
+    target: String,
+    rule: String,
+    source: String,
+}
+
+impl Matter {
+    fn of(record: &Record<'_>) -> Self {
+        let kind = match record.subject {
+            Subject::Command if record.operation == "install" => "package",
+            Subject::Command => "command",
+            Subject::File => "file",
+            Subject::UnixSocket => "unix_socket",
+            _ => "network",
+        };
+        let target = match record.invocation {
+            Some((argv, _)) => command_line(record.target, argv),
+            None => spelt(record.target),
+        };
+        let Rule { name, origin, .. } = record.rule;
+        Self {
+            kind,
+            operation: record.operation.to_owned(),
+            target,
+            rule: name.clone(),
+            source: origin.to_string(),
+        }
+    }
+}
+
+/// One file can be many programs, as busybox is, so the name that it is called by counts too.
+fn command_line(program: &[u8], argv: &[Vec<u8>]) -> String {
+    let last_name = |path: &[u8]| quoted(path.rsplit(|&byte| byte == b'/').next().unwrap_or_default());
+    let called = argv.first().map(|it| last_name(it)).filter(|name| *name != last_name(program));
+    let words = argv.iter().skip(1).map(|word| quoted(word));
+    let line = std::iter::once(quoted(program)).chain(words).collect::<Vec<_>>().join(" ");
+    called.map_or(line.clone(), |name| format!("{name}, which is {line}"))
+}
+
+/// No two names are spelt alike, and none can move the cursor or turn the text around.
+fn spelt(bytes: &[u8]) -> String {
+    let plain = |it: char| matches!(it, '\'' | '"') || it.escape_debug().len() == 1;
+    let mut spelling = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for it in chunk.valid().chars() {
+            if plain(it) { spelling.push(it) } else { spelling.extend(it.escape_debug()) }
+        }
+        spelling += &chunk.invalid().escape_ascii().to_string();
+    }
+    spelling
+}
+
+/// So that it is plain where one argument ends.
+fn quoted(word: &[u8]) -> String {
+    let word = spelt(word);
+    if word.is_empty() || word.contains([' ', '"']) {
+        format!("\"{}\"", word.replace('"', "\\\""))
+    } else {
+        word
+    }
+}
+
+/// An answer, and the sentence that tells the agent of it.
+type Told = (Answer, String);
+
+/// The process that waits, what for, and which of its like questions this is.
+type Key = (Option<i32>, Matter, usize);
+
+#[derive(Default)]
+struct Standing {
+    told: Option<Told>,
+    /// How often its call has come back to it.
+    returns: u64,
+}
+
+#[derive(Default)]
+struct Ledger {
+    waiting: HashMap<Key, watch::Sender<Standing>>,
+    settled: HashMap<Matter, Told>,
+}
+
+impl Ledger {
+    /// Removes this question if it has been answered.
+    fn close(&mut self, key: &Key) {
+        if self.waiting.get(key).is_some_and(|question| question.borrow().told.is_some()) {
+            self.waiting.remove(key);
+        }
+    }
+}
+
+/// Those of `system_dir` that another user has written, and the presets that come with them. Root is
+/// the operator, also in a session of its own.
+fn operators_policies(policy: &Policy, owner: u32) -> Vec<String> {
+    let system = || policy.sources().iter().take_while(|source| !std::ptr::eq(*source, policy.source()));
+    let is_owners =
+        |file: &str| owner == 0 || std::fs::metadata(file).is_ok_and(|found| found.uid() == owner);
+    let has_operator = system().any(|source| !source.built_in && !is_owners(&source.label));
+    system().filter(|source| has_operator && !is_owners(&source.label)).map(|it| it.label.clone()).collect()
+}
+
+/// One session's way to its approver.
+pub(crate) struct Approvals {
+    /// `None` if there is no approver.
+    desk: Option<Arc<Desk>>,
+    owner: u32,
+    /// The policies whose rules are not the owner's to approve.
+    operators: OnceLock<Vec<String>>,
+    /// This is the owner's own process, so nobody else could answer.
+    is_alone: bool,
+    timeout: Duration,
+    runtime: Handle,
+    ledger: Mutex<Ledger>,
+}
+
+impl Approvals {
+    pub fn new(around: &Surroundings<'_>, owner: u32) -> Arc<Self> {
+        Arc::new(Self {
+            desk: around.has_approver().then(|| Arc::clone(around.desk)),
+            owner,
+            operators: OnceLock::new(),
+            is_alone: rustix::process::geteuid().as_raw() == owner,
+            timeout: around.config.approvals.timeout,
+            runtime: Handle::current(),
+            ledger: Mutex::default(),
+        })
+    }
+
+    /// For the policy that the session has started with.
+    pub fn reserve_for_operators(&self, policy: &Policy) {
+        self.operators.get_or_init(|| operators_policies(policy, self.owner));
+    }
+
+    pub fn has_approver(&self) -> bool {
+        self.desk.is_some()
+    }
+
+    /// Resolves to `record`'s rule as it was answered. `recorder` is that of the command that asks.
+    pub fn ask(self: &Arc<Self>, recorder: &Recorder, record: &Record<'_>) -> Asking {
+        let rule = record.rule.clone();
+        let Some(desk) = &self.desk else { return Box::pin(std::future::ready(rule.without_approver())) };
+        let at_once =
+            |(answer, why): &Told| -> Asking { Box::pin(std::future::ready(rule.answered(*answer, why))) };
+        let is_operators = self.operators.get().is_some_and(|files| files.contains(&rule.origin.file));
+        if is_operators && self.is_alone {
+            let why = "It needs an operator's approval, which only a session of root's daemon can ask for.";
+            return at_once(&(Answer::Unasked, why.into()));
+        }
+        let mut key = (record.pid, Matter::of(record), 0);
+        let mut ledger = self.ledger.lock();
+        if let Some(told) = ledger.settled.get(&key.1) {
+            return at_once(told);
+        }
+        // An answer is for one operation, so only a question that its asker has left can be taken over.
+        while ledger.waiting.get(&key).is_some_and(|other| !other.is_closed()) {
+            key.2 += 1;
+        }
+        let mut answers = match ledger.waiting.get(&key) {
+            Some(waiting) => {
+                waiting.send_modify(|it| it.returns += 1);
+                waiting.subscribe()
+            }
+            None if key.1.target.len() > MAX_QUESTION_BYTES => {
+                return at_once(&(
+                    Answer::Unasked,
+                    "It needs approval, and is too long to put to anyone.".into(),
+                ));
+            }
+            None if ledger.waiting.len() == MAX_PENDING => {
+                return at_once(&(
+                    Answer::Unasked,
+                    "It needs approval, and too many questions are waiting.".into(),
+                ));
+            }
+            None => {
+                let (waiting, answers) = watch::channel(Standing::default());
+                ledger.waiting.insert(key.clone(), waiting.clone());
+                let timeout = rule.approval.timeout.unwrap_or(self.timeout);
+                let mut pending = Pending::new(recorder, (&key.1, record), self.owner, timeout);
+                pending.is_operators = is_operators;
+                let resolved = desk.post(pending.clone());
+                let hearing =
+                    Hearing { pending, key: key.clone(), waiting, timeout, recorder: recorder.clone() };
+                self.runtime.spawn(hearing.hold(Arc::clone(self), Arc::clone(desk), resolved));
+                answers
+            }
+        };
+        let approvals = Arc::clone(self);
+        Box::pin(async move {
+            let told = answers.wait_for(|it| it.told.is_some()).await.ok().and_then(|it| it.told.clone());
+            approvals.ledger.lock().close(&key);
+            told.map_or_else(|| rule.without_approver(), |(answer, why)| rule.answered(answer, &why))
+        })
+    }
+}
+
+/// One question, from when it is posted until it is off the desk.
+struct Hearing {
+    pending: Pending,
+    key: Key,
+    waiting: watch::Sender<Standing>,
+    timeout: Duration,
+    recorder: Recorder,
+}
+
+impl Hearing {
+    async fn hold(
+        self,
+        approvals: Arc<Approvals>,
+        desk: Arc<Desk>,
+        mut resolved: oneshot::Receiver<Resolution>,
+    ) {
+        let Self { pending, key, waiting, timeout, recorder } = self;
+        let event = |kind| {
+            let event =
+                recorder.event(kind).with("approval_id", pending.id.as_str()).with("kind", pending.kind);
+            event.with("target", pending.target.as_str()).with("rule", pending.rule.as_str())
+        };
+        recorder.record(event("approval_requested"));
+        let abandoned = async {
+            loop {
+                waiting.closed().await;
+                let returns = waiting.borrow().returns;
+                tokio::time::sleep(LINGER).await;
+                if waiting.is_closed() && waiting.borrow().returns == returns {
+                    break;
+                }
+            }
+        };
+        let (resolution, unanswered) = tokio::select! {
+            resolution = &mut resolved => (resolution.ok(), "withdrawn"),
+            () = tokio::time::sleep(timeout) => (None, "timed_out"),
+            () = abandoned => (None, "withdrawn"),
+        };
+        desk.remove(&pending.id);
+        // One that was given at the last moment has been acknowledged, and so must count.
+        let resolution = resolution.or_else(|| resolved.try_recv().ok());
+        let told = match &resolution {
+            Some(Resolution { allow: true, .. }) => (Answer::Granted, "It was approved.".to_owned()),
+            Some(Resolution { reason, .. }) if reason.is_empty() => {
+                (Answer::Denied, "The approver said no.".to_owned())
+            }
+            Some(Resolution { reason, .. }) => (Answer::Denied, format!("The approver said no ({reason}).")),
+            None => {
+                let waited = humantime::format_duration(timeout);
+                (Answer::TimedOut, format!("It needs approval, and nobody answered within {waited}."))
+            }
+        };
+        let ended = event("approval_resolved");
+        recorder.record(match &resolution {
+            Some(Resolution { allow, for_session, reason, by }) => ended
+                .with("outcome", if *allow { "approved" } else { "denied" })
+                .with("scope", if *for_session { "session" } else { "once" })
+                .with("reason", reason.as_str())
+                .with("by", by.as_str()),
+            None => ended.with("outcome", unanswered),
+        });
+        {
+            let mut ledger = approvals.ledger.lock();
+            if resolution.is_none() && unanswered == "withdrawn" {
+                ledger.waiting.remove(&key);
+            }
+            if resolution.is_some_and(|it| it.for_session) {
+                let alike = ledger.waiting.iter().filter(|(other, _)| other.1 == key.1);
+                alike.for_each(|(_, other)| other.send_modify(|it| it.told = Some(told.clone())));
+                ledger.settled.insert(key.1.clone(), told.clone());
+            }
+            waiting.send_modify(|it| it.told = Some(told));
+        }
+        // Its call may be starting again just now. One that takes the answer removes it sooner.
+        tokio::time::sleep(LINGER).await;
+        let mut ledger = approvals.ledger.lock();
+        if ledger.waiting.get(&key).is_some_and(|listed| listed.same_channel(&waiting)) {
+            ledger.close(&key);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A session that exists for one trial.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use agentsh_broker::{
+    Api, Blocklist, BrokerSpec, Callers, CommandSpec, Departure, Egress, Identity, Interception, Observer,
+    Record, Route,
+};
+use agentsh_policy::{Context, Host, Policy, Protected, Source};
+use agentsh_quarantine::{Batches, Label, Settings, Trash};
+use agentsh_supervisor::launch::{Exit, Report, Spawn};
+use agentsh_supervisor::{Helpers, Sandbox, SandboxSpec};
+use parking_lot::Mutex;
+
+use super::TRIAL_ARGUMENT;
+
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+const POLICY: &str = "
+version: 1
+name: trial
+file_rules: [{name: file, paths: [/dev/zero, /etc/passwd], decision: deny}]
+command_rules: [{name: command, args_patterns: refused, decision: deny}]
+network_rules: [{name: network, decision: deny}]
+";
+
+/// Stands in for all that a real session has around it, and notes the rules that refuse.
+#[derive(Default)]
+pub struct Bystander(pub Mutex<Vec<String>>);
+
+impl Observer for Bystander {
+    fn record(&self, record: Record<'_>) {
+        self.0.lock().extend(record.rule.refuses().then(|| record.rule.name.clone()));
+    }
+}
+
+impl Api for Bystander {
+    fn listens_at(&self, _: &[u8]) -> bool {
+        false
+    }
+
+    fn serve(&self, _: std::os::unix::net::UnixStream) {}
+}
+
+impl Egress for Bystander {
+    fn route(&self, _: SocketAddr, _: bool) -> Route {
+        Route::Direct
+    }
+
+    fn divert(&self, _: Departure) -> std::io::Result<SocketAddr> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
+}
+
+impl Host for Bystander {
+    fn find(&self, name: &str, _: &Source) -> Result<Source, String> {
+        Err(format!("no policy {name}"))
+    }
+
+    fn resolve(&self, path: &[u8]) -> Vec<u8> {
+        path.to_vec()
+    }
+
+    fn exists(&self, path: &[u8]) -> bool {
+        agentsh_base::path::path(path).exists()
+    }
+
+    fn variable(&self, _: &str) -> Option<Vec<u8>> {
+        None
+    }
+}
+
+pub fn policy() -> Result<Arc<Policy>, String> {
+    let source = Source { label: "trial".to_owned(), text: POLICY.as_bytes().into(), built_in: true };
+    let root = || b"/".to_vec();
+    let context = Context {
+        workspace: root(),
+        homes: vec![root()],
+        protected: Protected::default(),
+        system: Vec::new(),
+        host: &Bystander::default(),
+    };
+    Policy::compile(source, &context).map(Arc::new).map_err(|error| error.to_string())
+}
+
+/// The trial's policy keeps nothing.
+pub fn no_trash() -> Settings {
+    Settings::in_state(Path::new("/nonexistent"))
+}
+
+/// It has the production filter and brokers.
+pub struct Stage {
+    pub sandbox: Sandbox,
+    pub bystander: Arc<Bystander>,
+    pub callers: Arc<Callers>,
+}
+
+impl Stage {
+    pub async fn set(
+        interception: Interception,
+        blocklist: Blocklist,
+        cgroups: Vec<OwnedFd>,
+    ) -> Result<Self, Failure> {
+        let bystander = Arc::new(Bystander::default());
+        let callers = Callers::new(bystander.clone(), Label::default());
+        let spec = SandboxSpec {
+            interception,
+            scoped: false,
+            ruleset: None,
+            cgroups,
+            broker: BrokerSpec {
+                vetter: None,
+                policy: Arc::new(policy()?.into()),
+                egress: bystander.clone(),
+                owner: Identity::current()?,
+                has_setuid: false,
+                blocklist,
+                callers: Arc::clone(&callers),
+                mount: None,
+                batches: Arc::new(Batches::new(Trash::new(no_trash()))),
+                shows_trash: None,
+                api: bystander.clone(),
+            },
+        };
+        let sandbox = tokio::task::spawn_blocking(|| Sandbox::start(Helpers::start(None)?.0, spec)).await??;
+        Ok(Self { sandbox, bystander, callers })
+    }
+
+    /// Runs [`super::attempt`] on `act`.
+    pub async fn play(&self, act: &str) -> Result<Exit, Failure> {
+        let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+        let spawn = Spawn {
+            program: b"/proc/self/exe".to_vec(),
+            argv: vec![b"agentsh".to_vec(), TRIAL_ARGUMENT.into(), act.into()],
+            directory: b"/".to_vec(),
+            descriptors: vec![0, 1, 2],
+            ..Spawn::default()
+        };
+        let observer = self.bystander.clone();
+        let command = CommandSpec::new(observer, Arc::default());
+        let mut running = self.sandbox.spawn(spawn, &[null.as_fd(); 3], command).await?;
+        loop {
+            match running.next().await? {
+                Report::Exited(exit) => return Ok(exit),
+                Report::NotStarted { errno, .. } => {
+                    return Err(format!(
+                        "the trial did not start: {}",
+                        std::io::Error::from_raw_os_error(errno)
+                    )
+                    .into());
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! The sessions of one daemon, and who may use which.
+
+mod admin;
+mod expiry;
+mod folders;
+mod generations;
+mod lifecycle;
+mod pinned;
+mod record;
+mod resume;
+mod selection;
+mod shim_watch;
+mod store;
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use agentsh_audit::export::Exporter;
+use agentsh_audit::{Log, OnCorruption};
+use agentsh_base::path::path;
+use agentsh_broker::{Api, Identity};
+use agentsh_policy::{Policy, environment};
+use parking_lot::Mutex;
+
+use self::lifecycle::Beginning;
+pub use self::pinned::Resumption;
+use self::shim_watch::ShimWatch;
+use self::store::Store;
+pub(crate) use self::store::store_folders;
+use crate::access::Origin;
+pub use crate::access::Peer;
+use crate::api::{KeptOutput, Metrics};
+use crate::approvals::Desk;
+use crate::config::Config;
+use crate::network::Network;
+use crate::places::{self};
+use crate::session::{Session, Surroundings};
+use crate::transport::{Slot, Slots};
+use crate::{Error, events, proto, transport};
+
+/// How long the sinks get to deliver the last events. The caller of `run` is waiting.
+const DAEMON_EXPORT_WAIT: Duration = Duration::from_secs(3);
+const RUN_EXPORT_WAIT: Duration = Duration::from_millis(500);
+
+/// The daemon under one version of its config.
+pub struct Engine {
+    pub(crate) config: Config,
+    pub(crate) log: Arc<Log>,
+    pub(crate) network: Arc<Network>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+/// What lasts when the config changes.
+#[derive(Default)]
+pub(crate) struct Shared {
+    pub output: KeptOutput,
+    pub metrics: Metrics,
+    pub desk: Arc<Desk>,
+    pub exporter: Mutex<Exporter>,
+    socket: Option<PathBuf>,
+    ports: Mutex<Vec<SocketAddr>>,
+    slots: Slots,
+    /// In the order they started.
+    sessions: Mutex<Vec<Running>>,
+    /// A daemon's sessions, running or not.
+    store: Store,
+    shim: ShimWatch,
+    turns: Arc<tokio::sync::Mutex<()>>,
+    newest: Mutex<Option<Arc<Engine>>>,
+}
+
+/// Sessions start and end one at a time, so that shells which start together end up in the same
+/// one. The work holds its turn itself, since its caller may give up.
+type Turn = tokio::sync::OwnedMutexGuard<()>;
+
+struct Running {
+    session: Arc<Session>,
+    /// The one that started it.
+    engine: Arc<Engine>,
+    last_used: Instant,
+}
+
+impl Config {
+    pub(crate) fn open_log(&self) -> Result<Log, Error> {
+        self.events.parent().map_or(Ok(()), |folder| places::make_own_dir(folder, 0o700))?;
+        let how = if self.audit.is_signed() { OnCorruption::Fail } else { OnCorruption::SetAside };
+        Ok(Log::open_with(&self.events, rustix::process::geteuid().as_raw(), how)?)
+    }
+}
+
+impl Engine {
+    /// `socket` is the resolved path at which it will be served, if any.
+    pub fn new(mut config: Config, socket: Option<&Path>) -> Result<Arc<Self>, Error> {
+        config.check_company_mode()?;
+        config.feeds.is_on_demand = socket.is_none();
+        let log = Arc::new(config.open_log()?);
+        // Each session, command and blocked call holds a few descriptors.
+        let limits = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        let _ = rustix::process::setrlimit(
+            rustix::process::Resource::Nofile,
+            rustix::process::Rlimit { current: limits.maximum, ..limits },
+        );
+        let exporter = Mutex::new(Exporter::start(&config.audit, &log)?);
+        let store = socket.map(|socket| Store::open(socket, &config.events)).transpose()?.unwrap_or_default();
+        let socket = socket.map(Path::to_owned);
+        let shared = Arc::new(Shared { exporter, socket, store, ..Shared::default() });
+        Ok(Arc::new(Self { network: Arc::new(Network::new(&config)?), config, log, shared }))
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    /// What is amiss with the sinks, and did not stop the start.
+    pub fn warnings(&self) -> Vec<String> {
+        self.shared.exporter.lock().warnings.clone()
+    }
+
+    pub(crate) fn is_anothers(&self, uid: u32, session: &str) -> bool {
+        self.shared.store.get(session).is_some_and(|stored| stored.owner != uid)
+    }
+
+    pub fn desk(&self) -> Arc<Desk> {
+        Arc::clone(&self.shared.desk)
+    }
+
+    /// Whether more commands than one can be expected.
+    pub(crate) fn is_daemon(&self) -> bool {
+        self.shared.socket.is_some()
+    }
+
+    /// Keeps the proxy from dialling this listener of ours.
+    pub(crate) fn shield(&self, address: SocketAddr) {
+        self.shared.ports.lock().push(address);
+        self.network.egress.shield(address);
+    }
+
+    /// The audit key and the sinks' tokens may be in the environment of whoever starts a command.
+    pub(crate) fn withhold_secrets(&self, variables: &mut Vec<Vec<u8>>) {
+        for name in self.config.audit.secret_variables() {
+            variables.retain(|entry| environment::name_of(entry) != name.as_bytes());
+        }
+        for name in self.config.feeds.secret_variables() {
+            variables.retain(|entry| environment::name_of(entry) != name.as_bytes());
+        }
+    }
+
+    pub(crate) fn take_slot(&self, origin: &Origin, address: Option<IpAddr>) -> Option<Slot> {
+        let slot = self.shared.slots.take(origin, address);
+        if slot.is_none() {
+            self.shared.metrics.connections_refused.add();
+        }
+        slot
+    }
+
+    /// Compiles the default policy, so that a broken one stops the daemon and not its first user.
+    /// Returns the warnings about its signatures.
+    pub fn check_default_policy(&self, user: &Identity) -> Result<Vec<agentsh_policy::Notice>, Error> {
+        let policy = self.default_policy(user, Path::new("/nonexistent"), Path::new("/nonexistent"))?;
+        Ok(self.config.signature_warnings(&policy, None))
+    }
+
+    pub(crate) fn default_policy(
+        &self,
+        user: &Identity,
+        workspace: &Path,
+        home: &Path,
+    ) -> Result<Policy, Error> {
+        let subject = crate::policies::Subject {
+            owner: user.clone(),
+            workspace: workspace.to_owned(),
+            added_folders: Vec::new(),
+            is_reviewed: false,
+            project_root: workspace.to_owned(),
+            home: home.to_owned(),
+            temporary_dir: None,
+            variables: Vec::new(),
+        };
+        crate::policies::compile("", &subject, &self.config, self.shared.socket.as_deref(), None)
+    }
+
+    fn surroundings(&self) -> Surroundings<'_> {
+        Surroundings {
+            config: &self.config,
+            socket: self.shared.socket.as_deref(),
+            log: &self.log,
+            network: &self.network,
+            desk: &self.shared.desk,
+            resumption: None,
+        }
+    }
+
+    async fn turn(&self) -> Turn {
+        Arc::clone(&self.shared.turns).lock_owned().await
+    }
+
+    fn with_running<T>(&self, session: &Session, look: impl FnOnce(&mut Running) -> T) -> Option<T> {
+        self.shared.sessions.lock().iter_mut().find(|it| std::ptr::eq(&*it.session, session)).map(look)
+    }
+
+    /// Those that are running.
+    pub(crate) fn sessions(&self, wanted: impl Fn(&Session) -> bool) -> Vec<Arc<Session>> {
+        let listed = self.shared.sessions.lock();
+        listed.iter().map(|it| &it.session).filter(|session| wanted(session)).cloned().collect()
+    }
+
+    /// A session that is running.
+    pub(crate) fn find(&self, peer: &Peer, id: &str) -> Result<Arc<Session>, Error> {
+        let found = self.sessions(|session| session.id == id && peer.may_use(session)).pop();
+        found.ok_or_else(|| Error::NoSession(id.to_owned()))
+    }
+
+    /// Gives commands up to `patience` to finish, suspends every session, and writes out the log.
+    pub async fn shut_down(&self, patience: Duration) -> Result<(), Error> {
+        let deadline = tokio::time::Instant::now() + patience;
+        for session in self.sessions(|_| true) {
+            let _ = tokio::time::timeout_at(deadline, session.until_idle()).await;
+            self.suspend(session, "the server stopped", false).await;
+        }
+        let flushed = self.flush().await;
+        let exporter = std::mem::take(&mut *self.shared.exporter.lock());
+        exporter.stop(if self.is_daemon() { DAEMON_EXPORT_WAIT } else { RUN_EXPORT_WAIT });
+        flushed
+    }
+
+    pub(crate) fn kill(&self, peer: &Peer, session_id: &str, command_id: &str) -> Result<(), Error> {
+        peer.user()?;
+        let session = self.find(peer, session_id)?;
+        let killed = session.state.lock().commands.get(command_id).map(|command| command.kill.notify_one());
+        killed.ok_or_else(|| Error::NotFound(format!("command not running: {command_id}")))
+    }
+
+    /// As much of what `query` selects as `peer` may see.
+    pub(crate) async fn events(
+        &self,
+        peer: &Peer,
+        mut query: proto::EventQuery,
+    ) -> Result<Vec<proto::StoredEvent>, Error> {
+        let owner = match peer {
+            Peer::Session(own, _) => {
+                if query.session_id.as_ref().is_some_and(|id| id != own)
+                    || query.decision.as_ref().is_some_and(|it| it != "deny")
+                {
+                    peer.reader()?;
+                }
+                (query.session_id, query.decision) = (Some(own.clone()), Some("deny".to_owned()));
+                Some(self.find(peer, own)?.owner.uid)
+            }
+            _ => Some(peer.reader()?.uid).filter(|_| !peer.sees_all()),
+        };
+        // What is already stored can be read even when nothing more can be written.
+        let _ = self.flush().await;
+        let file = self.log.path().to_owned();
+        let reading = tokio::task::spawn_blocking(move || events::read_events(&file, query, owner));
+        reading.await.map_err(Error::io("read events"))?
+    }
+
+    pub(crate) async fn flush(&self) -> Result<(), Error> {
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        self.log.flush(move |outcome| drop(sender.send(outcome)));
+        let outcome = receiver.await.unwrap_or_else(|gone| Err(gone.to_string()));
+        outcome.map_err(std::io::Error::other).map_err(Error::io("write audit events"))
+    }
+}
+
+struct SessionApi {
+    engine: Weak<Engine>,
+    id: String,
+    instance: uuid::Uuid,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Api for SessionApi {
+    fn listens_at(&self, resolved: &[u8]) -> bool {
+        self.engine.upgrade().is_some_and(|engine| engine.shared.socket.as_deref() == Some(path(resolved)))
+    }
+
+    fn serve(&self, connection: UnixStream) {
+        if let Some(engine) = self.engine.upgrade() {
+            self.runtime.spawn(transport::serve_connection(
+                engine,
+                connection,
+                Peer::Session(self.id.clone(), self.instance),
+            ));
+        }
+    }
+
+    fn serve_tcp(&self, listener: TcpListener, client: SocketAddr) {
+        if let Some(engine) = self.engine.upgrade() {
+            let _context = self.runtime.enter();
+            transport::serve_stand_in(
+                engine,
+                listener,
+                client,
+                Peer::Session(self.id.clone(), self.instance),
+            );
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Turns what the brokers report into audit events, and reads events back.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use agentsh_audit::{Change, Changes, Event, Log, Query, Store, Verdict};
+use agentsh_base::text::lossy;
+use agentsh_broker::{Observer, Record, Subject};
+use agentsh_dlp::{Redactor, Secrets};
+use agentsh_egress::Action;
+use agentsh_policy::files::Ops;
+use agentsh_policy::{Decision, Rule};
+use parking_lot::Mutex;
+
+use crate::redaction::{abridge, scrub};
+use crate::{Error, proto};
+
+const DEFAULT_LIMIT: u32 = 200;
+const MAX_LIMIT: u32 = 10_000;
+
+pub fn verdict(rule: &Rule) -> Verdict {
+    Verdict {
+        decision: rule.waived.unwrap_or(rule.decision).as_str().to_owned(),
+        effective_decision: if rule.refuses() {
+            "deny"
+        } else if rule.permits() && rule.decision != Decision::SoftDelete {
+            "allow"
+        } else {
+            rule.decision.as_str()
+        }
+        .to_owned(),
+        rule: rule.name.clone(),
+        message: rule.message.clone(),
+        source: rule.origin.to_string(),
+    }
+}
+
+/// Writes the events of one session, or of one command in it.
+#[derive(Clone)]
+pub struct Recorder {
+    log: Arc<Log>,
+    owner: u32,
+    session_id: String,
+    secrets: Arc<Secrets>,
+    pub command_id: String,
+    /// The W3C `traceparent` that its events belong to, if any.
+    trace: Arc<Mutex<Option<String>>>,
+    changes: Arc<Mutex<Changes>>,
+}
+
+impl Recorder {
+    pub fn new(log: Arc<Log>, owner: u32, session_id: &str, secrets: Arc<Secrets>) -> Self {
+        Self {
+            log,
+            owner,
+            secrets,
+            session_id: session_id.to_owned(),
+            command_id: String::new(),
+            trace: Arc::default(),
+            changes: Arc::default(),
+        }
+    }
+
+    /// The command keeps the trace that its session has now, unless it brings its own.
+    pub fn for_new_command(&self, traceparent: &str) -> Self {
+        let own = Some(traceparent.to_owned()).filter(|own| !own.is_empty());
+        let trace = Arc::new(Mutex::new(own.or_else(|| self.trace.lock().clone())));
+        let command_id = format!("cmd-{}", uuid::Uuid::new_v4());
+        Self { command_id, trace, changes: Arc::default(), ..self.clone() }
+    }
+
+    pub fn for_step(&self, number: u32) -> Self {
+        Self { command_id: format!("{}.{number}", self.command_id), changes: Arc::default(), ..self.clone() }
+    }
+
+    pub fn set_trace(&self, traceparent: String) {
+        *self.trace.lock() = Some(traceparent);
+    }
+
+    pub fn event(&self, kind: impl Into<String>) -> Event {
+        let event = Event { command_id: self.command_id.clone(), ..Event::new(kind, &self.session_id) };
+        self.trace.lock().iter().fold(event, |event, trace| event.with("traceparent", trace.as_str()))
+    }
+
+    /// With all the values that are known to be secret by now.
+    pub fn redactor(&self) -> Arc<Redactor> {
+        self.secrets.current()
+    }
+
+    pub fn record(&self, mut event: Event) {
+        scrub(&self.redactor(), &mut event);
+        self.record_described(event);
+    }
+
+    /// For an event from [`Self::describe`], which has no secret left.
+    pub fn record_described(&self, event: Event) {
+        self.log.record(self.owner, event);
+    }
+
+    /// Logs the files that were changed since this was last called, if any were.
+    pub fn record_changes(&self) {
+        let mut files = self.changes.lock().take();
+        if files.is_empty() {
+            return;
+        }
+        let redactor = self.redactor();
+        files.iter_mut().for_each(|file| file.path = redactor.redact_str(&file.path).into_owned());
+        self.record(self.event("files_changed").with("files", serde_json::json!(files)));
+    }
+
+    /// `token` names what went to the trash.
+    pub fn describe(&self, record: &Record<'_>, token: Option<&str>) -> Event {
+        let (target, redactor) = (lossy(record.target), self.redactor());
+        let mut event = match record.subject {
+            Subject::File if token.is_some() => Event { path: target, ..self.event("file_soft_deleted") },
+            Subject::File => Event { path: target, ..self.event(file_event(record.operation)) },
+            Subject::Command if record.rule.decision == Decision::Redirect => {
+                Event { path: target, ..self.event("command_redirected") }
+            }
+            Subject::Command => Event { path: target, ..self.event("execve") },
+            Subject::Network if record.operation == Action::PUSH => {
+                let event = self.event("git_push").with("target", target.as_str());
+                let fields = ["repo", "ref", "change"].into_iter().zip(target.split(' '));
+                fields.fold(event, |event, (name, word)| event.with(name, word))
+            }
+            Subject::Network if [Action::OFFER, Action::CALL].contains(&record.operation) => {
+                let (server, tool) = target.split_once('/').unwrap_or_default();
+                let event = self.event(format!("mcp_{}", record.operation)).with("target", target.as_str());
+                event.with("server", server).with("tool", tool)
+            }
+            Subject::Network | Subject::Dns => {
+                let kind = match (record.subject, record.operation) {
+                    (Subject::Dns, "redirect") => "dns_redirect",
+                    (Subject::Dns, _) => "dns_query",
+                    (_, "redirect") => "connect_redirect",
+                    (_, "request") => "net_http_request",
+                    _ => "net_connect",
+                };
+                Event {
+                    remote: target,
+                    domain: record.domain.unwrap_or_default().to_owned(),
+                    ..self.event(kind)
+                }
+            }
+            Subject::UnixSocket => Event { path: target, ..self.event("unix_socket_op") },
+            Subject::Signal => self.event(signal_event(record.rule)).with("target", target),
+            Subject::Syscall => self.event("seccomp_blocked").with("target", target),
+            Subject::SocketFamily => self.event("seccomp_socket_family_blocked").with("target", target),
+        };
+        if let Some((argv, depth)) = record.invocation {
+            ((event.argv, event.truncated), event.depth) = (abridge(&redactor, argv), Some(depth));
+            event.parent_pid = record.starter.filter(|_| depth > 0);
+        }
+        let is_waived = record.rule.objects() && record.rule.permits();
+        event = event.with("probe", record.probe.then_some(true)).with("waived", is_waived.then_some(true));
+        (event.pid, event.filename) = (record.pid, lossy(record.program));
+        (event.operation, event.policy) = (record.operation.to_owned(), Some(verdict(record.rule)));
+        scrub(&redactor, &mut event);
+        token.into_iter().fold(event, |event, token| event.with("trash_token", token))
+    }
+}
+
+fn file_event(operation: &str) -> String {
+    match operation {
+        "read" => "file_open".to_owned(),
+        "list" => "dir_list".to_owned(),
+        "mkdir" => "dir_create".to_owned(),
+        "rmdir" => "dir_delete".to_owned(),
+        "symlink" => "symlink_create".to_owned(),
+        "redirect" => "file_redirected".to_owned(),
+        other => format!("file_{other}"),
+    }
+}
+
+fn signal_event(rule: &Rule) -> &'static str {
+    match rule.decision {
+        Decision::Redirect => "signal_redirected",
+        Decision::Absorb => "signal_absorbed",
+        _ if rule.permits() => "signal_sent",
+        _ => "signal_blocked",
+    }
+}
+
+impl Observer for Recorder {
+    fn record(&self, record: Record<'_>) {
+        self.record_described(self.describe(&record, None));
+    }
+
+    fn changed(&self, op: Ops, target: &[u8]) {
+        let arrow = || target.windows(5).position(|window| window == b" -> /");
+        let mut changes = self.changes.lock();
+        match (op == Ops::RENAME).then(arrow).flatten() {
+            Some(at) => changes.moved(&target[..at], &target[at + 4..]),
+            // A file from O_TMPFILE is no change until it is linked.
+            None if target.ends_with(b"/#unnamed") => {}
+            None if Ops::CREATE.contains(op) => changes.note(target, Change::Created),
+            None if Ops::DELETE.contains(op) => changes.note(target, Change::Deleted),
+            None => changes.note(target, Change::Modified),
+        }
+    }
+
+    fn kept(&self, record: Record<'_>, token: &str) {
+        self.record_described(self.describe(&record, Some(token)));
+    }
+}
+
+/// Reads the log at `file` directly. `owner` limits it to one user's sessions.
+pub fn read_events(
+    file: &Path,
+    query: proto::EventQuery,
+    owner: Option<u32>,
+) -> Result<Vec<proto::StoredEvent>, Error> {
+    let found = Store::open(file)?.query(&Query {
+        owner,
+        session_id: query.session_id,
+        command_id: query.command_id,
+        types: query.types,
+        decision: query.decision,
+        since: query.since,
+        until: query.until,
+        path_like: query.path_like,
+        domain_like: query.domain_like,
+        text_like: query.text_like,
+        after: query.after,
+        limit: if query.limit == 0 { DEFAULT_LIMIT } else { query.limit.min(MAX_LIMIT) },
+        offset: query.offset,
+        ascending: query.ascending,
+    })?;
+    Ok(found
+        .into_iter()
+        .map(|stored| proto::StoredEvent { sequence: stored.sequence, json: stored.json })
+        .collect())
+}

@@ -1,0 +1,238 @@
+//! Has the launcher make the session's mounts, and joins the overlay to the brokers.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use agentsh_base::path::bytes;
+use agentsh_broker::{Callers, Mount, Process};
+use agentsh_overlay::{Overlay, Requester, Requesters, Review, Spec};
+use agentsh_policy::Rule;
+use agentsh_policy::files::Actor;
+use agentsh_quarantine::{Label, Settings, state_dir};
+use agentsh_supervisor::launch::{MountPlan, OverlayPlan};
+use agentsh_supervisor::{Helpers, suits_fanotify};
+use parking_lot::Mutex;
+use rustix::fs::{self, Access, Mode, OFlags};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::{Prepared, Tenant};
+use crate::session::VIRTUAL_ROOT;
+
+/// The kernel's own file systems cannot be served through FUSE.
+const UNSERVABLE: [&str; 3] = ["/proc", "/sys", "/dev/pts"];
+/// A mount takes milliseconds, but on some hosts never returns.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// Alive while an attempt that we gave up on is still stuck.
+static STUCK: Mutex<Weak<()>> = Mutex::new(Weak::new());
+
+/// The error says what could not be done.
+type Outcome = Result<(Arc<Overlay>, Prepared), String>;
+
+/// A mount under way, on a thread that can be left behind. That thread undoes what it finishes too late.
+pub struct Mounting {
+    outcome: Receiver<Outcome>,
+    thread: Weak<()>,
+}
+
+impl Mounting {
+    pub fn begin(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Result<Self, String> {
+        if STUCK.lock().strong_count() > 0 {
+            return Err("an earlier mount still hangs".to_owned());
+        }
+        let ((sender, outcome), alive) = (channel(), Arc::new(()));
+        let (thread, tenant, trash) = (Arc::downgrade(&alive), tenant.clone(), trash.clone());
+        let work = move || drop((sender.send(mount(&tenant, &trash, wants_fanotify)), alive));
+        let spawned = std::thread::Builder::new().name("mount".to_owned()).spawn(work);
+        spawned.map(|_| Self { outcome, thread }).map_err(|cause| format!("cannot start a thread: {cause}"))
+    }
+
+    pub fn finish(self) -> Outcome {
+        self.outcome.recv_timeout(DEADLINE).unwrap_or_else(|_| {
+            *STUCK.lock() = self.thread;
+            Err(format!("the mount hung for {} seconds", DEADLINE.as_secs()))
+        })
+    }
+}
+
+fn is_privileged() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+/// Whether it is worth trying when nobody has asked for it.
+pub fn may_mount() -> bool {
+    is_privileged() && fs::access("/dev/fuse", Access::READ_OK | Access::WRITE_OK).is_ok()
+}
+
+/// `/workspace`, if that hides nothing.
+fn alias(tenant: &Tenant) -> Option<Vec<u8>> {
+    let alias = Path::new(VIRTUAL_ROOT);
+    let is_free = || {
+        alias.symlink_metadata().is_ok_and(|it| it.is_dir())
+            && alias.read_dir().is_ok_and(|mut it| it.next().is_none())
+    };
+    (!tenant.real_paths && !tenant.folder.starts_with(alias) && is_free()).then(|| bytes(alias))
+}
+
+/// Starts the helpers of a `landlock` session with as much of fanotify and `/workspace` as the host allows.
+/// Every rule holds without either.
+pub fn start_with_view(tenant: &Tenant, wants_fanotify: bool) -> Result<Helpers, agentsh_supervisor::Error> {
+    if is_privileged() {
+        let alias = alias(tenant);
+        let may_mark = wants_fanotify && suits_fanotify(&tenant.policy.files, &tenant.folder, &tenant.owner);
+        for marks in [may_mark.then_some(true), alias.is_some().then_some(false)].into_iter().flatten() {
+            let plan = MountPlan { path: bytes(&tenant.folder), alias: alias.clone(), overlay: None, marks };
+            if let Ok((helpers, _)) = Helpers::start(Some(plan)) {
+                return Ok(helpers);
+            }
+        }
+    }
+    Ok(Helpers::start(None)?.0)
+}
+
+fn mount(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Outcome {
+    let overlaps = |own: &&str| tenant.folder.starts_with(own) || Path::new(own).starts_with(&tenant.folder);
+    if let Some(own) = UNSERVABLE.into_iter().find(overlaps) {
+        return Err(format!("the workspace overlaps {own}"));
+    }
+    // A root that stays root may do anything to files, so the kernel is spared asking for their modes.
+    let (path, kernel_checks_access) =
+        (bytes(&tenant.folder), tenant.owner.uid != 0 || agentsh_broker::root_can_change_user());
+    let start = |marks| {
+        let overlay = Some(OverlayPlan { is_unprivileged: !is_privileged(), kernel_checks_access });
+        Helpers::start(Some(MountPlan { path: path.clone(), alias: alias(tenant), overlay, marks }))
+    };
+    // With the other mounts marked, a walk through the workspace goes to the overlay alone.
+    let marks = wants_fanotify
+        && !tenant.review
+        && is_privileged()
+        && suits_fanotify(&tenant.policy.files, &tenant.folder, &tenant.owner);
+    let started = start(marks).or_else(|error| if marks { start(false) } else { Err(error) });
+    let (helpers, device) = started.map_err(|error| error.to_string())?;
+    let (device, root) = device.zip(helpers.root()).ok_or("the launcher did not mount it")?;
+    let owner = tenant.owner.clone();
+    let spec = Spec {
+        folder: tenant.folder.clone(),
+        policy: Arc::clone(&tenant.policy),
+        requesters: Arc::new(
+            Session::start(&tenant.callers).map_err(|cause| format!("cannot serve it: {cause}"))?,
+        ),
+        trash: trash.clone(),
+        review: tenant
+            .review
+            .then(|| Review { state: state_dir(owner.uid, None), session: tenant.id.clone() }),
+        kernel_checks_access,
+        become_user: Box::new(move || Ok(owner.serve_files_as()?)),
+    };
+    let overlay =
+        Arc::new(Overlay::start(device, spec).map_err(|cause| format!("cannot serve it: {cause}"))?);
+    let (stat, top) = fs::openat(root, &path[1..], OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        .and_then(|top| Ok((fs::fstat(&top)?, top)))
+        .map_err(|cause| format!("cannot use the mount: {cause}"))?;
+    let mount =
+        Mount { stat, path, holds_changes: tenant.review, overlay: Arc::new(Mounted(Arc::clone(&overlay))) };
+    Ok((overlay, Prepared { helpers, mount: Some(mount), top: Some(top), shows_trash: None }))
+}
+
+struct Mounted(Arc<Overlay>);
+
+impl agentsh_broker::Overlay for Mounted {
+    fn behind(&self, inode: u64) -> Option<OwnedFd> {
+        self.0.behind(inode)
+    }
+
+    fn changed(&self, inode: u64) {
+        self.0.changed(inode);
+    }
+
+    fn watch(&self, inode: u64) {
+        self.0.watch(inode);
+    }
+
+    fn refresh(&self) {
+        self.0.refresh();
+    }
+
+    fn serve_on(&self, cpu: Option<usize>) {
+        self.0.serve_on(cpu);
+    }
+}
+
+/// What the overlay has to tell, and where to say that it has been told.
+struct Report {
+    thread: i32,
+    operation: String,
+    target: Vec<u8>,
+    rule: Rule,
+    token: Option<String>,
+    done: SyncSender<()>,
+}
+
+struct Session {
+    callers: Arc<Callers>,
+    reports: Sender<Report>,
+}
+
+impl Session {
+    /// Recording an event uses descriptors out of sight, to wake the runtime and to get random bytes.
+    /// The overlay's threads have a table of their own, so another thread does it for them.
+    fn start(callers: &Arc<Callers>) -> std::io::Result<Self> {
+        let ((reports, inbox), known) = (channel(), Arc::clone(callers));
+        std::thread::Builder::new().name("overlay-events".to_owned()).spawn(move || {
+            for Report { thread, operation, target, rule, token, done } in inbox {
+                known.identify(thread).report(&operation, &target, &rule, token.as_deref());
+                let _ = done.send(());
+            }
+        })?;
+        Ok(Self { callers: Arc::clone(callers), reports })
+    }
+}
+
+impl Requesters for Session {
+    fn identify(&self, thread: i32) -> Box<dyn Requester + '_> {
+        Box::new(Member { process: self.callers.identify(thread), thread, reports: &self.reports })
+    }
+}
+
+struct Member<'a> {
+    process: Process<'a>,
+    thread: i32,
+    reports: &'a Sender<Report>,
+}
+
+impl Actor for Member<'_> {
+    fn program(&self) -> Option<&[u8]> {
+        self.process.program()
+    }
+
+    fn grant(&self) -> Option<&str> {
+        self.process.grant()
+    }
+}
+
+impl Requester for Member<'_> {
+    fn is_judged(&self) -> bool {
+        self.process.is_brokered
+    }
+
+    fn command(&self) -> Arc<Label> {
+        self.process.label()
+    }
+
+    /// It waits, so that the process is still there to be looked at.
+    fn report(&self, operation: &str, target: &[u8], rule: &Rule, token: Option<&str>) {
+        let (done, recorded) = sync_channel(1);
+        let _ = self.reports.send(Report {
+            thread: self.thread,
+            operation: operation.to_owned(),
+            target: target.to_vec(),
+            rule: rule.clone(),
+            token: token.map(str::to_owned),
+            done,
+        });
+        let _ = recorded.recv();
+    }
+}
