@@ -43,31 +43,32 @@ fuzz:
 	scripts/fuzz
 
 # The HTML report in headless Chromium. It leaves screenshots in $(BUILD)/tmp.
-test-browser: build
+test-browser:
 	scripts/install-packages test
 	scripts/install-packages test-browser
 	scripts/offline cargo test --locked --test e2e -- --ignored --nocapture reports::browser
 
 # opencode and aider against the scripted model. `test` has Claude Code, Codex and Gemini CLI.
-test-agents: build
+test-agents:
 	scripts/install-packages test
 	scripts/install-agents more
 	scripts/offline cargo test --locked --test e2e -- --ignored agents::more mcp::
 
 # Package checks with pnpm, yarn, uv and poetry, which have to be fetched.
-test-clients: build
+test-clients:
 	scripts/install-packages test
 	scripts/install-clients
 	scripts/offline cargo test --locked --test e2e -- --ignored packages_clients:: home::
 
 # The jobs of a coding agent's day that take seconds each. `test` has the others.
-test-jobs: build
+test-jobs:
 	scripts/install-packages test
 	scripts/install-packages test-jobs
+	scripts/install-job-tools
 	scripts/offline cargo test --locked --test e2e -- --ignored jobs::
 
 # Two file system suites that others wrote. Building and running them takes several minutes.
-test-fs: build
+test-fs:
 	scripts/install-packages test-fs
 	cargo install --locked --debug --root $(BUILD)/tools pjdfstest@0.2.2 fsx@0.3.2
 	scripts/offline cargo test --locked --test e2e -- --ignored --nocapture conformance::
@@ -98,7 +99,7 @@ $(BUILD)/collector:
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge otel-tui=0.7.1
 
 # Installs the last commit as a user would, which compiles it again, and so is not part of `test`.
-test-git-install: build
+test-git-install:
 	scripts/install-packages test
 	cargo install --git file://$(CURDIR) --rev $$(git rev-parse HEAD) --locked --debug --force \
 		--target-dir $(BUILD) --root $(BUILD)/git-install agentsh
