@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use crate::EventKind;
 use crate::event::Event;
 
 /// Beyond this many unwritten events, only the quiet sessions' are kept.
@@ -48,7 +49,7 @@ impl Backlog {
     pub fn into_events(self) -> Vec<(u32, Event)> {
         let losses =
             self.by_session.into_iter().filter(|(_, share)| share.lost > 0).map(|(session, share)| {
-                (share.owner, Event::new("audit_events_lost", &session).with("count", share.lost))
+                (share.owner, Event::new(EventKind::AuditEventsLost, &session).with("count", share.lost))
             });
         let mut events = self.events;
         events.extend(losses);
@@ -75,7 +76,7 @@ mod tests {
         let events = backlog.into_events();
         let [(_, quiet), (_, finished), (1, loss)] = &events[CROWDED..] else { panic!("{}", events.len()) };
         assert_eq!(
-            [&quiet.session_id, &finished.kind, &loss.session_id],
+            [&quiet.session_id, &finished.kind.to_string(), &loss.session_id],
             ["quiet", "command_finished", "flood"]
         );
         assert_eq!(loss.fields["count"], FULL - CROWDED);

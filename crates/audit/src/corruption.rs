@@ -1,10 +1,11 @@
 //! Sets a corrupt store aside and starts another, so that it does not stop every command.
 
-use std::io::{self, Write};
+use std::io::{self};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use crate::EventKind;
 use crate::event::Event;
 use crate::files::{Lock, if_present, make_folder, suffixed};
 use crate::store::{Error, Store};
@@ -52,10 +53,8 @@ pub(crate) fn recover(error: Error, corrupt: FileId, how: OnCorruption, keeper: 
     let kept = move_away(path, corrupt).map_err(|cause| Error::Create { path: path.clone(), cause })?;
     let mut store = Store::open(path)?;
     if let Some(kept) = kept {
-        let said =
-            format!("agentsh: warning: the audit log {path:?} was corrupt ({cause}), and is now {kept:?}\n");
-        let _ = io::stderr().write_all(said.as_bytes());
-        let event = Event::new("audit_store_replaced", "").with("reason", cause.to_string());
+        tracing::warn!("warning: the audit log {path:?} was corrupt ({cause}), and is now {kept:?}");
+        let event = Event::new(EventKind::AuditStoreReplaced, "").with("reason", cause.to_string());
         store.append(&[(keeper, Event { path: kept.to_string_lossy().into_owned(), ..event })])?;
     }
     Ok(store)

@@ -5,6 +5,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::EventKind;
+
 /// The rule behind an event.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,7 +29,7 @@ pub struct Event {
     /// RFC 3339 in UTC, always with microseconds, so that text order is time order.
     pub timestamp: String,
     #[serde(rename = "type")]
-    pub kind: String,
+    pub kind: EventKind,
     pub session_id: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub command_id: String,
@@ -61,7 +63,7 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn new(kind: impl Into<String>, session_id: &str) -> Self {
+    pub fn new(kind: impl Into<EventKind>, session_id: &str) -> Self {
         Self {
             id: uuid::Uuid::new_v4().to_string(),
             timestamp: Self::time(SystemTime::now()),
@@ -89,6 +91,19 @@ impl Event {
     /// The text of one of `fields`, or nothing.
     pub fn field(&self, name: &str) -> &str {
         self.fields.get(name).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// For a rename, a link or a redirect. `path` shows both names to a reader.
+    pub fn with_paths(self, from: &str, to: &str) -> Self {
+        Self { path: format!("{from} -> {to}"), ..self.with("from", from).with("to", to) }
+    }
+
+    /// The two names of a rename or a link. The first release stored them only in `path`.
+    pub fn paths(&self) -> Option<(&str, &str)> {
+        let in_path = || self.path.find(" -> /").map(|at| (&self.path[..at], &self.path[at + 4..]));
+        let in_fields = Some((self.field("from"), self.field("to"))).filter(|(from, _)| !from.is_empty());
+        matches!(self.kind, EventKind::FileRename | EventKind::FileLink)
+            .then(|| in_fields.or_else(in_path))?
     }
 
     /// How often it happened: more than once if repeats were folded into it.

@@ -7,10 +7,9 @@ use std::time::{Duration, SystemTime};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
 use crate::event::Event;
-use crate::noise;
 use crate::store::{Error, Store, insert};
+use crate::{EventKind, noise};
 
-const TRIMMED: &str = "audit_store_trimmed";
 const DEFAULT_MAX_BYTES: u64 = 256 << 20;
 /// Finding noise means reading the whole store, so it is cut this fraction of the limit further.
 const NOISE_SLACK: u64 = 8;
@@ -96,7 +95,9 @@ impl Loss {
     }
 
     fn record(self, session: &str, reason: &str) -> Event {
-        let event = Event::new(TRIMMED, session).with("reason", reason).with("count", self.count);
+        let event = Event::new(EventKind::AuditStoreTrimmed, session)
+            .with("reason", reason)
+            .with("count", self.count);
         event.with("refusals", self.refusals).with("since", self.since).with("until", self.until)
     }
 }
@@ -178,7 +179,7 @@ fn trim_oldest(connection: &mut Connection, keeper: u32) -> rusqlite::Result<boo
                 break;
             }
             // A session's record of loss is not renewed, or no session would ever leave the store.
-            let is_record = row.get_ref(5)?.as_str()? == TRIMMED;
+            let is_record = EventKind::from(row.get_ref(5)?.as_str()?) == EventKind::AuditStoreTrimmed;
             let loser = if is_record { (keeper, String::new()) } else { (row.get(3)?, row.get(4)?) };
             losses.entry(loser).or_default().add(timestamp, json);
             (last, bytes) = (row.get(0)?, bytes + json.len() as u64);

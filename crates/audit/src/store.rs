@@ -247,7 +247,7 @@ pub(crate) fn insert(connection: &Connection, owner: u32, event: &Event) -> rusq
         .prepare_cached(
             "INSERT INTO events (owner, timestamp, session_id, type, event) VALUES (?, ?, ?, ?, ?)",
         )?
-        .execute(params![owner, event.timestamp, event.session_id, event.kind, json])
+        .execute(params![owner, event.timestamp, event.session_id, event.kind.to_string(), json])
         .map(drop)
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::EventKind;
 use crate::backlog::Backlog;
 use crate::corruption::{self, OnCorruption};
 use crate::event::Event;
@@ -17,7 +18,7 @@ const BATCH_DELAY: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(1);
 
 type Tap = Box<dyn Fn(&Event) -> bool + Send + Sync>;
-type Done = Box<dyn FnOnce(Result<(), String>) + Send>;
+type Done = Box<dyn FnOnce(Result<(), Arc<Error>>) + Send>;
 
 #[derive(Default)]
 struct Queue {
@@ -93,9 +94,9 @@ impl Log {
         }
         let mut queue = self.shared.lock();
         let before = (queue.events.is_empty(), queue.folder.due());
-        match event.kind.as_str() {
-            "command_finished" => queue.unfold(|repeat| repeat.command_id == event.command_id),
-            "session_destroyed" => queue.unfold(|repeat| repeat.session_id == event.session_id),
+        match event.kind {
+            EventKind::CommandFinished => queue.unfold(|repeat| repeat.command_id == event.command_id),
+            EventKind::SessionDestroyed => queue.unfold(|repeat| repeat.session_id == event.session_id),
             _ => {}
         }
         if let Some(event) = queue.folder.offer(owner, event) {
@@ -107,7 +108,7 @@ impl Log {
     }
 
     /// Calls `done` once everything recorded so far is in the database, or has failed to get there.
-    pub fn flush(&self, done: impl FnOnce(Result<(), String>) + Send + 'static) {
+    pub fn flush(&self, done: impl FnOnce(Result<(), Arc<Error>>) + Send + 'static) {
         self.shared.lock().flushes.push(Box::new(done));
         self.shared.changed.notify_one();
     }
@@ -152,7 +153,7 @@ fn write_batches(mut store: Store, shared: &Shared, keeper: u32, how: OnCorrupti
 
         let events = events.into_events();
         let unwritten = lost + events.iter().map(|(_, event)| stands_for(event)).sum::<u64>();
-        let outcome = write(&mut store, events, lost, keeper, how).map_err(|cause| cause.to_string());
+        let outcome = write(&mut store, events, lost, keeper, how).map_err(Arc::new);
         lost = if outcome.is_err() && Tally::add(&store.path, unwritten).is_err() { unwritten } else { 0 };
         retry = outcome.is_err().then(|| Instant::now() + RETRY);
         flushes.into_iter().for_each(|done| done(outcome.clone()));
@@ -164,7 +165,7 @@ fn write_batches(mut store: Store, shared: &Shared, keeper: u32, how: OnCorrupti
 
 /// How many events are lost with this one.
 fn stands_for(event: &Event) -> u64 {
-    let lost = event.fields.get("count").filter(|_| event.kind == "audit_events_lost");
+    let lost = event.fields.get("count").filter(|_| event.kind == EventKind::AuditEventsLost);
     lost.and_then(|count| count.as_u64()).unwrap_or_else(|| event.times())
 }
 
@@ -178,7 +179,7 @@ fn write(
     let mut tally = Tally::claim(&store.path);
     let lost = lost + tally.as_ref().map_or(0, |tally| tally.count);
     if lost > 0 {
-        events.push((keeper, Event::new("audit_events_lost", "").with("count", lost)));
+        events.push((keeper, Event::new(EventKind::AuditEventsLost, "").with("count", lost)));
     }
     if events.is_empty() {
         return Ok(());

@@ -5,12 +5,12 @@ use agentsh_audit::{Error, Event, Log, Query, Store, Verdict};
 fn flush(log: &Log) -> Result<(), String> {
     let (sender, receiver) = std::sync::mpsc::channel();
     log.flush(move |outcome| sender.send(outcome).unwrap());
-    receiver.recv().unwrap()
+    receiver.recv().unwrap().map_err(|cause| cause.to_string())
 }
 
 fn kinds(store: &Store, query: Query) -> Vec<String> {
     let found = store.query(&Query { limit: 100, ..query }).unwrap();
-    found.iter().map(|stored| serde_json::from_str::<Event>(&stored.json).unwrap().kind).collect()
+    found.iter().map(|stored| serde_json::from_str::<Event>(&stored.json).unwrap().kind.to_string()).collect()
 }
 
 #[test]

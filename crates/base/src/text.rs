@@ -61,3 +61,13 @@ pub fn lossy(bytes: &[u8]) -> String {
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// Words as a shell would take them.
+pub fn command_line(argv: impl IntoIterator<Item: AsRef<[u8]>>) -> String {
+    let is_plain = |it: char| it.is_alphanumeric() || "/._-=:,+@%".contains(it);
+    let quote = |word: String| match word {
+        _ if !word.is_empty() && word.chars().all(is_plain) => word,
+        _ => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    argv.into_iter().map(|word| quote(lossy(word.as_ref()))).collect::<Vec<_>>().join(" ")
+}

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use agentsh_policy::yaml::keyword;
+use agentsh_policy::{ValueError, keywords};
 use libseccomp::ScmpSyscall;
 
 /// Each would give a process a view of files, or a way to them, that the brokers do not share.
@@ -93,13 +94,15 @@ impl Syscall {
     }
 }
 
-impl FromStr for Syscall {
-    type Err = String;
+agentsh_policy::scalars!(Syscall, Family);
 
-    fn from_str(name: &str) -> Result<Self, String> {
+impl FromStr for Syscall {
+    type Err = ValueError;
+
+    fn from_str(name: &str) -> Result<Self, ValueError> {
         let number = ScmpSyscall::from_name(&name.trim().to_ascii_lowercase()).ok().map(i32::from);
         let known = number.filter(|&number| number >= 0).map(|number| Self(number.into()));
-        known.ok_or_else(|| format!("`{name}` is not a system call on this architecture"))
+        known.ok_or_else(|| ValueError::malformed(name, "a system call on this architecture"))
     }
 }
 
@@ -114,9 +117,9 @@ impl Family {
 }
 
 impl FromStr for Family {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         match word.trim().parse() {
             Ok(number @ 1..64) => Ok(Self(number)),
             _ => keyword("socket family", word, &FAMILIES).map(Self),
@@ -132,15 +135,11 @@ pub enum BlockAction {
     Kill,
 }
 
-impl FromStr for BlockAction {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let actions =
-            [("errno", Self::Fail), ("log", Self::Fail), ("kill", Self::Kill), ("log_and_kill", Self::Kill)];
-        keyword("action", word, &actions)
-    }
-}
+keywords!(
+    BlockAction,
+    "action",
+    [("errno", Self::Fail), ("log", Self::Fail), ("kill", Self::Kill), ("log_and_kill", Self::Kill)]
+);
 
 #[derive(Debug, Clone)]
 pub struct Blocklist {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use agentsh_ownership::Tracker;
+use agentsh_policy::files::FileTarget;
 use agentsh_policy::{Decision, Policy};
 use agentsh_quarantine::Batches;
 use agentsh_sys::Pid;
@@ -203,8 +204,11 @@ pub fn decide(session: &Supervised, call: &dyn Call) -> Result<Reply> {
                     caller = caller.after_asking().and_then(|it| it.ok_or(errno)).inspect_err(note)?
                 }
                 reply => {
-                    if let Some((op, target)) = caller.change.get() {
-                        session.callers.process(call.thread()).changed(*op, target);
+                    if let Some((op, path, to)) = caller.change.get() {
+                        session
+                            .callers
+                            .process(call.thread())
+                            .changed(*op, FileTarget { path, to: to.as_deref() });
                     }
                     return reply;
                 }

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use agentsh_api::envelope::EventDetail;
 use agentsh_session::config::ModeChoice;
-use agentsh_session::envelope::EventDetail;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// Governs what an AI agent may run, touch and reach inside its Linux sandbox.
@@ -327,9 +327,9 @@ pub struct QueryArgs {
     #[arg(long, ignore_case = true, value_parser = ["allow", "deny", "audit", "approve", "redirect", "soft_delete", "absorb"])]
     pub decision: Option<String>,
     /// A time (RFC 3339) or an age such as 10m
-    #[arg(long, value_parser = agentsh_session::parse_time)]
+    #[arg(long, value_parser = agentsh_api::parse_time)]
     pub since: Option<String>,
-    #[arg(long, value_parser = agentsh_session::parse_time)]
+    #[arg(long, value_parser = agentsh_api::parse_time)]
     pub until: Option<String>,
     /// An SQL LIKE pattern, such as %.env
     #[arg(long, value_name = "PATTERN")]
@@ -411,7 +411,7 @@ pub enum DetectFormat {
 #[derive(Args)]
 pub struct RegistriesArgs {
     /// [default: all of them]
-    #[arg(value_parser = agentsh_egress::registries::ECOSYSTEMS)]
+    #[arg(value_parser = agentsh_policy::network::ECOSYSTEMS)]
     pub ecosystems: Vec<String>,
     /// Ask the installed package clients again, and record their answers
     #[arg(long)]

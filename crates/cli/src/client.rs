@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 
+use agentsh_api::proto::agentsh_client::AgentshClient;
+use agentsh_api::proto::sessions_client::SessionsClient;
 use agentsh_session::config::Config;
 use agentsh_session::places::SYSTEM_CONFIG_DIR;
-use agentsh_session::proto::agentsh_client::AgentshClient;
-use agentsh_session::proto::sessions_client::SessionsClient;
 use agentsh_shell_shim::{inside_session, locate};
 use anyhow::{Context, Result, anyhow, bail};
 use hyper_util::rt::TokioIo;

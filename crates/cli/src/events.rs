@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use agentsh_audit::Event;
+use agentsh_api::proto::{EventQuery, StoredEvent};
+use agentsh_audit::{Event, EventKind};
 use agentsh_session::config::Config;
-use agentsh_session::proto::{EventQuery, StoredEvent};
 use agentsh_shell_shim::inside_session;
 use agentsh_tools::report::gaps;
 use anyhow::{Context, Result, bail};
@@ -32,7 +32,9 @@ impl Source<'_> {
             Self::Daemon(daemon) => daemon.try_connect()?.map_or(Ok(Vec::new()), |stream| {
                 Ok(daemon.call(stream, async |mut client| client.query_events(query).await)?.events)
             }),
-            Self::File(file) if file.exists() => Ok(agentsh_session::read_events(file, query, None)?),
+            Self::File(file) if file.exists() => {
+                Ok(agentsh_session::read_events(file, query.into())?.into_iter().map(Into::into).collect())
+            }
             Self::File(_) => Ok(Vec::new()),
         }
     }
@@ -91,7 +93,7 @@ pub fn history(daemon: &DaemonArgs, args: &SourceArgs, session: &str) -> Result<
     let mut events = id.clone().map(of_session).transpose()?.unwrap_or_default();
     let mut gaps = gaps::take(&mut events);
     let Some(first) = events.first() else {
-        match (id, last(&sources, of_type(gaps::TRIMMED), |_| true)?) {
+        match (id, last(&sources, of_type(EventKind::AuditStoreTrimmed), |_| true)?) {
             (Some(id), _) if !gaps.is_empty() => {
                 bail!("nothing is left of session {id}: {}", gaps.join("; "))
             }
@@ -104,7 +106,7 @@ pub fn history(daemon: &DaemonArgs, args: &SourceArgs, session: &str) -> Result<
         }
     };
     // What a full disk costs is recorded only once there is room again, and names no session.
-    let unnamed = EventQuery { session_id: Some(String::new()), ..of_type(gaps::LOST) };
+    let unnamed = EventQuery { session_id: Some(String::new()), ..of_type(EventKind::AuditEventsLost) };
     let losses = read_all(&sources, EventQuery { since: Some(first.timestamp.clone()), ..unnamed })?;
     let lost: u64 = losses.iter().filter_map(|event| event.fields.get("count")?.as_u64()).sum();
     gaps.extend(
@@ -114,8 +116,8 @@ pub fn history(daemon: &DaemonArgs, args: &SourceArgs, session: &str) -> Result<
     Ok(History { events, gaps })
 }
 
-fn of_type(kind: &str) -> EventQuery {
-    EventQuery { types: vec![kind.to_owned()], ..EventQuery::default() }
+fn of_type(kind: EventKind) -> EventQuery {
+    EventQuery { types: vec![kind.to_string()], ..EventQuery::default() }
 }
 
 /// Of the newest page of each source, the newest event that is `wanted`.
@@ -130,9 +132,11 @@ fn last(sources: &[Source<'_>], query: EventQuery, wanted: fn(&Event) -> bool) -
 /// The session that began last or, if every start has been trimmed, the one that was last heard of.
 fn latest(sources: &[Source<'_>]) -> Result<Option<String>> {
     let page = || EventQuery { limit: PAGE as u32, ..EventQuery::default() };
-    let mut found = last(sources, EventQuery { limit: 1, ..of_type("session_created") }, |_| true)?;
+    let mut found = last(sources, EventQuery { limit: 1, ..of_type(EventKind::SessionCreated) }, |_| true)?;
     if found.is_none() {
-        found = last(sources, page(), |event| !event.session_id.is_empty() && event.kind != gaps::TRIMMED)?;
+        found = last(sources, page(), |event| {
+            !event.session_id.is_empty() && event.kind != EventKind::AuditStoreTrimmed
+        })?;
     }
     if found.is_none() {
         found = last(sources, page(), |event| !event.session_id.is_empty())?;

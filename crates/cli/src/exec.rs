@@ -4,10 +4,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use agentsh_session::envelope::{self, EventDetail, Request};
-use agentsh_session::proto::exec_input::Input;
-use agentsh_session::proto::exec_output::Output;
-use agentsh_session::proto::{self, Outcome};
+use agentsh_api::envelope::{self, EventDetail, Request};
+use agentsh_api::proto::exec_input::Input;
+use agentsh_api::proto::exec_output::Output;
+use agentsh_api::proto::{self, Outcome};
+use agentsh_session::command::{ClientState, CommandOutcome, CommandRequest, CommandResult};
 use agentsh_shell_shim::{Caller, Ending, Interlude, Lost, Server, sys};
 use anyhow::{Context, Result, anyhow, bail};
 use prost::Message;
@@ -20,11 +21,12 @@ use crate::{client, session};
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
 /// What a command would inherit from this process. With no `directory` it gets the session's.
-pub fn describe(caller: &Caller, directory: Option<&Path>) -> Result<proto::Caller> {
+pub fn describe(caller: &Caller, directory: Option<&Path>) -> Result<ClientState> {
     let directory = directory.map_or(&[][..], |directory| directory.as_os_str().as_encoded_bytes());
     Ok(proto::Caller::decode(
         caller.describe(crate::environment().iter().map(Vec::as_slice), directory).as_slice(),
-    )?)
+    )?
+    .into())
 }
 
 fn traceparent() -> String {
@@ -34,12 +36,12 @@ fn traceparent() -> String {
 /// Runs the command on this process's own descriptors.
 pub fn attach(
     daemon: UnixStream,
-    start: &proto::Start,
+    start: &CommandRequest,
     caller: &Caller,
     quiet: bool,
     prompt: Option<&Prompt>,
 ) -> Result<Ending> {
-    let start = proto::Start { traceparent: traceparent(), ..start.clone() };
+    let start = proto::Start { traceparent: traceparent(), ..start.clone().into() };
     let play = &mut || prompt.into_iter().for_each(Prompt::answer_all);
     let interlude = prompt.map(|prompt| Interlude { bell: prompt.bell(), play });
     // Of our own commands only `run` stands in for its caller.
@@ -84,7 +86,7 @@ pub fn exec(daemon: &DaemonArgs, args: ExecArgs, caller: &Caller) -> Result<i32>
         Format::Json => captured[usize::from(stream == 2)].extend(data),
         Format::Shell => drop(sys::write_all(stream.cast_signed(), data)),
     }))?;
-    if exit.outcome() == Outcome::NoSession {
+    if exit.outcome == CommandOutcome::NoSession {
         bail!("{}", exit.error.trim_start_matches("agentsh: ").trim_end());
     }
     if args.output == Format::Json && exit.stdout_total_bytes.max(exit.stderr_total_bytes) > MAX_OUTPUT_BYTES
@@ -102,7 +104,7 @@ pub fn exec(daemon: &DaemonArgs, args: ExecArgs, caller: &Caller) -> Result<i32>
     Ok(exit.code.cast_signed())
 }
 
-fn start(args: &ExecArgs, request: &Request, caller: &Caller) -> Result<proto::Start> {
+fn start(args: &ExecArgs, request: &Request, caller: &Caller) -> Result<CommandRequest> {
     let mut start = request.start()?;
     // The request has only their text, and they need not be UTF-8.
     if args.json.is_none() {
@@ -134,7 +136,7 @@ fn start(args: &ExecArgs, request: &Request, caller: &Caller) -> Result<proto::S
         None if args.no_detect_root => create.workspace.clone(),
         None => Vec::new(),
     };
-    Ok(proto::Start {
+    Ok(CommandRequest {
         session_id,
         caller: Some(describe(caller, None)?),
         caller_dir: std::env::current_dir().unwrap_or_default().into_os_string().into_encoded_bytes(),
@@ -148,16 +150,16 @@ fn start(args: &ExecArgs, request: &Request, caller: &Caller) -> Result<proto::S
 /// Runs the command with its output coming back as messages.
 async fn follow(
     stream: UnixStream,
-    start: proto::Start,
+    start: CommandRequest,
     mut write: impl FnMut(u32, &[u8]),
-) -> Result<proto::Exit> {
-    let inputs = tokio_stream::once(proto::ExecInput { input: Some(Input::Start(start)) });
+) -> Result<CommandResult> {
+    let inputs = tokio_stream::once(proto::ExecInput { input: Some(Input::Start(start.into())) });
     let mut outputs = client::over(stream).await?.exec(inputs).await.map_err(client::explain)?.into_inner();
     loop {
         match outputs.message().await.ok().flatten().context("lost the daemon")?.output {
             Some(Output::Data(output)) => write(output.stream, &output.data),
             Some(Output::Note(note)) => drop(sys::write_all(2, note.as_bytes())),
-            Some(Output::Exit(exit)) => return Ok(exit),
+            Some(Output::Exit(exit)) => return Ok(exit.into()),
             _ => {}
         }
     }

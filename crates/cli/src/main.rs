@@ -10,6 +10,7 @@ mod args;
 mod audit;
 mod client;
 mod detect;
+mod diagnostics;
 mod events;
 mod exec;
 mod fetch;
@@ -50,8 +51,8 @@ extern "C" fn main() -> c_int {
         Some(first) if first == agentsh_session::detect::TRIAL_ARGUMENT => {
             return c_int::from(!agentsh_session::detect::attempt());
         }
-        Some(first) if first == agentsh_session::TRANSFER_ARGUMENT => {
-            return agentsh_session::transfer_main();
+        Some(first) if first == agentsh_api::TRANSFER_ARGUMENT => {
+            return agentsh_api::transfer_main();
         }
         Some(first) if first == agentsh_policy::packages::RESOLVER_ARGUMENT => {
             return agentsh_packages::resolve::main();
@@ -94,6 +95,9 @@ fn dispatch(Cli { daemon, command }: Cli) -> Result<i32> {
     };
     if !matches!(command, Command::Run(_) | Command::Exec(_)) {
         fill_standard_descriptors();
+    }
+    if !matches!(command, Command::Run(_) | Command::Server(_)) {
+        diagnostics::warnings_only();
     }
     match command {
         Command::Run(args) if args.audit => return learn::audit(args, &capture()),

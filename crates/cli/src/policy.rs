@@ -3,17 +3,20 @@
 mod check;
 mod diff;
 mod explain;
-pub mod oracle;
-mod show;
+pub mod show;
 mod signing;
 mod test;
 mod write;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use agentsh_base::text::{printable_json, replace_active};
+use agentsh_policy::Policy;
+use agentsh_policy::question::{Answer, OracleError, Question};
 use agentsh_session::config::Config;
-use agentsh_tools::policy::{Opened, schema};
+use agentsh_session::oracle::Oracle;
+use agentsh_tools::policy::Opened;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 
@@ -97,8 +100,8 @@ pub fn manage(action: Action) -> Result<i32> {
         Action::List(args) => show::list(&args),
         Action::Show(args) => show::show(&args),
         Action::Explain(args) => explain::explain(&args),
-        Action::Schema { of: Format::Policy, .. } => print_json(&schema::of_policies()),
-        Action::Schema { of: Format::Config, .. } => print_json(&schema::of_configs(Config::check_syntax)),
+        Action::Schema { of: Format::Policy, .. } => print_json(&agentsh_policy::schema::of_policies()),
+        Action::Schema { of: Format::Config, .. } => print_json(&Config::schema()),
     }
     .map(|()| 0)
 }
@@ -149,4 +152,10 @@ pub fn print_line(text: impl std::fmt::Display) -> Result<()> {
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     crate::print(printable_json(&serde_json::to_string_pretty(value)?))
+}
+
+/// Answers questions as a session would that was started from here.
+pub fn oracle(config: &Config) -> impl Fn(&Arc<Policy>, &Question) -> Result<Answer, OracleError> {
+    let environment = crate::environment();
+    move |policy, question| Oracle { config, environment: &environment, egress: None }.ask(policy, question)
 }

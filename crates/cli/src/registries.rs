@@ -1,6 +1,7 @@
 //! `agentsh registries`.
 
-use agentsh_egress::registries::{ECOSYSTEMS, Registries};
+use agentsh_packages::registries::Registries;
+use agentsh_policy::network::{ECOSYSTEMS, RegistryRecord};
 use agentsh_session::places;
 use anyhow::{Result, bail};
 

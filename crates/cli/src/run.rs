@@ -4,10 +4,12 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
+use agentsh_api::{Server, serve_connection};
 use agentsh_base::text::replace_active;
 use agentsh_broker::Identity;
+use agentsh_session::command::CommandRequest;
 use agentsh_session::config::Config;
-use agentsh_session::{Engine, Peer, proto, serve_connection};
+use agentsh_session::{Engine, Peer, SessionRequest};
 use agentsh_shell_shim::{Caller, Ending, inside_session};
 use agentsh_supervisor::Helpers;
 use anyhow::{Context, Result, anyhow};
@@ -33,6 +35,7 @@ pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<E
     Helpers::warm_up();
     agentsh_sys::memory::tune_heap(true);
     let mut config = Config::under_company(args.config.as_deref())?;
+    crate::diagnostics::start(&config, false)?;
     config.mode = args.mode.unwrap_or(config.mode);
     config.rehearsal = watch.map(|watch| watch.rehearsal);
     config
@@ -46,12 +49,13 @@ pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<E
     config.choose_agent(args.agent.as_deref(), &argv, &crate::environment(), workspace)?;
     let agent = config.agent.clone();
     let added_folders = session::all_absolute(&args.add_dir)?;
-    let request = proto::CreateSessionRequest { review: args.review, added_folders, ..request };
+    let request = SessionRequest { review: args.review, added_folders, ..request };
     let asks_at_terminal = config.approvals.asks_at_terminal;
     let (user, engine, runtime) = (Identity::current()?, Engine::new(config, None)?, crate::runtime()?);
     engine.warnings().iter().filter(|_| !args.quiet).for_each(|it| crate::say(format_args!("warning: {it}")));
     let prompt = asks_at_terminal.then(|| Prompt::attend(engine.desk())).flatten();
     watch.inspect(|watch| watch.follow(engine.log()));
+    let api = Server::new(engine.clone());
     let session = runtime.block_on(engine.create(&user, request))?;
     watch.map_or(Ok(()), |watch| watch.admit(&session))?;
     // Nobody may take `minimal` mode for a sandbox.
@@ -64,7 +68,7 @@ pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<E
     // As with any wrapper the command starts where we are, unless that is outside its workspace.
     let folders = || session.added_folders.iter().chain([&session.workspace]);
     let here = std::env::current_dir().ok().filter(|here| folders().any(|folder| here.starts_with(folder)));
-    let start = proto::Start {
+    let start = CommandRequest {
         session_id: session.id,
         argv: agent.map_or(argv, |agent| agent.argv.clone()),
         caller: Some(exec::describe(caller, here.as_deref())?),
@@ -74,7 +78,7 @@ pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<E
     let (ours, theirs) = UnixStream::pair()?;
     let server = std::thread::Builder::new().name("server".to_owned()).spawn(move || {
         let outcome = runtime.block_on(async {
-            serve_connection(engine.clone(), theirs, Peer::User(user)).await;
+            serve_connection(api.clone(), theirs, Peer::User(user)).await;
             let ended = engine.still_running(PATIENCE).await;
             (engine.shut_down(if ended.is_empty() { PATIENCE } else { Duration::ZERO }).await, ended)
         });

@@ -4,13 +4,16 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agentsh_api::{Claim, Listener, Server};
 use agentsh_broker::Identity;
+use agentsh_session::Engine;
 use agentsh_session::config::Config;
-use agentsh_session::{Claim, Engine, Listener};
 use agentsh_shell_shim::{inside_session, sys};
 use anyhow::{Context, Result, bail};
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -46,6 +49,7 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
     let load = if rustix::process::geteuid().is_root() { Config::load } else { Config::under_company };
     let config = load(args.config.or_else(Config::discover).as_deref())?;
     config.notices.iter().for_each(|notice| crate::say(format_args!("warning: {notice}")));
+    crate::diagnostics::start(&config, true)?;
     let socket = daemon.own_socket(&config);
 
     crate::runtime()?.block_on(async {
@@ -58,7 +62,7 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
         }
         engine.warnings().iter().for_each(|warning| crate::say(format_args!("warning: {warning}")));
         engine.watch_shim(crate::shim::lost);
-        let listener = Listener::bind(claim, &engine)?;
+        let (server, listener) = (Server::new(Arc::clone(&engine)), Listener::bind(claim, &engine)?);
         std::env::set_current_dir("/")?;
         crate::say(format_args!("listening at {}", listener.path().display()));
         for address in listener.addresses() {
@@ -73,7 +77,7 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
             crate::say(format_args!("{error}; the API is served on the socket alone"));
         }
         tokio::select! {
-            _ = listener.serve(&engine) => {}
+            _ = listener.serve(&server) => {}
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
@@ -85,9 +89,8 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
 pub fn detach(daemon: &DaemonArgs, config_file: Option<PathBuf>) -> Result<()> {
     let config = Config::load(config_file.clone().or_else(Config::discover).as_deref())?;
     let socket = daemon.own_socket(&config);
-    // It says little: warnings at the start, and why it stopped.
-    let log =
-        std::fs::File::from(rustix::fs::memfd_create("agentsh-server", rustix::fs::MemfdFlags::CLOEXEC)?);
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let log = std::fs::File::from(rustix::fs::memfd_create("agentsh-server", flags)?);
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("server").arg("--server").arg(format!("unix://{}", socket.display()));
     command.args(config_file.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
@@ -109,6 +112,8 @@ pub fn detach(daemon: &DaemonArgs, config_file: Option<PathBuf>) -> Result<()> {
             let said = String::from_utf8_lossy(&said);
             let mut lines = said.lines().map(|line| line.trim_start_matches("agentsh: "));
             if is_up {
+                // Nobody will read what it says from now on, so that must not take up memory.
+                let _ = rustix::fs::fcntl_add_seals(&log, SealFlags::GROW);
                 lines.filter(|line| line.starts_with("warning")).for_each(crate::say);
                 return Ok(());
             }

@@ -3,8 +3,10 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use agentsh_session::envelope::session as describe;
-use agentsh_session::{default_workspace, from_struct, proto, to_struct};
+use agentsh_api::envelope::session as describe;
+use agentsh_api::{from_struct, proto, to_struct};
+use agentsh_policy::Notice;
+use agentsh_session::{Reloaded, SessionInfo, SessionRequest, default_workspace};
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
@@ -24,7 +26,7 @@ pub fn all_absolute(paths: &[PathBuf]) -> Result<Vec<Vec<u8>>> {
 }
 
 /// A session in `workspace`, for a caller with this process's environment.
-pub fn request(workspace: &Path, policy: &str) -> Result<proto::CreateSessionRequest> {
+pub fn request(workspace: &Path, policy: &str) -> Result<SessionRequest> {
     // Only what is spelled like a file is one: a file that a session left behind must not come to
     // stand for a preset.
     let is_file = policy.contains('/')
@@ -34,7 +36,7 @@ pub fn request(workspace: &Path, policy: &str) -> Result<proto::CreateSessionReq
     } else {
         policy.to_owned()
     };
-    Ok(proto::CreateSessionRequest {
+    Ok(SessionRequest {
         workspace: absolute(workspace)?,
         policy,
         environment: crate::environment(),
@@ -47,9 +49,11 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
         SessionAction::Create { workspace, add_dir, policy, real_paths, review, json } => {
             let request = request(&workspace.unwrap_or_else(default_workspace), &policy)?;
             let added_folders = all_absolute(&add_dir)?;
-            let request = proto::CreateSessionRequest { real_paths, review, added_folders, ..request };
-            let session = daemon
-                .call(daemon.connect_or_start()?, async |mut client| client.create_session(request).await)?;
+            let request = SessionRequest { real_paths, review, added_folders, ..request };
+            let session = daemon.call(daemon.connect_or_start()?, async |mut client| {
+                client.create_session(proto::CreateSessionRequest::from(request)).await
+            })?;
+            let session = SessionInfo::from(session);
             warn(&session.notices);
             if !session.selected && crate::shim::is_installed() {
                 crate::say(format_args!(
@@ -67,7 +71,14 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
             let list = daemon
                 .call(daemon.connect()?, async |mut client| client.list_sessions(proto::Empty {}).await)?;
             let expired = list.expired.iter().filter(|_| all);
-            print_json(&list.sessions.iter().chain(expired).map(describe).collect::<Vec<_>>())
+            print_json(
+                &list
+                    .sessions
+                    .iter()
+                    .chain(expired)
+                    .map(|it| describe(&it.clone().into()))
+                    .collect::<Vec<_>>(),
+            )
         }
         SessionAction::Use { id } => {
             let session = daemon.call(daemon.connect_or_start()?, async |mut client| {
@@ -75,15 +86,18 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
             })?;
             print(format_args!("Shells now run in session {}, under {}", session.id, session.policy))
         }
-        SessionAction::Info { id, .. } => {
-            print_json(&describe(&daemon.call(daemon.connect()?, async |mut client| {
-                client.get_session(proto::SessionRef { id }).await
-            })?))
-        }
+        SessionAction::Info { id, .. } => print_json(&describe(
+            &daemon
+                .call(daemon.connect()?, async |mut client| {
+                    client.get_session(proto::SessionRef { id }).await
+                })?
+                .into(),
+        )),
         SessionAction::Reload { id } => {
             let reloaded = daemon.call(daemon.connect()?, async |mut client| {
                 client.reload_session(proto::SessionRef { id }).await
             })?;
+            let reloaded = Reloaded::from(reloaded);
             warn(&reloaded.notices);
             let listed =
                 |keys: &[String]| if keys.is_empty() { "nothing".to_owned() } else { keys.join(", ") };
@@ -154,7 +168,7 @@ pub fn output(daemon: &DaemonArgs, args: OutputArgs) -> Result<()> {
     Ok(())
 }
 
-pub fn warn(notices: &[proto::Notice]) {
+pub fn warn(notices: &[Notice]) {
     notices
         .iter()
         .filter(|notice| !notice.routine)

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use agentsh_audit::Event;
-use agentsh_base::text::printable_name;
+use agentsh_api::proto::EventQuery;
+use agentsh_audit::{Event, EventKind};
+use agentsh_base::text::{command_line, printable_name};
 use agentsh_session::config::Config;
-use agentsh_session::proto::EventQuery;
 use agentsh_shell_shim::inside_session;
 use agentsh_tools::policy::Opened;
 use agentsh_tools::policy::remedy::{self, Placed, Remedy};
-use agentsh_tools::policy::text::{command_line, scalar};
+use agentsh_tools::policy::text::scalar;
 use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::json;
@@ -42,9 +42,7 @@ pub struct WhyArgs {
 fn target(event: &Event) -> String {
     let arguments = event.argv.iter().skip(1).map(|word| word.clone().into_bytes());
     match (event.domain.as_str(), event.remote.as_str()) {
-        _ if !event.argv.is_empty() => {
-            command_line(&[event.path.clone().into()].into_iter().chain(arguments).collect::<Vec<_>>())
-        }
+        _ if !event.argv.is_empty() => command_line([event.path.clone().into()].into_iter().chain(arguments)),
         ("", "") => event.fields.get("target").and_then(|it| it.as_str()).unwrap_or(&event.path).to_owned(),
         (name, "") => name.to_owned(),
         (name, place) if place.starts_with(name) => place.to_owned(),
@@ -88,8 +86,9 @@ fn remedies(daemon: &DaemonArgs, args: &WhyArgs, refusals: &[(Event, usize)]) ->
         limit: 1,
         ..EventQuery::default()
     };
-    let created =
-        newest(daemon, &args.source, &query)?.into_iter().find(|event| event.kind == "session_created");
+    let created = newest(daemon, &args.source, &query)?
+        .into_iter()
+        .find(|event| event.kind == EventKind::SessionCreated);
     let field = |key: &str| created.as_ref()?.fields.get(key)?.as_str();
     let own = field("policy_file").map(|file| file.strip_prefix("preset:").unwrap_or(file));
     let policy = args
@@ -105,7 +104,7 @@ fn remedies(daemon: &DaemonArgs, args: &WhyArgs, refusals: &[(Event, usize)]) ->
     let workspace = Path::new(field("workspace").unwrap_or("."));
     config.with_policy_in(&named(policy)?, workspace, added, |source, context, reading| {
         let opened = Opened::new(source, context, reading)?;
-        Ok(refusals.iter().map(|(event, _)| remedy::find(event, &opened, &oracle::of(&config))).collect())
+        Ok(refusals.iter().map(|(event, _)| remedy::find(event, &opened, &oracle(&config))).collect())
     })?
 }
 

@@ -4,9 +4,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use agentsh_policy::yaml::{self, Flag, List, Word, Words};
+use agentsh_policy::yaml::{Flag, List, Word, Words};
+use agentsh_policy::{ValueError, keywords};
 use regex_automata::MatchKind;
 use regex_syntax::hir::literal::{Extractor, Literal};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use crate::detectors::{self, Detector};
@@ -21,8 +23,9 @@ const MAX_TRIGGERS: usize = 64;
 const MAX_PUBLIC_PREFIX: usize = 12;
 pub(crate) const MAX_KIND_CHARS: usize = 64;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(from = "Option<Section>")]
+#[schemars(with = "Option<Section>")]
 pub struct Config {
     pub mode: Mode,
     pub outbound: Outbound,
@@ -52,23 +55,17 @@ pub enum Outbound {
     Audit,
 }
 
-impl FromStr for Mode {
-    type Err = String;
+keywords!(
+    Mode,
+    "DLP mode",
+    [("redact", Self::Redact), ("tokenize", Self::Tokenize), ("disabled", Self::Disabled)]
+);
 
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table = [("redact", Self::Redact), ("tokenize", Self::Tokenize), ("disabled", Self::Disabled)];
-        yaml::keyword("DLP mode", word, &table)
-    }
-}
-
-impl FromStr for Outbound {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table = [("redact", Self::Redact), ("deny", Self::Deny), ("audit", Self::Audit)];
-        yaml::keyword("outbound action", word, &table)
-    }
-}
+keywords!(
+    Outbound,
+    "outbound action",
+    [("redact", Self::Redact), ("deny", Self::Deny), ("audit", Self::Audit)]
+);
 
 impl Config {
     pub(crate) fn wants(&self, detector: &Detector, scope: Scope) -> bool {
@@ -92,7 +89,7 @@ impl Config {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Section {
     mode: Word<Mode>,
@@ -108,8 +105,9 @@ fn custom_patterns<'de, D: Deserializer<'de>>(deserializer: D) -> Result<List<Cu
     List::of_at_most(MAX_PATTERNS, "custom patterns", deserializer)
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(extend("patternProperties" = { "^api_key$": {} }))]
 struct Patterns {
     email: Word<Flag>,
     phone: Word<Flag>,
@@ -120,7 +118,7 @@ struct Patterns {
     api_keys: Option<Word<Flag>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct CustomEntry {
     name: String,
@@ -130,16 +128,18 @@ struct CustomEntry {
 
 struct BuiltInKind(&'static str);
 
-impl FromStr for BuiltInKind {
-    type Err = String;
+agentsh_policy::scalars!(BuiltInKind, Expression);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for BuiltInKind {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let kinds = detectors::kinds();
         kinds
             .iter()
             .find(|&&kind| kind == word)
             .map(|kind| Self(kind))
-            .ok_or_else(|| yaml::unknown("kind", word, &kinds))
+            .ok_or_else(|| ValueError::unknown("kind", word, &kinds))
     }
 }
 
@@ -179,16 +179,17 @@ struct Expression {
 }
 
 impl FromStr for Expression {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(source: &str) -> Result<Self, String> {
-        let refuse = |cause: String| format!("the pattern cannot be used: {cause}");
+    fn from_str(source: &str) -> Result<Self, ValueError> {
+        let refuse =
+            |cause: ValueError| ValueError::syntax(format_args!("the pattern cannot be used: {cause}"));
         if source.len() > MAX_PATTERN_BYTES {
-            return Err(refuse(format!("it is longer than {MAX_PATTERN_BYTES} bytes")));
+            return Err(refuse(ValueError::over("it is longer than", MAX_PATTERN_BYTES, "bytes")));
         }
         let hir = pattern::parse(source).map_err(refuse)?;
         if hir.properties().minimum_len() == Some(0) {
-            return Err(refuse("it matches the empty string".to_owned()));
+            return Err(refuse("it matches the empty string".into()));
         }
         let pattern = Pattern::new(&hir, MatchKind::LeftmostFirst).map_err(refuse)?;
         // A class of two is a letter in either case. A larger one is part of the secret.
@@ -200,7 +201,7 @@ impl FromStr for Expression {
 }
 
 impl CustomPattern {
-    pub fn new(kind: &str, regex: &str) -> Result<Self, String> {
+    pub fn new(kind: &str, regex: &str) -> Result<Self, ValueError> {
         Ok(Self::named(kind, regex.parse()?))
     }
 

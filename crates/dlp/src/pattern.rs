@@ -1,5 +1,6 @@
 //! A regular expression that can answer "not yet": a lazy DFA, stepped a byte at a time.
 
+use agentsh_policy::ValueError;
 use regex_automata::hybrid::LazyStateID;
 use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::nfa::thompson::{self, WhichCaptures};
@@ -20,7 +21,7 @@ pub(crate) struct Pattern {
 }
 
 /// Classes such as `\d` and `\w` are ASCII, as in RE2, unless the expression needs Unicode.
-pub(crate) fn parse(source: &str) -> Result<Hir, String> {
+pub(crate) fn parse(source: &str) -> Result<Hir, ValueError> {
     let parser =
         |unicode| ParserBuilder::new().unicode(unicode).utf8(false).multi_line(true).crlf(true).build();
     let describe = |error| match error {
@@ -28,25 +29,29 @@ pub(crate) fn parse(source: &str) -> Result<Hir, String> {
         regex_syntax::Error::Translate(error) => error.kind().to_string(),
         other => other.to_string(),
     };
-    parser(false).parse(source).or_else(|_| parser(true).parse(source).map_err(describe))
+    parser(false)
+        .parse(source)
+        .or_else(|_| parser(true).parse(source).map_err(describe).map_err(ValueError::Syntax))
 }
 
 impl Pattern {
-    pub(crate) fn new(hir: &Hir, kind: MatchKind) -> Result<Self, String> {
+    pub(crate) fn new(hir: &Hir, kind: MatchKind) -> Result<Self, ValueError> {
         if hir.properties().look_set().contains_word_unicode() {
-            return Err(r"beside Unicode classes, write a word boundary as (?-u:\b)".to_owned());
+            return Err(r"beside Unicode classes, write a word boundary as (?-u:\b)".into());
         }
         let config = thompson::Config::new()
             .utf8(false)
             .which_captures(WhichCaptures::None)
             .nfa_size_limit(Some(MAX_COMPILED_BYTES));
         let nfa = thompson::Compiler::new().configure(config).build_from_hir(hir).map_err(|error| {
-            error.size_limit().map_or(error.to_string(), |_| "it compiles to more than 256 KiB".to_owned())
+            error.size_limit().map_or(ValueError::syntax(&error), |_| {
+                ValueError::over("it compiles to more than", MAX_COMPILED_BYTES >> 10, "KiB")
+            })
         })?;
         let dfa = DFA::builder()
             .configure(DFA::config().match_kind(kind))
             .build_from_nfa(nfa)
-            .map_err(|error| error.to_string())?;
+            .map_err(ValueError::syntax)?;
         let mut first_bytes = [false; 256];
         mark_first_bytes(hir, &mut first_bytes);
         let copy = dfa.clone();

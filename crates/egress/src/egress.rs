@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::{io, thread};
 
-use agentsh_policy::network::destination;
+use agentsh_policy::network::{RegistryRecord, destination};
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -18,25 +18,40 @@ use crate::feeds::{Feeds, FeedsConfig};
 use crate::gateway::{Gateway, Rules, Transport};
 use crate::proxy::scan::Scanner;
 use crate::proxy::upstream::Upstream;
-use crate::registries::Registries;
 use crate::tls::Roots;
 
 const MAX_WORKERS: usize = 4;
 
 pub struct EgressConfig {
     pub feeds: FeedsConfig,
-    pub registries_file: PathBuf,
+    pub registries: Arc<dyn RegistryRecord>,
     pub upstream: Upstream,
     /// A `nameserver` line may carry a port, as in `127.0.0.1:5353`.
     pub resolv_conf: PathBuf,
     pub hosts_file: PathBuf,
 }
 
+impl EgressConfig {
+    pub fn of_this_machine(
+        feeds: FeedsConfig,
+        registries: Arc<dyn RegistryRecord>,
+        upstream: Upstream,
+    ) -> Self {
+        Self {
+            feeds,
+            registries,
+            upstream,
+            resolv_conf: "/etc/resolv.conf".into(),
+            hosts_file: "/etc/hosts".into(),
+        }
+    }
+}
+
 type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Egress {
     jobs: UnboundedSender<Job>,
-    registries: Arc<Registries>,
+    pub(crate) registries: Arc<dyn RegistryRecord>,
     pub(crate) feeds: Option<Arc<Feeds>>,
     pub(crate) upstream: Upstream,
     pub(crate) resolver: Resolver,
@@ -50,23 +65,28 @@ impl Egress {
     /// Call this from a thread with the daemon's own credentials and signal mask: all of this
     /// crate's threads inherit them.
     pub fn new(config: EgressConfig) -> Arc<Self> {
+        Self::for_dry_run(config, None)
+    }
+
+    /// One that consults the threat feeds of `running`, and shares nothing else with it.
+    pub fn for_dry_run(config: EgressConfig, running: Option<&Self>) -> Arc<Self> {
         let (jobs, inbox) = unbounded_channel::<Job>();
         // Without the thread no listener can start, so everything that needs one is refused.
         let _ = thread::Builder::new().name("egress".to_owned()).spawn(move || run_jobs(inbox));
         Arc::new(Self {
-            feeds: if config.feeds.is_empty() { None } else { start_feeds(&jobs, config.feeds) },
+            feeds: if config.feeds.is_empty() {
+                running.and_then(|it| it.feeds.clone())
+            } else {
+                start_feeds(&jobs, config.feeds)
+            },
             jobs,
-            registries: Arc::new(Registries::new(config.registries_file)),
+            registries: config.registries,
             upstream: config.upstream,
             resolver: Resolver::new(config.resolv_conf, config.hosts_file),
             listeners: Mutex::default(),
             shielded: Mutex::default(),
             roots: OnceLock::new(),
         })
-    }
-
-    pub fn registries(&self) -> &Arc<Registries> {
-        &self.registries
     }
 
     /// `None` if none are configured.
@@ -115,7 +135,7 @@ impl Egress {
     }
 }
 
-/// Whether some daemon serves its API on this port. The name is that of `agentsh_supervisor::Beacon`.
+/// Whether some daemon serves its API on this port. The name is that of `agentsh_broker::Beacon`.
 fn has_beacon(port: u16) -> bool {
     static PROBE: OnceLock<UnixDatagram> = OnceLock::new();
     let socket =

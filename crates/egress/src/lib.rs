@@ -17,7 +17,6 @@ mod listeners;
 mod model;
 mod proxy;
 mod recent;
-pub mod registries;
 mod session;
 pub mod tls;
 mod witness;

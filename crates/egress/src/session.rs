@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use agentsh_policy::Rule;
-use agentsh_policy::network::RegistryHosts;
+use agentsh_policy::network::{ECOSYSTEMS, Endpoint, RegistryHosts, RegistryRecord};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
@@ -19,7 +19,6 @@ use crate::gateway::{OpenSocket, Rules};
 use crate::listeners::Arrivals;
 use crate::proxy::early::Early;
 use crate::proxy::scan::Scanner;
-use crate::registries::{ECOSYSTEMS, Endpoint, Registries};
 use crate::tls::Authority;
 
 /// How many pushes are read at a time. Each takes a thread, and some memory.
@@ -45,7 +44,7 @@ pub struct Session {
 
 /// The registries as far as they are known without waiting. It notes the first one that is not.
 pub struct KnownHosts<'a> {
-    registries: &'a Registries,
+    registries: &'a dyn RegistryRecord,
     fetched: &'a [(&'static str, Arc<[Endpoint]>)],
     pub missing: Cell<Option<&'static str>>,
 }
@@ -57,7 +56,7 @@ impl RegistryHosts for KnownHosts<'_> {
             self.missing.set(self.missing.get().or(Some(ecosystem)));
             return Vec::new();
         };
-        endpoints.iter().filter(|it| it.host.trim_matches(['[', ']']) == host).map(|it| it.port).collect()
+        Endpoint::ports_at(&endpoints, host)
     }
 }
 
@@ -100,7 +99,7 @@ impl Session {
     }
 
     pub fn known_hosts(&self) -> KnownHosts<'_> {
-        KnownHosts { registries: self.egress.registries(), fetched: &[], missing: Cell::new(None) }
+        KnownHosts { registries: &*self.egress.registries, fetched: &[], missing: Cell::new(None) }
     }
 
     /// Answers `question`, first reading the registries if the answer hangs on them and their file has changed.
@@ -113,7 +112,7 @@ impl Session {
                 let Some(ecosystem) = hosts.missing.get() else { return answer };
                 ecosystem
             };
-            let registries = Arc::clone(self.egress.registries());
+            let registries = Arc::clone(&self.egress.registries);
             let endpoints = tokio::task::spawn_blocking(move || registries.recorded(ecosystem)).await;
             fetched.push((ecosystem, endpoints.unwrap_or_default()));
         }

@@ -25,7 +25,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
-use agentsh_policy::files::Actor;
+use agentsh_policy::files::{Actor, FileTarget};
 use agentsh_policy::{Policy, Rule};
 use agentsh_quarantine::{Label, Settings, Summary};
 use rustix::fs::{self, Mode, OFlags};
@@ -39,7 +39,7 @@ pub trait Requester: Actor {
     fn is_judged(&self) -> bool;
     fn command(&self) -> Arc<Label>;
     /// `token` names what went to the trash.
-    fn report(&self, operation: &str, target: &[u8], rule: &Rule, token: Option<&str>);
+    fn report(&self, operation: &str, target: FileTarget<'_>, rule: &Rule, token: Option<&str>);
 }
 
 /// Neither this nor a [`Requester`] may own a descriptor.

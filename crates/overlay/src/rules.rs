@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use agentsh_base::path::join;
-use agentsh_policy::files::{Actor, Kind, Move, Ops, Unjudged};
+use agentsh_policy::files::{Actor, FileTarget, Kind, Move, Ops, Unjudged};
 use agentsh_policy::{Decision, Rule};
 use agentsh_quarantine::{Access, Batch, Renamed, Token};
 use rustix::fs::{AtFlags, FileType, Gid, Stat, Uid, chownat, statat};
@@ -66,9 +66,9 @@ impl<'a> Judge<'a> {
         join(&self.workspace.folder, path)
     }
 
-    fn enforce(&self, op: Ops, target: &[u8], rule: &Rule) -> Result<()> {
+    fn enforce<'t>(&self, op: Ops, target: impl Into<FileTarget<'t>>, rule: &Rule) -> Result<()> {
         if !matches!(rule.decision, Decision::Allow | Decision::SoftDelete) {
-            self.requester().report(op.name(), target, &rule.unredirected(), None);
+            self.requester().report(op.name(), target.into(), &rule.unredirected(), None);
         }
         if rule.permits() { Ok(()) } else { Err(Errno::ACCESS) }
     }
@@ -99,11 +99,7 @@ impl<'a> Judge<'a> {
             return self.check_reached(None, Ops::LINK);
         };
         let object = Move { from: &self.real(from), to: &self.real(to), kind: kind_of(file_type(stat)) };
-        self.enforce(
-            Ops::LINK,
-            &object.shown(),
-            self.workspace.policy.files.link(object, &Unjudged(self.actor())),
-        )
+        self.enforce(Ops::LINK, object, self.workspace.policy.files.link(object, &Unjudged(self.actor())))
     }
 
     pub fn check_rename(&self, from: &[u8], to: &[u8], stat: &Stat, replaces: bool) -> Result<()> {
@@ -112,7 +108,7 @@ impl<'a> Judge<'a> {
         }
         let object = Move { from: &self.real(from), to: &self.real(to), kind: kind_of(file_type(stat)) };
         let rule = self.workspace.policy.files.rename(object, replaces, &Unjudged(self.actor()));
-        self.enforce(Ops::RENAME, &object.shown(), rule)?;
+        self.enforce(Ops::RENAME, object, rule)?;
         if object.kind == Kind::Directory { self.check_carried(from, to, MAX_DEPTH) } else { Ok(()) }
     }
 
@@ -126,7 +122,7 @@ impl<'a> Judge<'a> {
             });
             let object = Move { from: &self.real(&from), to: &self.real(&to), kind };
             if let Some(rule) = self.workspace.policy.files.carry(object, &Unjudged(self.actor())) {
-                return self.enforce(Ops::RENAME, &object.shown(), rule);
+                return self.enforce(Ops::RENAME, object, rule);
             }
             if kind == Kind::Directory {
                 self.check_carried(&from, &to, depth.checked_sub(1).ok_or(Errno::ACCESS)?)?;
@@ -214,10 +210,12 @@ impl<'a> Judge<'a> {
         let Some(rule) = self.keeper(&path, stat) else { return Ok(false) };
         match keep(&self.batch(), &path) {
             Ok(None) => {}
-            Ok(Some(token)) => self.requester().report(op.name(), &path, rule, Some(&token.to_string())),
+            Ok(Some(token)) => {
+                self.requester().report(op.name(), (&path).into(), rule, Some(&token.to_string()))
+            }
             Err(error) => {
                 if !matches!(error, agentsh_quarantine::Error::Call(_)) {
-                    self.requester().report(op.name(), &path, &rule.failed_to_keep(&error), None);
+                    self.requester().report(op.name(), (&path).into(), &rule.failed_to_keep(&error), None);
                 }
                 return Err(error.errno());
             }

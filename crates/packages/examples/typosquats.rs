@@ -50,7 +50,7 @@ fn percent(part: usize, whole: usize) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
 }
 
-fn main() -> Result<(), String> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut caught = BTreeMap::<&str, [(usize, usize); 2]>::new();
     for ecosystem in Ecosystem::ALL {
         let real: HashSet<String> = guarded(ecosystem).map(|name| ecosystem.normalize(name)).collect();

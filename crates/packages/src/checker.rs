@@ -116,7 +116,7 @@ impl Checker {
     pub fn incomplete(&self, cause: &str) -> Unchecked {
         let action = self.config.on_unresolved();
         // Or padding a lock file would turn every verdict on it into a warning.
-        let action = if crate::locks::bounds::is_excess(cause) { Action::Block } else { action };
+        let action = if crate::error::is_excess(cause) { Action::Block } else { action };
         Unchecked { count: None, by: "resolver", cause: cause.to_owned(), action }
     }
 

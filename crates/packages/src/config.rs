@@ -6,9 +6,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use agentsh_policy::packages::{Action, NamePatterns};
-use agentsh_policy::yaml::{Flag, Span, Spanned, Word, keyword};
+use agentsh_policy::yaml::{Flag, Ignored, Span, Spanned, Word};
+use agentsh_policy::{ValueError, keywords};
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 const PROVIDERS: [&str; 3] = ["local", "osv", "depsdev"];
 const OSV_URL: &str = "https://api.osv.dev";
@@ -24,39 +25,38 @@ pub enum Scope {
     None,
 }
 
-impl FromStr for Scope {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table = [
-            ("all", Self::All),
-            ("all_installs", Self::All),
-            ("new-only", Self::NewOnly),
-            ("new_only", Self::NewOnly),
-            ("new_packages_only", Self::NewOnly),
-            ("none", Self::None),
-        ];
-        keyword("scope", word, &table)
-    }
-}
+keywords!(
+    Scope,
+    "scope",
+    [
+        ("all", Self::All),
+        ("all_installs", Self::All),
+        ("new-only", Self::NewOnly),
+        ("new_only", Self::NewOnly),
+        ("new_packages_only", Self::NewOnly),
+        ("none", Self::None),
+    ]
+);
 
 #[derive(Debug, Clone)]
 struct BaseUrl(String);
 
-impl FromStr for BaseUrl {
-    type Err = String;
+agentsh_policy::scalars!(BaseUrl);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for BaseUrl {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let uri = text.parse::<ureq::http::Uri>().ok();
         let usable =
             uri.filter(|it| matches!(it.scheme_str(), Some("http" | "https")) && it.query().is_none());
         usable
             .map(|_| Self(text.trim_end_matches('/').to_owned()))
-            .ok_or("it is not an http or https URL".to_owned())
+            .ok_or("it is not an http or https URL".into())
     }
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     enabled: Option<Word<Flag>>,
@@ -72,21 +72,22 @@ pub struct Config {
     providers: BTreeMap<String, Spanned<Option<Provider>>>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Provider {
     enabled: Option<Word<Flag>>,
     timeout: Option<Word<Span>>,
     on_failure: Option<Word<Action>>,
     options: Options,
-    priority: Option<IgnoredAny>,
-    api_key_env: Option<IgnoredAny>,
+    priority: Option<Ignored>,
+    api_key_env: Option<Ignored>,
     r#type: Option<String>,
-    command: Option<IgnoredAny>,
+    command: Option<Ignored>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(extend("patternProperties" = { "^base_url$": {} }))]
 struct Options {
     #[serde(alias = "base_url")]
     url: Option<Word<BaseUrl>>,
@@ -120,7 +121,7 @@ impl Config {
         let mut inert = Vec::new();
         let is_off = self.scope() == Scope::None;
         for (name, written) in &mut self.providers {
-            let (line, provider) = (written.referenced.line(), written.value.get_or_insert_default());
+            let (line, provider) = (written.line, written.value.get_or_insert_default());
             let key = format!("package_checks.providers.{name}");
             if provider.is_nameless(name) {
                 continue;

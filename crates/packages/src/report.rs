@@ -73,7 +73,7 @@ impl Finding {
 
 impl Unchecked {
     pub fn lacks_versions(&self) -> bool {
-        self.cause == crate::providers::NO_VERSION
+        self.cause == crate::ProviderError::NoVersion.to_string()
     }
 
     pub fn describe(&self) -> String {
@@ -126,7 +126,7 @@ impl Report {
             parts.push(alike[0].describe().replacen(&format!("by {}", alike[0].by), &format!("by {by}"), 1));
         }
         let summary = Some(parts.join("; ")).filter(|it| !it.is_empty())?;
-        let why = if action.decision() == Decision::Audit || crate::locks::bounds::is_excess(&summary) {
+        let why = if action.decision() == Decision::Audit || crate::error::is_excess(&summary) {
             ""
         } else if failures.iter().any(|it| it.count.is_none()) {
             ". Mend that and try again, or the user can set package_checks.on_unresolved to warn."

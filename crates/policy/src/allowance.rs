@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use crate::yaml::LoadError;
+use crate::{LoadError, ValueError};
 
 const MAX_GLOB_BYTES: usize = 8 << 20;
 const MAX_EXPRESSION_BYTES: usize = 64 << 20;
@@ -32,29 +32,30 @@ pub fn within<T>(file: &str, load: impl FnOnce() -> Result<T, LoadError>) -> Res
     loaded.and_then(|loaded| verdict.map(|()| loaded).map_err(|cause| LoadError::new(file, None, cause)))
 }
 
-pub fn spend_on_globs(bytes: usize) -> Result<(), String> {
+pub fn spend_on_globs(bytes: usize) -> Result<(), ValueError> {
     SPENT.set(SPENT.get().map(|spent| Spent { globs: spent.globs.saturating_add(bytes), ..spent }));
     check()
 }
 
-pub fn spend_on_expressions(bytes: usize) -> Result<(), String> {
+pub fn spend_on_expressions(bytes: usize) -> Result<(), ValueError> {
     SPENT.set(
         SPENT.get().map(|spent| Spent { expressions: spent.expressions.saturating_add(bytes), ..spent }),
     );
     check()
 }
 
-pub fn check() -> Result<(), String> {
+pub fn check() -> Result<(), ValueError> {
     let Spent { globs, expressions } = SPENT.get().unwrap_or_default();
     if globs > MAX_GLOB_BYTES {
-        return Err(format!(
-            "the policy's patterns, written out, come to more than {} MiB",
-            MAX_GLOB_BYTES >> 20
+        return Err(ValueError::over(
+            "the policy's patterns, written out, come to more than",
+            MAX_GLOB_BYTES >> 20,
+            "MiB",
         ));
     }
     if expressions > MAX_EXPRESSION_BYTES {
         let most = MAX_EXPRESSION_BYTES >> 20;
-        return Err(format!("the policy's regular expressions compile to more than {most} MiB"));
+        return Err(ValueError::over("the policy's regular expressions compile to more than", most, "MiB"));
     }
     Ok(())
 }

@@ -7,16 +7,16 @@ use agentsh_base::path::basename;
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
-use crate::document::{self, Either, RedirectTarget};
+use crate::document::{self, RedirectTarget};
 use crate::environment::{EnvOverride, Variables, check_names};
-use crate::expression;
 use crate::glob::Wildcard;
 use crate::load::{BASELINE, Compiler, Context, Host};
 use crate::packages::RESOLVER_ARGUMENT;
 use crate::paths::{self};
 use crate::rule::{Decision, Notice, Rule};
 use crate::tree::PathTree;
-use crate::yaml::{LoadError, keyword};
+use crate::yaml::Either;
+use crate::{LoadError, ValueError, expression, keywords};
 
 /// The download tool that is a mode of our own binary, and so need not be installed under this name.
 pub(crate) const FETCH: &str = "agentsh-fetch";
@@ -41,10 +41,12 @@ pub struct Invocation<'a> {
 #[derive(Debug, Clone)]
 pub(crate) struct ArgsPattern(Regex);
 
-impl FromStr for ArgsPattern {
-    type Err = String;
+crate::scalars!(ArgsPattern, ArgsText);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for ArgsPattern {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         // A newline inside an argument must not hide what follows it from `.*`.
         expression::compile(text, syntax::Config::new().utf8(false).dot_matches_new_line(true)).map(Self)
     }
@@ -55,9 +57,9 @@ impl FromStr for ArgsPattern {
 pub(crate) struct ArgsText(ArgsPattern);
 
 impl FromStr for ArgsText {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         regex::escape(text).parse().map(Self)
     }
 }
@@ -68,13 +70,7 @@ pub(crate) enum Nesting {
     Nested,
 }
 
-impl FromStr for Nesting {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("context", word, &[("direct", Self::Direct), ("nested", Self::Nested)])
-    }
-}
+keywords!(Nesting, "context", [("direct", Self::Direct), ("nested", Self::Nested)]);
 
 #[derive(Debug)]
 enum Program {
@@ -90,7 +86,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    pub(crate) fn compile(text: &str, refuses: bool, context: &Context<'_>) -> Result<Self, String> {
+    pub(crate) fn compile(text: &str, refuses: bool, context: &Context<'_>) -> Result<Self, ValueError> {
         let mut words = text.split_whitespace();
         let first = words.next().ok_or("an entry of `commands` is empty")?;
         // `[` is a program, and not the start of a class.
@@ -146,7 +142,7 @@ impl Redirect {
         head.chain(kept.iter().cloned()).chain(self.after.iter().map(bytes)).collect()
     }
 
-    fn compile(written: &Either<String, RedirectTarget>, host: &dyn Host) -> Result<Self, String> {
+    fn compile(written: &Either<String, RedirectTarget>, host: &dyn Host) -> Result<Self, ValueError> {
         let target = match written {
             Either::Short(line) => &RedirectTarget::from_line(line),
             Either::Long(target) => target,
@@ -167,7 +163,7 @@ impl Redirect {
             redirect.before.insert(0, "fetch".to_owned());
         }
         if redirect.command.is_empty() || redirect.argv(&[]).iter().any(|word| word.contains(&0)) {
-            return Err("`redirect_to` needs a command, and no NUL in any word".to_owned());
+            return Err("`redirect_to` needs a command, and no NUL in any word".into());
         }
         Ok(redirect)
     }
@@ -316,9 +312,9 @@ fn compile_rule(
     compiler: &mut Compiler<'_>,
     written: &document::CommandRule,
     rule: Rule,
-) -> Result<CommandRule, String> {
+) -> Result<CommandRule, ValueError> {
     if (rule.decision == Decision::Redirect) != written.redirect_to.is_some() {
-        return Err("`decision: redirect` and `redirect_to` go together".to_owned());
+        return Err("`decision: redirect` and `redirect_to` go together".into());
     }
     if written.env_block_iteration.is_some_and(|flag| flag.0.0) {
         compiler
@@ -340,7 +336,7 @@ fn compile_rule(
         }
     };
     if depths.is_empty() {
-        return Err("`min_depth` is above `max_depth`".to_owned());
+        return Err("`min_depth` is above `max_depth`".into());
     }
     Ok(CommandRule {
         redirect: written

@@ -1,11 +1,9 @@
 //! A policy file as it is written.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{self, Deserializer, IgnoredAny, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 
 use crate::commands::{ArgsPattern, ArgsText, Nesting};
 use crate::environment::NamePattern;
@@ -16,20 +14,20 @@ use crate::packages::PackageRule;
 use crate::rule::Decision;
 use crate::signals::{SignalSet, TargetKind};
 use crate::sockets::SocketOps;
-use crate::yaml::{Count, Flag, List, Span, Spanned, Word, Words, present};
+use crate::yaml::{Count, Either, Flag, Ignored, List, Span, Spanned, Word, Words, present};
 
 /// A section of the format that this build cannot enforce. Only an empty one loads.
-pub type Unenforced = Option<Spanned<List<IgnoredAny>>>;
+pub type Unenforced = Option<Spanned<List<Ignored>>>;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Document {
     pub version: Spanned<Word<Count>>,
     pub name: String,
     #[serde(rename = "description")]
-    _description: Option<IgnoredAny>,
+    _description: Option<Ignored>,
     #[serde(rename = "metadata")]
-    _metadata: Option<IgnoredAny>,
+    _metadata: Option<Ignored>,
     pub extends: Option<Spanned<Words<String>>>,
     pub guarded_by: Option<Spanned<Words<String>>>,
     pub defaults: Option<Spanned<Defaults>>,
@@ -69,7 +67,7 @@ pub struct Document {
     database_connection_rules: Unenforced,
     /// They are about Windows, so on Linux there is nothing for them to refuse.
     #[serde(rename = "registry_rules")]
-    _registry_rules: Option<IgnoredAny>,
+    _registry_rules: Option<Ignored>,
     process_contexts: Unenforced,
     process_identities: Unenforced,
     policies: Unenforced,
@@ -90,12 +88,12 @@ impl Document {
         ];
         sections.into_iter().find_map(|(name, section)| {
             let filled = section.as_ref().filter(|section| !section.value.0.is_empty())?;
-            Some((name, filled.referenced.line()))
+            Some((name, filled.line))
         })
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Defaults {
     pub file: Option<Word<Decision>>,
@@ -114,7 +112,7 @@ pub struct Header<'a> {
 
 impl Header<'_> {
     pub fn line(&self) -> u64 {
-        self.name.map_or(self.decision.referenced, |name| name.referenced).line()
+        self.name.map_or(self.decision.line, |name| name.line)
     }
 
     /// A rule without a name is called after its place in its section.
@@ -165,12 +163,12 @@ pub trait Written {
 /// Declares a rule with the common keys. `serde(flatten)` would lose lines and unknown keys.
 macro_rules! rule {
     ($name:ident $(: $derived:ident)? { $($fields:tt)* }) => {
-        #[derive(Debug, Deserialize $(, $derived)?)]
+        #[derive(Debug, Deserialize, JsonSchema $(, $derived)?)]
         #[serde(deny_unknown_fields)]
         pub struct $name {
             name: Option<Spanned<String>>,
             #[serde(rename = "description")]
-            _description: Option<IgnoredAny>,
+            _description: Option<Ignored>,
             pub decision: Spanned<Word<Decision>>,
             message: Option<String>,
             enabled: Option<Word<Flag>>,
@@ -261,14 +259,14 @@ rule!(SignalRule {
     _fallback: Option<Word<Decision>>,
 });
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Depths {
     pub min_depth: Option<Word<Count>>,
     pub max_depth: Option<Word<Count>>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RedirectTarget {
     pub command: String,
@@ -291,7 +289,7 @@ impl RedirectTarget {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SignalTarget {
     #[serde(rename = "type")]
@@ -301,7 +299,7 @@ pub struct SignalTarget {
     pub max: Option<Word<Count>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EnvSection {
     #[serde(default, deserialize_with = "present")]
@@ -316,7 +314,7 @@ pub struct EnvSection {
     pub block_iteration: Word<Flag>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EnvRule {
     pub name: Option<String>,
@@ -327,7 +325,7 @@ pub struct EnvRule {
     pub deny: Option<Words<NamePattern>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
     pub command_timeout: Option<Word<Span>>,
@@ -358,7 +356,7 @@ impl Limits {
 }
 
 /// Checked for spelling, then reported as having no effect.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[expect(dead_code)]
 pub struct AuditSection {
@@ -369,36 +367,4 @@ pub struct AuditSection {
     include_stderr: Option<Word<Flag>>,
     include_file_content: Option<Word<Flag>>,
     retention_days: Option<Word<Count>>,
-}
-
-/// A key with a short form (a word or a list) and a long one (a mapping).
-#[derive(Debug, Clone)]
-pub enum Either<S, L> {
-    Short(S),
-    Long(L),
-}
-
-impl<'de, S: Deserialize<'de>, L: Deserialize<'de>> Deserialize<'de> for Either<S, L> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Form<S, L>(std::marker::PhantomData<(S, L)>);
-        impl<'de, S: Deserialize<'de>, L: Deserialize<'de>> Visitor<'de> for Form<S, L> {
-            type Value = Either<S, L>;
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a word, a list or a mapping")
-            }
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-                S::deserialize(text.into_deserializer()).map(Either::Short)
-            }
-            fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
-                self.visit_str(&value.to_string())
-            }
-            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
-                S::deserialize(SeqAccessDeserializer::new(items)).map(Either::Short)
-            }
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-                L::deserialize(MapAccessDeserializer::new(map)).map(Either::Long)
-            }
-        }
-        deserializer.deserialize_any(Form(std::marker::PhantomData))
-    }
 }

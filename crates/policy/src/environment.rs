@@ -7,8 +7,8 @@ use crate::commands::{CommandRule, Entry, Invocation};
 use crate::glob::Wildcard;
 use crate::load::Compiler;
 use crate::rule::{Decision, Notice, Rule};
-use crate::secret_names;
-use crate::yaml::{Count, LoadError, Word, Words};
+use crate::yaml::{Count, Word, Words};
+use crate::{LoadError, ValueError, secret_names};
 
 /// Entries as the kernel takes them: `NAME=value`.
 pub type Variables = Vec<Vec<u8>>;
@@ -41,10 +41,10 @@ pub fn set(variables: &mut Variables, entry: Vec<u8>) {
     variables.push(entry);
 }
 
-pub fn check_names(map: &BTreeMap<String, String>) -> Result<Variables, String> {
+pub fn check_names(map: &BTreeMap<String, String>) -> Result<Variables, ValueError> {
     let entry = |(name, value): (&String, &String)| {
         if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-            return Err(format!("{name:?} cannot be set as an environment variable"));
+            return Err(ValueError::BadVariable(name.clone()));
         }
         Ok(format!("{name}={value}").into_bytes())
     };
@@ -61,10 +61,12 @@ impl NamePattern {
     }
 }
 
-impl FromStr for NamePattern {
-    type Err = String;
+crate::scalars!(NamePattern);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for NamePattern {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         Wildcard::parse_all(text).map(Self)
     }
 }
@@ -88,11 +90,11 @@ struct Size {
 }
 
 impl Size {
-    fn check(self, variables: &Variables) -> Result<(), String> {
+    fn check(self, variables: &Variables) -> Result<(), ValueError> {
         let bytes = variables.iter().map(|entry| entry.len() + 1).sum();
         for (limit, size, unit) in [(self.bytes, bytes, "bytes"), (self.keys, variables.len(), "variables")] {
             if let Some(limit) = limit.filter(|&limit| size > limit) {
-                return Err(format!("the environment has {size} {unit}, and the policy allows {limit}"));
+                return Err(ValueError::LargeEnvironment { size, limit, unit });
             }
         }
         Ok(())
@@ -162,7 +164,7 @@ pub struct ProgramEnv<'a> {
 }
 
 impl EnvPolicy {
-    pub fn filter(&self, variables: Variables) -> Result<Filtered, String> {
+    pub fn filter(&self, variables: Variables) -> Result<Filtered, ValueError> {
         self.filter_by(variables, is_named_secret)
     }
 
@@ -171,7 +173,7 @@ impl EnvPolicy {
         &self,
         variables: Variables,
         is_secret: impl Fn(&[u8]) -> bool,
-    ) -> Result<Filtered, String> {
+    ) -> Result<Filtered, ValueError> {
         let (mut visible, mut hidden, mut secrets) = (Vec::new(), Vec::new(), Vec::new());
         for entry in variables {
             let (name, listing) = (name_of(&entry), self.listing(name_of(&entry)));
@@ -258,7 +260,7 @@ impl EnvPolicy {
                 if section.block_iteration.0.0 {
                     compiler.notices.push(Notice::warning(format!(
                         "{}: `block_iteration` has no effect; hidden variables are removed instead",
-                        layer.origin(written.referenced.line())
+                        layer.origin(written.line)
                     )));
                 }
                 policy.size.bytes = policy.size.bytes.or(limit(section.max_bytes));
@@ -271,14 +273,13 @@ impl EnvPolicy {
                 });
             }
             if let Some(inject) = &layer.document.env_inject {
-                let entries = check_names(&inject.value)
-                    .map_err(|cause| layer.error(inject.referenced.line(), cause))?;
+                let entries = check_names(&inject.value).map_err(|cause| layer.error(inject.line, cause))?;
                 // Later entries replace earlier ones, and the nearest layer must win.
                 policy.inject.splice(..0, entries);
             }
             for (index, rule) in layer.document.env_rules.0.iter().enumerate() {
                 let name = rule.name.clone().unwrap_or_else(|| format!("env_rules[{index}]"));
-                let line = rule.commands.referenced.line();
+                let line = rule.commands.line;
                 let entries =
                     rule.commands.value.values().map(|text| Entry::compile(text, false, compiler.context));
                 let entries = entries.collect::<Result<_, _>>();
@@ -295,7 +296,7 @@ impl EnvPolicy {
 impl ProgramEnv<'_> {
     /// What the program should see, given what its parent `offered` and what was `hidden` from
     /// the command. An allow list brings back the hidden variables that it spells out in full.
-    pub fn apply(&self, offered: &[Vec<u8>], hidden: &[Vec<u8>]) -> Result<Variables, String> {
+    pub fn apply(&self, offered: &[Vec<u8>], hidden: &[Vec<u8>]) -> Result<Variables, ValueError> {
         let Self { policy, rules, vouched } = self;
         let injected =
             |entry: &Vec<u8>| policy.inject.contains(entry) && !listed(&rules.deny, name_of(entry));

@@ -1,11 +1,12 @@
 //! The `tests` section: what a policy's author expects of it. A session only checks its spelling.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::rule::Decision;
 use crate::yaml::{Count, Spanned, Word, Words};
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Expectation {
     pub name: Option<Spanned<String>>,
@@ -55,6 +56,6 @@ impl Expectation {
     }
 
     pub fn line(&self) -> u64 {
-        self.name.as_ref().map_or(self.expect.referenced, |name| name.referenced).line()
+        self.name.as_ref().map_or(self.expect.line, |name| name.line)
     }
 }

@@ -3,12 +3,12 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::Policy;
 use crate::document::{Document, Stage, Written};
 use crate::files::Ops;
 use crate::load::{Layer, in_order};
 use crate::rule::Rule;
-use crate::yaml::{self, List, LoadError};
+use crate::yaml::{self, List};
+use crate::{LoadError, Policy};
 
 /// The keys that [`Explanation`] has fields for, or that decide nothing.
 const COVERED: [&str; 14] = [

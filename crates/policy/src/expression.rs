@@ -5,7 +5,7 @@
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
-use crate::allowance;
+use crate::{ValueError, allowance};
 
 const MAX_TEXT_BYTES: usize = 16 << 10;
 const MAX_COMPILED_BYTES: usize = 1 << 20;
@@ -15,23 +15,23 @@ const OVERHEAD_BYTES: usize = 4 << 10;
 /// Folding the case of a class such as `\p{Any}` takes as long as compiling much, and leaves little.
 const FOLDED_CLASS_BYTES: usize = 128 << 10;
 
-pub fn compile(text: &str, syntax: syntax::Config) -> Result<Regex, String> {
-    build(text, syntax).map_err(|cause| format!("bad regular expression `{text}`: {cause}"))
+pub fn compile(text: &str, syntax: syntax::Config) -> Result<Regex, ValueError> {
+    build(text, syntax).map_err(ValueError::within("regular expression", text))
 }
 
-fn build(text: &str, syntax: syntax::Config) -> Result<Regex, String> {
+fn build(text: &str, syntax: syntax::Config) -> Result<Regex, ValueError> {
     if text.len() > MAX_TEXT_BYTES {
-        return Err(format!("it is longer than {} KiB", MAX_TEXT_BYTES >> 10));
+        return Err(ValueError::over("it is longer than", MAX_TEXT_BYTES >> 10, "KiB"));
     }
     allowance::spend_on_expressions(folded_classes(text, syntax) * FOLDED_CLASS_BYTES)?;
     let config = Regex::config().nfa_size_limit(Some(MAX_COMPILED_BYTES)).utf8_empty(syntax.get_utf8());
     let built = Regex::builder().configure(config).syntax(syntax.nest_limit(MAX_DEPTH)).build(text);
     let regex = built.map_err(|error| match (error.syntax_error(), error.size_limit()) {
-        (Some(fault), _) => {
-            fault.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()
-        }
-        (_, Some(_)) => format!("it compiles to more than {} MiB", MAX_COMPILED_BYTES >> 20),
-        _ => error.to_string(),
+        (Some(fault), _) => ValueError::syntax(
+            fault.to_string().lines().last().unwrap_or_default().trim_start_matches("error: "),
+        ),
+        (_, Some(_)) => ValueError::over("it compiles to more than", MAX_COMPILED_BYTES >> 20, "MiB"),
+        _ => ValueError::syntax(error),
     })?;
     allowance::spend_on_expressions(regex.memory_usage() + OVERHEAD_BYTES)?;
     Ok(regex)

@@ -2,6 +2,7 @@
 //!
 //! Names are bytes, so `?` and a class each match one byte.
 
+use crate::ValueError;
 use crate::allowance::{self, NAME_BYTES};
 
 /// Bounds what nested braces can multiply into.
@@ -33,7 +34,7 @@ impl Token {
 pub struct Wildcard(Vec<Token>);
 
 impl Wildcard {
-    pub fn parse(pattern: &[u8]) -> Result<Self, String> {
+    pub fn parse(pattern: &[u8]) -> Result<Self, ValueError> {
         allowance::spend_on_globs(pattern.len() + NAME_BYTES)?;
         let mut tokens = Vec::with_capacity(pattern.len());
         let mut rest = pattern;
@@ -51,10 +52,10 @@ impl Wildcard {
     }
 
     /// One wildcard for each alternative of a pattern that may hold braces.
-    pub fn parse_all(pattern: &str) -> Result<Vec<Self>, String> {
+    pub fn parse_all(pattern: &str) -> Result<Vec<Self>, ValueError> {
         let parsed = expand_braces(pattern)
             .and_then(|alternatives| alternatives.iter().map(|text| Self::parse(text.as_bytes())).collect());
-        parsed.map_err(|cause| format!("bad pattern `{pattern}`: {cause}"))
+        parsed.map_err(ValueError::within("pattern", pattern))
     }
 
     pub fn tokens(&self) -> &[Token] {
@@ -104,7 +105,7 @@ impl Wildcard {
     }
 }
 
-fn parse_class(rest: &mut &[u8]) -> Result<Token, String> {
+fn parse_class(rest: &mut &[u8]) -> Result<Token, ValueError> {
     let negated = matches!(rest.first(), Some(b'!' | b'^'));
     *rest = &rest[usize::from(negated)..];
     let mut ranges = Vec::new();
@@ -116,10 +117,10 @@ fn parse_class(rest: &mut &[u8]) -> Result<Token, String> {
             }
             [low, b'-', high, tail @ ..] if *high != b']' => ((*low, *high), tail),
             [only, tail @ ..] => ((*only, *only), tail),
-            [] => return Err("a `[` is never closed".to_owned()),
+            [] => return Err("a `[` is never closed".into()),
         };
         if range.0 > range.1 || !range.1.is_ascii() {
-            return Err("a `[…]` takes ASCII characters, and ranges in ascending order".to_owned());
+            return Err("a `[…]` takes ASCII characters, and ranges in ascending order".into());
         }
         ranges.push(range);
         *rest = tail;
@@ -127,9 +128,9 @@ fn parse_class(rest: &mut &[u8]) -> Result<Token, String> {
 }
 
 /// Writes out each choice of every `{a,b}`. A `${variable}` is left as it is.
-pub fn expand_braces(pattern: &str) -> Result<Vec<String>, String> {
+pub fn expand_braces(pattern: &str) -> Result<Vec<String>, ValueError> {
     if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(format!("it is longer than {MAX_PATTERN_BYTES} bytes"));
+        return Err(ValueError::over("it is longer than", MAX_PATTERN_BYTES, "bytes"));
     }
     let mut done = Vec::new();
     let mut pending = vec![pattern.to_owned()];
@@ -145,14 +146,14 @@ pub fn expand_braces(pattern: &str) -> Result<Vec<String>, String> {
             _ => done.push(text),
         }
         if done.len() + pending.len() > MAX_ALTERNATIVES {
-            return Err(format!("its braces make more than {MAX_ALTERNATIVES} alternatives"));
+            return Err(ValueError::over("its braces make more than", MAX_ALTERNATIVES, "alternatives"));
         }
     }
     Ok(done)
 }
 
 /// The positions of the first group's opening brace, own commas and closing brace.
-fn first_group(text: &[u8]) -> Result<Option<Vec<usize>>, String> {
+fn first_group(text: &[u8]) -> Result<Option<Vec<usize>>, ValueError> {
     if !text.contains(&b'{') {
         return Ok(None);
     }
@@ -179,7 +180,7 @@ fn first_group(text: &[u8]) -> Result<Option<Vec<usize>>, String> {
         }
         at += 1;
     }
-    if depth > 0 { Err("a `{` is never closed".to_owned()) } else { Ok(None) }
+    if depth > 0 { Err("a `{` is never closed".into()) } else { Ok(None) }
 }
 
 /// Whether a name with this byte in it may stand for more than itself.

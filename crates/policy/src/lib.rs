@@ -10,6 +10,7 @@ pub mod clients;
 pub mod commands;
 mod document;
 pub mod environment;
+mod error;
 pub mod expectations;
 pub mod explain;
 mod expression;
@@ -17,6 +18,7 @@ pub mod files;
 pub mod git;
 pub mod glob;
 mod imagined;
+pub mod launches;
 mod limits;
 mod load;
 pub mod mcp;
@@ -25,8 +27,10 @@ pub mod network;
 pub mod packages;
 pub mod paths;
 pub mod presets;
+pub mod question;
 pub mod rehearsal;
 mod rule;
+pub mod schema;
 mod sdk;
 mod secret_names;
 pub mod signals;
@@ -39,11 +43,11 @@ pub mod yaml;
 use std::time::Duration;
 
 pub use approval::{Answer, Approval};
+pub use error::{LoadError, ValueError, correction};
 pub use imagined::Plain;
 pub use limits::Limits;
 pub use load::{Context, Host, Protected, Reading, Source, check_syntax};
 pub use rule::{Decision, Notice, Origin, Rule};
-pub use yaml::LoadError;
 
 /// Everything one session may and may not do.
 #[derive(Debug)]

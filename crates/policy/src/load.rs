@@ -11,8 +11,8 @@ use crate::network::NetworkRules;
 use crate::rule::{Decision, Notice, Origin, Rule};
 use crate::signals::SignalRules;
 use crate::sockets::SocketRules;
-use crate::yaml::{self, List, LoadError, Word, Words};
-use crate::{Policy, allowance, message, sdk};
+use crate::yaml::{self, List, Word, Words};
+use crate::{LoadError, Policy, ValueError, allowance, message, sdk};
 
 const MAX_EXTENDS_DEPTH: usize = 16;
 /// How many names one `extends` may list, and how many files one policy may extend in all.
@@ -41,7 +41,7 @@ pub struct Source {
 /// What compiling needs to know about the machine.
 pub trait Host {
     /// The policy that `from` means by `extends: name`.
-    fn find(&self, name: &str, from: &Source) -> Result<Source, String>;
+    fn find(&self, name: &str, from: &Source) -> Result<Source, ValueError>;
     /// `path` with its symlinks followed as far as it exists, and never into `/proc`.
     fn resolve(&self, path: &[u8]) -> Vec<u8>;
     fn exists(&self, path: &[u8]) -> bool;
@@ -266,12 +266,12 @@ fn gather(
     trail.push(source.label.clone());
     for (key, names, is_guard) in parents {
         let Some(names) = names else { continue };
-        let error = |cause: String| LoadError::new(&source.label, Some(names.referenced.line()), cause);
+        let error = |cause| LoadError::new(&source.label, Some(names.line), cause);
         if names.value.0.len() > MAX_EXTENDED {
             return Err(error(format!("`{key}` lists more than {MAX_EXTENDED} policies")));
         }
         for name in names.value.values() {
-            let parent = context.host.find(name, &source).map_err(error)?;
+            let parent = context.host.find(name, &source).map_err(|cause| error(cause.to_string()))?;
             if trail.contains(&parent.label) {
                 return Err(error(format!(
                     "`{key}` goes in a circle: {} -> {}",
@@ -307,7 +307,7 @@ pub fn check_syntax(label: &str, text: &[u8]) -> Result<(), LoadError> {
 fn check(layer: &Layer) -> Result<(), LoadError> {
     let document = &layer.document;
     if document.version.value.0.0 == 0 {
-        return Err(layer.error(document.version.referenced.line(), "`version` must be 1 or more"));
+        return Err(layer.error(document.version.line, "`version` must be 1 or more"));
     }
     if let Some((section, line)) = document.unenforced() {
         return Err(layer.error(line, format!("this build cannot enforce `{section}`; remove the section")));
@@ -316,7 +316,7 @@ fn check(layer: &Layer) -> Result<(), LoadError> {
         return Err(layer.error(idle.line(), "this test names no operation, such as `read` or `exec`"));
     }
     let Some(defaults) = &document.defaults else { return Ok(()) };
-    let line = defaults.referenced.line();
+    let line = defaults.line;
     if layer.system {
         return Err(layer.error(line, "a system policy cannot set `defaults`; write a rule instead"));
     }
@@ -336,7 +336,7 @@ impl<'a> Compiler<'a> {
         &mut self,
         (title, extra_decisions): (&str, &[Decision]),
         select: fn(&Document) -> &List<W>,
-        mut compile: impl FnMut(&mut Self, &W, Rule) -> Result<T, String>,
+        mut compile: impl FnMut(&mut Self, &W, Rule) -> Result<T, ValueError>,
     ) -> Result<Vec<T>, LoadError> {
         let mut compiled = Vec::new();
         for (layer, index, written) in in_order(self.layers, select) {
@@ -345,7 +345,7 @@ impl<'a> Compiler<'a> {
             let decision = header.decision.value.0;
             if !PLAIN.contains(&decision) && !extra_decisions.contains(&decision) {
                 let cause = format!("rule {name}: this build has no `{}` for {title}", decision.as_str());
-                return Err(layer.error(header.decision.referenced.line(), cause));
+                return Err(layer.error(header.decision.line, cause));
             }
             if !header.enabled {
                 continue;
@@ -398,14 +398,14 @@ impl<'a> Compiler<'a> {
             if let Some(limits) = &layer.document.resource_limits
                 && let names @ [_, ..] = limits.value.unapplied().as_slice()
             {
-                let origin = layer.origin(limits.referenced.line());
+                let origin = layer.origin(limits.line);
                 self.notices
                     .push(Notice::gap(format!("{origin}: this build does not apply {}", names.join(", "))));
             }
             if let Some(audit) = &layer.document.audit {
                 self.notices.push(Notice::warning(format!(
                     "{}: `audit` has no effect: commands and all decisions but a plain allow are always logged",
-                    layer.origin(audit.referenced.line())
+                    layer.origin(audit.line)
                 )));
             }
         }

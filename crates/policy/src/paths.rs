@@ -2,6 +2,7 @@
 
 use agentsh_base::path::{components, within_str};
 
+use crate::ValueError;
 use crate::allowance::{self, NAME_BYTES};
 use crate::glob::{Wildcard, escape, expand_braces, is_special};
 use crate::load::{Context, Host};
@@ -95,12 +96,12 @@ impl PathPattern {
 }
 
 /// Compiles one entry of a rule. A rule that refuses covers every home that the user has.
-pub fn compile(text: &str, refuses: bool, context: &Context<'_>) -> Result<Vec<PathPattern>, String> {
+pub fn compile(text: &str, refuses: bool, context: &Context<'_>) -> Result<Vec<PathPattern>, ValueError> {
     compile_with(text, refuses, context, &context.host.list(ADDED_FOLDERS))
 }
 
 /// For a path that names one place, so that `/workspace` is the workspace alone.
-pub fn compile_place(text: &str, context: &Context<'_>) -> Result<Vec<PathPattern>, String> {
+pub fn compile_place(text: &str, context: &Context<'_>) -> Result<Vec<PathPattern>, ValueError> {
     compile_with(text, false, context, &[])
 }
 
@@ -109,7 +110,7 @@ fn compile_with(
     refuses: bool,
     context: &Context<'_>,
     added: &[Vec<u8>],
-) -> Result<Vec<PathPattern>, String> {
+) -> Result<Vec<PathPattern>, ValueError> {
     let compile_all = || {
         let homes = if refuses { &context.homes[..] } else { &context.homes[..context.homes.len().min(1)] };
         let mut patterns = Vec::new();
@@ -139,14 +140,14 @@ fn compile_with(
         patterns.retain(|pattern| refuses || !pattern.is_descriptor());
         Ok(patterns)
     };
-    compile_all().map_err(|cause: String| format!("bad path `{text}`: {cause}"))
+    compile_all().map_err(ValueError::within("path", text))
 }
 
 fn substitute(
     text: &str,
     (home, workspace): (&[u8], &[u8]),
     context: &Context<'_>,
-) -> Result<Vec<u8>, String> {
+) -> Result<Vec<u8>, ValueError> {
     let beneath = |prefix: &str| within_str(text, prefix);
     let (mut expanded, mut rest) = if let Some(rest) = beneath("~") {
         (escape(home), rest)
@@ -173,7 +174,7 @@ fn substitute(
         });
         let value = value.map(|value| escape(&value)).or(fallback);
         expanded.extend(before.as_bytes());
-        let value = value.ok_or_else(|| format!("the variable {name} is not set"))?;
+        let value = value.ok_or_else(|| ValueError::UnsetVariable(name.to_owned()))?;
         allowance::spend_on_globs(value.len())?;
         expanded.extend(value);
         rest = tail;
@@ -182,16 +183,14 @@ fn substitute(
     Ok(expanded)
 }
 
-pub(crate) fn parse(text: &[u8]) -> Result<Vec<PathPattern>, String> {
+pub(crate) fn parse(text: &[u8]) -> Result<Vec<PathPattern>, ValueError> {
     if !text.starts_with(b"/") && !text.starts_with(b"**") {
-        return Err(
-            "it must start with `/`, `~/` or `**` (write `**/NAME` for a name in any folder)".to_owned()
-        );
+        return Err("it must start with `/`, `~/` or `**` (write `**/NAME` for a name in any folder)".into());
     }
     let mut patterns = vec![Vec::with_capacity(components(text).count())];
     for name in components(text).filter(|name| *name != b".") {
         if name == b".." {
-            return Err("rules see resolved paths, which never hold `..`".to_owned());
+            return Err("rules see resolved paths, which never hold `..`".into());
         }
         if !name.iter().copied().any(is_special) {
             allowance::spend_on_globs(name.len() + NAME_BYTES)?;
@@ -216,12 +215,12 @@ pub(crate) fn parse(text: &[u8]) -> Result<Vec<PathPattern>, String> {
     Ok(patterns.into_iter().map(PathPattern).collect())
 }
 
-fn too_many_runs() -> String {
-    format!("it has more than {MAX_INNER_RUNS} `**` inside names")
+fn too_many_runs() -> ValueError {
+    ValueError::over("it has more than", MAX_INNER_RUNS, "`**` inside names")
 }
 
 /// `a**b` crosses folders, so it reads as `a*b` or as `a*/**/*b`.
-fn parse_name(name: &[u8]) -> Result<Vec<Vec<Segment>>, String> {
+fn parse_name(name: &[u8]) -> Result<Vec<Vec<Segment>>, ValueError> {
     if name.len() > 1 && name.iter().all(|&byte| byte == b'*') {
         return Ok(vec![vec![Segment::AnyDepth]]);
     }

@@ -2,10 +2,9 @@
 
 use std::borrow::Cow;
 use std::fmt::{self, Display};
-use std::str::FromStr;
 
 use crate::approval::Approval;
-use crate::yaml::keyword;
+use crate::keywords;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Decision {
@@ -44,13 +43,7 @@ impl Decision {
     }
 }
 
-impl FromStr for Decision {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("decision", word, &DECISIONS)
-    }
-}
+keywords!(Decision, "decision", DECISIONS);
 
 /// Where a rule was written.
 #[derive(Debug, Clone, PartialEq, Eq)]

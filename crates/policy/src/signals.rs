@@ -3,11 +3,10 @@
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::document;
 use crate::environment::NamePattern;
 use crate::load::Compiler;
 use crate::rule::{Decision, Rule};
-use crate::yaml::{LoadError, keyword, unknown};
+use crate::{LoadError, ValueError, document, keywords};
 
 /// Linux's numbering on x86-64 and AArch64, from 1.
 const NAMES: [&str; 31] = [
@@ -38,10 +37,12 @@ impl SignalSet {
     }
 }
 
-impl FromStr for SignalSet {
-    type Err = String;
+crate::scalars!(SignalSet);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for SignalSet {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let upper = word.trim().to_ascii_uppercase();
         let bit = |name: &str| NAMES.iter().position(|known| *known == name).map(|index| 1_u64 << index);
         if upper == "@ALL" || upper == "*" {
@@ -54,7 +55,7 @@ impl FromStr for SignalSet {
             return Ok(Self(1 << (number - 1)));
         }
         let name = upper.strip_prefix("SIG").unwrap_or(&upper);
-        bit(name).map(Self).ok_or_else(|| unknown("signal", name, &NAMES))
+        bit(name).map(Self).ok_or_else(|| ValueError::unknown("signal", name, &NAMES))
     }
 }
 
@@ -73,26 +74,23 @@ pub(crate) enum TargetKind {
     PidRange,
 }
 
-impl FromStr for TargetKind {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let kinds = [
-            ("self", Self::Own),
-            ("children", Self::Children),
-            ("descendants", Self::Descendants),
-            ("siblings", Self::Siblings),
-            ("session", Self::Session),
-            ("parent", Self::Parent),
-            ("external", Self::External),
-            ("system", Self::System),
-            ("user", Self::User),
-            ("process", Self::Process),
-            ("pid_range", Self::PidRange),
-        ];
-        keyword("target type", word, &kinds)
-    }
-}
+keywords!(
+    TargetKind,
+    "target type",
+    [
+        ("self", Self::Own),
+        ("children", Self::Children),
+        ("descendants", Self::Descendants),
+        ("siblings", Self::Siblings),
+        ("session", Self::Session),
+        ("parent", Self::Parent),
+        ("external", Self::External),
+        ("system", Self::System),
+        ("user", Self::User),
+        ("process", Self::Process),
+        ("pid_range", Self::PidRange),
+    ]
+);
 
 /// A process, as it stands to the sender of a signal.
 #[derive(Debug, Clone, Default)]
@@ -192,23 +190,23 @@ fn compile_rule(
     compiler: &mut Compiler<'_>,
     written: &document::SignalRule,
     rule: Rule,
-) -> Result<SignalRule, String> {
+) -> Result<SignalRule, ValueError> {
     let replacement = written.redirect_to.map(|word| word.0.0);
     if (rule.decision == Decision::Redirect) != replacement.is_some()
         || replacement.is_some_and(|set| set.count_ones() != 1)
     {
-        return Err("`decision: redirect` goes with a `redirect_to` that names one signal".to_owned());
+        return Err("`decision: redirect` goes with a `redirect_to` that names one signal".into());
     }
     let target = written.target.as_ref();
     let kind = target.map(|target| target.kind.0);
     let name = target.and_then(|target| target.pattern.clone()).map(|word| word.0);
     let (min, max) = target.map_or((None, None), |target| (target.min, target.max));
     if kind == Some(TargetKind::Process) && name.is_none() {
-        return Err("a `process` target needs a `pattern`".to_owned());
+        return Err("a `process` target needs a `pattern`".into());
     }
     let pids = min.map_or(0, |count| count.0.0)..=max.map_or(u32::MAX, |count| count.0.0);
     if pids.is_empty() || (kind == Some(TargetKind::PidRange) && min.is_none() && max.is_none()) {
-        return Err("a `pid_range` target needs `min` or `max`, in that order".to_owned());
+        return Err("a `pid_range` target needs `min` or `max`, in that order".into());
     }
     let listed = compiler.selector(&rule, "signals", &written.signals);
     let signals = SignalSet(listed.map_or(u64::MAX, |sets| sets.iter().fold(0, |all, set| all | set.0)));

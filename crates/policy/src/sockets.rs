@@ -1,13 +1,10 @@
 //! Unix-socket rules.
 
-use std::str::FromStr;
-
 use crate::glob::Wildcard;
 use crate::load::Compiler;
 use crate::rule::{Decision, Rule};
 use crate::tree::PathTree;
-use crate::yaml::{LoadError, keyword};
-use crate::{document, paths};
+use crate::{LoadError, ValueError, document, keywords, paths};
 
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,13 +30,7 @@ impl SocketOps {
     }
 }
 
-impl FromStr for SocketOps {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("socket operation", word, &WORDS)
-    }
-}
+keywords!(SocketOps, "socket operation", WORDS);
 
 #[derive(Debug, Clone, Copy)]
 pub enum SocketName<'a> {
@@ -110,7 +101,7 @@ fn compile_rule(
     compiler: &mut Compiler<'_>,
     written: &document::SocketRule,
     rule: Rule,
-) -> Result<SocketRule, String> {
+) -> Result<SocketRule, ValueError> {
     let ops = compiler.selector(&rule, "operations", &written.operations);
     let (mut patterns, mut names) = (Vec::new(), Vec::new());
     for text in written.paths.values() {

@@ -7,12 +7,12 @@ use std::marker::PhantomData;
 use std::str::FromStr;
 
 use serde::Deserialize;
-use serde::de::value::MapAccessDeserializer;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, DeserializeOwned, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
-pub use serde_saphyr::Spanned;
 use serde_saphyr::budget::BudgetBreach;
 
-use crate::message::abridged;
+use crate::schema::Scalar;
+use crate::{LoadError, ValueError, keywords};
 
 /// Far above any hand-written file, and small enough to parse at once.
 pub const MAX_FILE_BYTES: usize = 4 << 20;
@@ -23,34 +23,6 @@ const MAX_TEXT_BYTES: usize = 2 * MAX_FILE_BYTES;
 /// Of aliases, and of anchors.
 const MAX_ALIASES: usize = 50_000;
 const MAX_MERGES: usize = 10_000;
-
-/// A cause may quote a value of any length.
-const MAX_CAUSE_BYTES: usize = 4096;
-/// No keyword is like a longer word, and the comparison takes memory for each pair of letters.
-const MAX_MISSPELT_BYTES: usize = 128;
-
-/// Why a policy or config cannot be used.
-#[derive(Debug, Clone, thiserror::Error)]
-pub struct LoadError {
-    pub file: String,
-    pub line: Option<u64>,
-    pub cause: String,
-}
-
-impl LoadError {
-    pub fn new(file: &str, line: Option<u64>, cause: impl Display) -> Self {
-        Self { file: file.to_owned(), line, cause: abridged(&cause.to_string(), MAX_CAUSE_BYTES) }
-    }
-}
-
-impl Display for LoadError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "{}:{line}: {}", self.file, self.cause),
-            None => write!(f, "{}: {}", self.file, self.cause),
-        }
-    }
-}
 
 pub fn check_size(file: &str, bytes: &[u8]) -> Result<(), LoadError> {
     if bytes.len() > MAX_FILE_BYTES {
@@ -78,25 +50,19 @@ pub fn parse<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, LoadErr
 
 /// The text of a file that is in UTF-8, or in UTF-16 with its mark.
 pub fn decode(file: &str, bytes: &[u8]) -> Result<String, LoadError> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks::<2>();
-        let units: Vec<u16> = pairs.iter().map(|&pair| unit(pair)).collect();
-        let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
-        text.ok_or_else(|| LoadError::new(file, None, "the file is not valid UTF-16; save it as UTF-8"))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            let line = bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
-            LoadError::new(file, Some(line as u64), "this line is not valid UTF-8; save the file as UTF-8")
-        }),
+    let (text, encoding, is_faulty) = encoding_rs::UTF_8.decode(bytes);
+    if is_faulty {
+        let line =
+            text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().matches('\n').count() + 1;
+        let cause = format!("this line is not valid {}; save the file as UTF-8", encoding.name());
+        return Err(LoadError::new(file, Some(line as u64), cause));
     }
+    Ok(text.into_owned())
 }
 
 fn describe(error: &serde_saphyr::Error) -> String {
     if let serde_saphyr::Error::SerdeUnknownField { field, expected, .. } = error.original_error() {
-        return unknown("key", field, expected);
+        return ValueError::unknown("key", field, expected).to_string();
     }
     if let Some(excess) = error.budget_breach().and_then(excess) {
         return excess;
@@ -128,27 +94,36 @@ fn excess(breach: &BudgetBreach) -> Option<String> {
     })
 }
 
-/// The message for a word that is not one of `known`, with the likeliest correction.
-pub fn unknown(what: &str, word: &str, known: &[&str]) -> String {
-    let word = abridged(word, MAX_MISSPELT_BYTES);
-    let distance =
-        |candidate: &&str| strsim::damerau_levenshtein(&word.to_lowercase(), &candidate.to_lowercase());
-    match known.iter().copied().min_by_key(distance) {
-        Some(best) if distance(&best) <= 1 + word.len() / 4 => {
-            format!("unknown {what} `{word}`; did you mean `{best}`?")
-        }
-        _ => format!("unknown {what} `{word}`; expected one of: {}", known.join(", ")),
+/// Looks `word` up in a table of keywords, ignoring case.
+pub fn keyword<T: Copy>(
+    what: &'static str,
+    word: &str,
+    table: &[(&'static str, T)],
+) -> Result<T, ValueError> {
+    let found = table.iter().find(|(name, _)| name.eq_ignore_ascii_case(word.trim()));
+    let unknown = || ValueError::unknown(what, word, &Vec::from_iter(table.iter().map(|&(name, _)| name)));
+    found.map(|&(_, value)| value).ok_or_else(unknown)
+}
+
+/// A value, with the place where it is used.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(from = "serde_saphyr::Spanned<T>")]
+pub struct Spanned<T> {
+    pub value: T,
+    pub line: u64,
+    pub column: u64,
+}
+
+impl<T> From<serde_saphyr::Spanned<T>> for Spanned<T> {
+    fn from(found: serde_saphyr::Spanned<T>) -> Self {
+        Self { line: found.referenced.line(), column: found.referenced.column(), value: found.value }
     }
 }
 
-/// Looks `word` up in a table of keywords, ignoring case.
-pub fn keyword<T: Copy>(what: &str, word: &str, table: &[(&str, T)]) -> Result<T, String> {
-    let found = table.iter().find(|(name, _)| name.eq_ignore_ascii_case(word.trim()));
-    found.map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<&str> = table.iter().map(|&(name, _)| name).collect();
-        unknown(what, word, &names)
-    })
-}
+/// Any value at all. It is read and dropped.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(transparent)]
+pub struct Ignored(de::IgnoredAny);
 
 /// A scalar, read through `T`'s [`FromStr`] whether or not it was quoted.
 #[derive(Debug, Clone, Copy, Default)]
@@ -156,8 +131,8 @@ pub struct Word<T>(pub T);
 
 impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Word<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Scalar<T>(PhantomData<T>);
-        impl<T: FromStr<Err: Display>> Visitor<'_> for Scalar<T> {
+        struct WordVisitor<T>(PhantomData<T>);
+        impl<T: FromStr<Err: Display>> Visitor<'_> for WordVisitor<T> {
             type Value = Word<T>;
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a single value")
@@ -166,7 +141,7 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Word<T> {
                 text.parse().map(Word).map_err(E::custom)
             }
         }
-        deserializer.deserialize_string(Scalar(PhantomData))
+        deserializer.deserialize_string(WordVisitor(PhantomData))
     }
 }
 
@@ -268,43 +243,80 @@ pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Flag(pub bool);
 
-impl FromStr for Flag {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table =
-            [("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)];
-        keyword("truth value", word, &table).map(Flag)
-    }
-}
+keywords!(
+    Flag,
+    "truth value",
+    [("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)],
+    Flag
+);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Count(pub u32);
 
 impl FromStr for Count {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         word.trim()
             .parse()
             .map(Count)
-            .map_err(|_| format!("`{word}` is not a whole number from 0 to {}", u32::MAX))
+            .map_err(|_| ValueError::malformed(word, "a whole number from 0 to 4294967295"))
     }
+}
+
+impl Scalar for Count {
+    const PATTERN: &str = r"^\s*\+?[0-9]+\s*$";
+}
+
+impl Scalar for Span {
+    const PATTERN: &str = r"^\s*(0|[0-9].*[^0-9\s])\s*$";
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Span(pub std::time::Duration);
 
 impl FromStr for Span {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         // Keeps deadlines far from where clock arithmetic overflows.
         const CENTURY: u64 = 100 * 365 * 24 * 3600;
         match humantime::parse_duration(word.trim()) {
             Ok(duration) if duration.as_secs() <= CENTURY => Ok(Span(duration)),
-            Ok(_) => Err(format!("`{word}` is longer than 100 years")),
-            Err(cause) => Err(format!("`{word}` is not a duration such as 30s or 1h30m ({cause})")),
+            Ok(_) => Err(ValueError::unusable("", word, "is longer than 100 years")),
+            Err(_) => Err(ValueError::malformed(word, "a duration such as 30s or 1h30m")),
         }
+    }
+}
+
+/// A key with a short form (a word or a list) and a long one (a mapping).
+#[derive(Debug, Clone)]
+pub enum Either<S, L> {
+    Short(S),
+    Long(L),
+}
+
+impl<'de, S: Deserialize<'de>, L: Deserialize<'de>> Deserialize<'de> for Either<S, L> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct EitherVisitor<S, L>(PhantomData<(S, L)>);
+        impl<'de, S: Deserialize<'de>, L: Deserialize<'de>> Visitor<'de> for EitherVisitor<S, L> {
+            type Value = Either<S, L>;
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a word, a list or a mapping")
+            }
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                S::deserialize(text.into_deserializer()).map(Either::Short)
+            }
+            fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
+                self.visit_str(&value.to_string())
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+                S::deserialize(SeqAccessDeserializer::new(items)).map(Either::Short)
+            }
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                L::deserialize(MapAccessDeserializer::new(map)).map(Either::Long)
+            }
+        }
+        deserializer.deserialize_any(EitherVisitor(PhantomData))
     }
 }

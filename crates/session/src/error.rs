@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use hyper::StatusCode;
-use tonic::{Code, Status};
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] agentsh_policy::LoadError),
+    #[error(transparent)]
+    Value(#[from] agentsh_policy::ValueError),
+    #[error(transparent)]
+    Oracle(#[from] agentsh_policy::question::OracleError),
     #[error("{0}")]
     Invalid(String),
     #[error("session not found: {0}")]
@@ -51,36 +52,7 @@ pub enum Error {
 
 impl Error {
     /// For `map_err`: names the step that failed.
-    pub(crate) fn io<E: Into<std::io::Error>>(step: impl Into<String>) -> impl FnOnce(E) -> Self {
+    pub fn io<E: Into<std::io::Error>>(step: impl Into<String>) -> impl FnOnce(E) -> Self {
         move |cause| Self::Io { step: step.into(), cause: cause.into() }
-    }
-
-    pub(crate) fn http_status(&self) -> StatusCode {
-        match self {
-            Self::Load(_) | Self::Invalid(_) | Self::Unsupported(_) => StatusCode::BAD_REQUEST,
-            Self::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
-            Self::Forbidden(_) | Self::Refused(_) => StatusCode::FORBIDDEN,
-            Self::NoSession(_) | Self::NotFound(_) => StatusCode::NOT_FOUND,
-            Self::Duplicate(_) | Self::Conflict(_) | Self::NotResumed { .. } => StatusCode::CONFLICT,
-            Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::TooManySessions(_) => StatusCode::TOO_MANY_REQUESTS,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        }
-    }
-}
-
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        let code = match error {
-            Error::Load(_) | Error::Invalid(_) => Code::InvalidArgument,
-            Error::NoSession(_) | Error::NotFound(_) => Code::NotFound,
-            Error::Duplicate(_) => Code::AlreadyExists,
-            Error::TooManySessions(_) | Error::TooLarge(_) => Code::ResourceExhausted,
-            Error::Forbidden(_) | Error::Refused(_) => Code::PermissionDenied,
-            Error::Unauthenticated(_) => Code::Unauthenticated,
-            Error::Unsupported(_) | Error::Conflict(_) | Error::NotResumed { .. } => Code::FailedPrecondition,
-            _ => Code::Internal,
-        };
-        Self::new(code, error.to_string())
     }
 }

@@ -3,17 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use agentsh_audit::{Change, Changes, Event, Log, Query, Store, Verdict};
+use agentsh_audit::{Change, Changes, Event, EventKind, Log, Query, Store, Stored, Verdict};
 use agentsh_base::text::lossy;
 use agentsh_broker::{Observer, Record, Subject};
 use agentsh_dlp::{Redactor, Secrets};
 use agentsh_egress::Action;
-use agentsh_policy::files::Ops;
+use agentsh_policy::files::{FileTarget, Ops};
 use agentsh_policy::{Decision, Rule};
 use parking_lot::Mutex;
 
+use crate::Error;
 use crate::redaction::{abridge, scrub};
-use crate::{Error, proto};
 
 const DEFAULT_LIMIT: u32 = 200;
 const MAX_LIMIT: u32 = 10_000;
@@ -77,7 +77,7 @@ impl Recorder {
         *self.trace.lock() = Some(traceparent);
     }
 
-    pub fn event(&self, kind: impl Into<String>) -> Event {
+    pub fn event(&self, kind: EventKind) -> Event {
         let event = Event { command_id: self.command_id.clone(), ..Event::new(kind, &self.session_id) };
         self.trace.lock().iter().fold(event, |event, trace| event.with("traceparent", trace.as_str()))
     }
@@ -105,36 +105,44 @@ impl Recorder {
         }
         let redactor = self.redactor();
         files.iter_mut().for_each(|file| file.path = redactor.redact_str(&file.path).into_owned());
-        self.record(self.event("files_changed").with("files", serde_json::json!(files)));
+        self.record(self.event(EventKind::FilesChanged).with("files", serde_json::json!(files)));
     }
 
     /// `token` names what went to the trash.
     pub fn describe(&self, record: &Record<'_>, token: Option<&str>) -> Event {
         let (target, redactor) = (lossy(record.target), self.redactor());
         let mut event = match record.subject {
-            Subject::File if token.is_some() => Event { path: target, ..self.event("file_soft_deleted") },
+            Subject::File if token.is_some() => {
+                Event { path: target, ..self.event(EventKind::FileSoftDeleted) }
+            }
             Subject::File => Event { path: target, ..self.event(file_event(record.operation)) },
             Subject::Command if record.rule.decision == Decision::Redirect => {
-                Event { path: target, ..self.event("command_redirected") }
+                Event { path: target, ..self.event(EventKind::CommandRedirected) }
             }
-            Subject::Command => Event { path: target, ..self.event("execve") },
+            Subject::Command => Event { path: target, ..self.event(EventKind::Execve) },
             Subject::Network if record.operation == Action::PUSH => {
-                let event = self.event("git_push").with("target", target.as_str());
+                let event = self.event(EventKind::GitPush).with("target", target.as_str());
                 let fields = ["repo", "ref", "change"].into_iter().zip(target.split(' '));
                 fields.fold(event, |event, (name, word)| event.with(name, word))
             }
             Subject::Network if [Action::OFFER, Action::CALL].contains(&record.operation) => {
                 let (server, tool) = target.split_once('/').unwrap_or_default();
-                let event = self.event(format!("mcp_{}", record.operation)).with("target", target.as_str());
+                let event = self
+                    .event(if record.operation == Action::CALL {
+                        EventKind::McpCall
+                    } else {
+                        EventKind::McpOffer
+                    })
+                    .with("target", target.as_str());
                 event.with("server", server).with("tool", tool)
             }
             Subject::Network | Subject::Dns => {
                 let kind = match (record.subject, record.operation) {
-                    (Subject::Dns, "redirect") => "dns_redirect",
-                    (Subject::Dns, _) => "dns_query",
-                    (_, "redirect") => "connect_redirect",
-                    (_, "request") => "net_http_request",
-                    _ => "net_connect",
+                    (Subject::Dns, "redirect") => EventKind::DnsRedirect,
+                    (Subject::Dns, _) => EventKind::DnsQuery,
+                    (_, "redirect") => EventKind::ConnectRedirect,
+                    (_, "request") => EventKind::NetHttpRequest,
+                    _ => EventKind::NetConnect,
                 };
                 Event {
                     remote: target,
@@ -142,11 +150,14 @@ impl Recorder {
                     ..self.event(kind)
                 }
             }
-            Subject::UnixSocket => Event { path: target, ..self.event("unix_socket_op") },
+            Subject::UnixSocket => Event { path: target, ..self.event(EventKind::UnixSocketOp) },
             Subject::Signal => self.event(signal_event(record.rule)).with("target", target),
-            Subject::Syscall => self.event("seccomp_blocked").with("target", target),
-            Subject::SocketFamily => self.event("seccomp_socket_family_blocked").with("target", target),
+            Subject::Syscall => self.event(EventKind::SeccompBlocked).with("target", target),
+            Subject::SocketFamily => self.event(EventKind::SeccompSocketFamilyBlocked).with("target", target),
         };
+        if let Some(to) = record.to {
+            event = event.with_paths(&lossy(record.target), &lossy(to));
+        }
         if let Some((argv, depth)) = record.invocation {
             ((event.argv, event.truncated), event.depth) = (abridge(&redactor, argv), Some(depth));
             event.parent_pid = record.starter.filter(|_| depth > 0);
@@ -160,24 +171,24 @@ impl Recorder {
     }
 }
 
-fn file_event(operation: &str) -> String {
+fn file_event(operation: &str) -> EventKind {
     match operation {
-        "read" => "file_open".to_owned(),
-        "list" => "dir_list".to_owned(),
-        "mkdir" => "dir_create".to_owned(),
-        "rmdir" => "dir_delete".to_owned(),
-        "symlink" => "symlink_create".to_owned(),
-        "redirect" => "file_redirected".to_owned(),
-        other => format!("file_{other}"),
+        "read" => EventKind::FileOpen,
+        "list" => EventKind::DirList,
+        "mkdir" => EventKind::DirCreate,
+        "rmdir" => EventKind::DirDelete,
+        "symlink" => EventKind::SymlinkCreate,
+        "redirect" => EventKind::FileRedirected,
+        other => format!("file_{other}").as_str().into(),
     }
 }
 
-fn signal_event(rule: &Rule) -> &'static str {
+fn signal_event(rule: &Rule) -> EventKind {
     match rule.decision {
-        Decision::Redirect => "signal_redirected",
-        Decision::Absorb => "signal_absorbed",
-        _ if rule.permits() => "signal_sent",
-        _ => "signal_blocked",
+        Decision::Redirect => EventKind::SignalRedirected,
+        Decision::Absorb => EventKind::SignalAbsorbed,
+        _ if rule.permits() => EventKind::SignalSent,
+        _ => EventKind::SignalBlocked,
     }
 }
 
@@ -186,11 +197,10 @@ impl Observer for Recorder {
         self.record_described(self.describe(&record, None));
     }
 
-    fn changed(&self, op: Ops, target: &[u8]) {
-        let arrow = || target.windows(5).position(|window| window == b" -> /");
+    fn changed(&self, op: Ops, FileTarget { path: target, to }: FileTarget<'_>) {
         let mut changes = self.changes.lock();
-        match (op == Ops::RENAME).then(arrow).flatten() {
-            Some(at) => changes.moved(&target[..at], &target[at + 4..]),
+        match to {
+            Some(to) => changes.moved(target, to),
             // A file from O_TMPFILE is no change until it is linked.
             None if target.ends_with(b"/#unnamed") => {}
             None if Ops::CREATE.contains(op) => changes.note(target, Change::Created),
@@ -204,30 +214,8 @@ impl Observer for Recorder {
     }
 }
 
-/// Reads the log at `file` directly. `owner` limits it to one user's sessions.
-pub fn read_events(
-    file: &Path,
-    query: proto::EventQuery,
-    owner: Option<u32>,
-) -> Result<Vec<proto::StoredEvent>, Error> {
-    let found = Store::open(file)?.query(&Query {
-        owner,
-        session_id: query.session_id,
-        command_id: query.command_id,
-        types: query.types,
-        decision: query.decision,
-        since: query.since,
-        until: query.until,
-        path_like: query.path_like,
-        domain_like: query.domain_like,
-        text_like: query.text_like,
-        after: query.after,
-        limit: if query.limit == 0 { DEFAULT_LIMIT } else { query.limit.min(MAX_LIMIT) },
-        offset: query.offset,
-        ascending: query.ascending,
-    })?;
-    Ok(found
-        .into_iter()
-        .map(|stored| proto::StoredEvent { sequence: stored.sequence, json: stored.json })
-        .collect())
+/// Reads the log at `file` directly.
+pub fn read_events(file: &Path, query: Query) -> Result<Vec<Stored>, Error> {
+    let limit = if query.limit == 0 { DEFAULT_LIMIT } else { query.limit.min(MAX_LIMIT) };
+    Ok(Store::open(file)?.query(&Query { limit, ..query })?)
 }

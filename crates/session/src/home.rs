@@ -8,10 +8,10 @@ use std::sync::Arc;
 use agentsh_base::path::{bytes, path};
 use agentsh_broker::{KnownSecrets, LivePolicy};
 use agentsh_dlp::Secrets;
-use agentsh_egress::registries::Registries;
 use agentsh_ownership::Ledger;
+use agentsh_packages::registries::Registries;
 use agentsh_policy::Policy;
-use agentsh_policy::network::RegistryHosts;
+use agentsh_policy::network::{RegistryHosts, RegistryRecord};
 use agentsh_policy::paths::{GIT_FOLDERS, HOME_WORKSPACE, PATH_TREES, WORK_TREES, WORKSPACE_PARENT};
 use agentsh_policy::stand_in::{self, Format};
 

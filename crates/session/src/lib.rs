@@ -1,48 +1,43 @@
-//! The session server. It is the one crate that wires the layers together, and it runs either as
-//! the daemon or embedded in `agentsh run`.
+//! The lifecycle of sessions, and the one place where their layers are wired together.
+//!
+//! The daemon and `agentsh run` both make an [`Engine`]. It knows no wire format: `agentsh-api` tells it
+//! who is calling, and it trusts that, the config and the operator's policies. It trusts nothing
+//! that a session does. Start reading at `Session::start`, and then at `command::run`.
 #![forbid(unsafe_code)]
 
-mod access;
 pub mod agent;
-mod api;
 pub mod approvals;
 mod autorun;
-mod command;
+pub mod command;
 pub mod config;
 pub mod detect;
 mod engine;
-pub mod envelope;
 mod error;
 mod events;
 mod heap;
 mod home;
 mod limits;
+mod messages;
 mod mode;
 mod network;
+pub mod oracle;
 mod packages;
+mod peer;
 pub mod places;
 mod policies;
 mod project;
 mod redaction;
-mod service;
 mod session;
 mod signing;
-mod transport;
 pub mod workspace;
 
-pub use access::Peer;
-pub use api::{TRANSFER_ARGUMENT, from_struct, parse_time, to_struct, transfer_main};
-pub use command::{Screen, hold_screen};
-pub use engine::Engine;
+pub use engine::{Engine, Frontend};
 pub use error::Error;
-pub use events::read_events;
+pub use events::{read_events, verdict};
 pub use home::consult_ledger;
+pub use limits::Cgroups;
+pub use messages::{Reloaded, SessionInfo, SessionRequest};
+pub use peer::{Peer, Role, identity};
 pub use policies::read_text;
 pub use project::default_workspace;
-pub use transport::{Claim, Listener, serve_connection};
-
-/// The types and stubs of `proto/agentsh/v1`.
-#[allow(clippy::large_enum_variant)]
-pub mod proto {
-    tonic::include_proto!("agentsh.v1");
-}
+pub use session::Session;

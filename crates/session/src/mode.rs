@@ -8,7 +8,7 @@ mod sudo;
 use std::str::FromStr;
 
 use agentsh_broker::Interception;
-use agentsh_policy::yaml::keyword;
+use agentsh_policy::{ValueError, keywords};
 
 pub use self::forecast::forecast;
 pub(crate) use self::negotiation::{Settled, Terms, require_whole};
@@ -51,22 +51,18 @@ impl Mode {
     }
 }
 
-impl FromStr for Mode {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("mode", word, &MODES)
-    }
-}
+keywords!(Mode, "mode", MODES);
 
 /// A `--mode` or `sandbox.mode` that sessions can be given. `None` is the fastest that keeps every rule.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct ModeChoice(pub Option<Mode>);
 
-impl FromStr for ModeChoice {
-    type Err = String;
+agentsh_policy::scalars!(ModeChoice);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for ModeChoice {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         if word.eq_ignore_ascii_case("auto") {
             return Ok(Self(None));
         }

@@ -100,3 +100,8 @@ pub fn make_own_dir(folder: &Path, mode: u32) -> Result<(), Error> {
     }
     Ok(())
 }
+
+/// The file whose lock gives a daemon the right to listen at `socket`.
+pub fn lock_path(socket: &Path) -> PathBuf {
+    socket.with_added_extension("lock")
+}

@@ -9,8 +9,8 @@ use agentsh_base::path::{bytes, path};
 use agentsh_base::symlinks::Links;
 use agentsh_broker::Identity;
 use agentsh_policy::commands::OWN_PROGRAM;
-use agentsh_policy::yaml::{MAX_FILE_BYTES, unknown};
-use agentsh_policy::{Context, Host, LoadError, Policy, Protected, Reading, Source, presets};
+use agentsh_policy::yaml::MAX_FILE_BYTES;
+use agentsh_policy::{Context, Host, LoadError, Policy, Protected, Reading, Source, ValueError, presets};
 use parking_lot::Mutex;
 
 use crate::config::Config;
@@ -224,7 +224,7 @@ fn load<T>(
         host: &machine,
     };
     let reading = if config.literal_policies { Reading::Literal } else { Reading::Translated };
-    let source = source.map_err(Error::Invalid)?;
+    let source = source?;
     if let Some(verifier) = &machine.verifier {
         context.system.iter().chain([&source]).try_for_each(|source| verifier.verify(source))?;
     }
@@ -277,9 +277,7 @@ fn protected(config: &Config, socket: Option<&Path>, homes: &[Vec<u8>], uid: u32
     read_only.extend(homes.iter().map(|home| places::config_dir_in(path(home))));
     read_only
         .extend(config.file.iter().chain(&config.policy_dirs).chain(config.system_policy_dirs()).cloned());
-    read_only.extend(
-        socket.into_iter().flat_map(|socket| [socket.to_owned(), crate::transport::lock_path(socket)]),
-    );
+    read_only.extend(socket.into_iter().flat_map(|socket| [socket.to_owned(), places::lock_path(socket)]));
     read_only.extend([places::temporary_dir(uid), places::registries_file(config.file.as_deref())]);
     read_only.extend(config.file.iter().map(|file| file.with_file_name("registries.yml")));
     read_only.extend(config.signing.iter().map(|signing| signing.trust_store.clone()));
@@ -325,7 +323,7 @@ impl Machine<'_> {
     }
 
     /// A file beside `from`, then in the policy folders, then a preset.
-    fn lookup(&self, name: &str, from: Option<&Source>) -> Result<Source, String> {
+    fn lookup(&self, name: &str, from: Option<&Source>) -> Result<Source, ValueError> {
         let beside = from.filter(|from| !from.built_in).and_then(|from| Path::new(&from.label).parent());
         let is_plain_name = !name.is_empty() && !name.contains('/');
         let operators = self
@@ -345,27 +343,30 @@ impl Machine<'_> {
                 }
                 let read = self.look(as_caller, || source(&file));
                 let read = read.map(|read| self.resumption.into_iter().fold(read, |read, it| it.pin(read)));
-                return read.map_err(|cause| format!("cannot read the policy {}: {cause}", file.display()));
+                return read.map_err(|cause| ValueError::UnreadablePolicy {
+                    file: file.display().to_string(),
+                    cause: cause.to_string(),
+                });
             }
         }
         presets::find(name).ok_or_else(|| {
             if is_plain_name {
-                unknown("policy", name, &presets::NAMES)
+                ValueError::unknown("policy", name, &presets::NAMES)
             } else {
-                format!("cannot read the policy {name}: no such file")
+                ValueError::UnreadablePolicy { file: name.to_owned(), cause: "no such file".to_owned() }
             }
         })
     }
 }
 
 impl Host for Machine<'_> {
-    fn find(&self, name: &str, from: &Source) -> Result<Source, String> {
+    fn find(&self, name: &str, from: &Source) -> Result<Source, ValueError> {
         // A file that a session could have written must not stand in for a preset.
         let shadowable = presets::find(name).is_some()
             && !self.config.policy_dirs.iter().any(|folder| Path::new(&from.label).starts_with(folder));
         let found = self.lookup(name, Some(from).filter(|from| from.built_in || !shadowable))?;
         let verdict = self.verifier.iter().try_for_each(|verifier| verifier.verify(&found));
-        verdict.map(|()| found).map_err(|fault| self.unverified.lock().insert(fault).to_string())
+        verdict.map(|()| found).map_err(|fault| ValueError::syntax(self.unverified.lock().insert(fault)))
     }
 
     fn resolve(&self, given: &[u8]) -> Vec<u8> {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::lossy;
 use agentsh_dlp::Redactor;
 use serde_json::Value;
@@ -19,9 +19,10 @@ fn mask(redactor: &Redactor, text: &mut String) {
 /// Masks all that a session can have put in an event, but its arguments.
 pub fn scrub(redactor: &Redactor, event: &mut Event) {
     // The target of an approval may be a command line.
-    if let (true, Some(Value::String(line))) =
-        (event.kind.starts_with("approval_"), event.fields.get_mut("target"))
-    {
+    if let (true, Some(Value::String(line))) = (
+        matches!(event.kind, EventKind::ApprovalRequested | EventKind::ApprovalResolved),
+        event.fields.get_mut("target"),
+    ) {
         *line = lossy(&redactor.redact_argv(&[std::mem::take(line).into_bytes()], MAX_ARGV_BYTES).concat());
     }
     let fields = event

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use agentsh_audit::{Event, Log};
+use agentsh_audit::{Event, EventKind, Log};
 use agentsh_base::path::{bytes, path};
 use agentsh_broker::{Api, Callers, DEFAULT_PATH, Identity, LivePolicy};
 use agentsh_policy::environment::{self, Variables};
@@ -18,6 +18,7 @@ use tokio::sync::Notify;
 use uuid::Uuid;
 
 use crate::approvals::{Approvals, Desk};
+use crate::command::CommandRequest;
 use crate::config::Config;
 use crate::engine::Resumption;
 use crate::events::Recorder;
@@ -25,10 +26,11 @@ use crate::limits::{Census, Limiter};
 use crate::mode::{Mode, Settled, Terms, require_whole};
 use crate::network::{Network, WayOut};
 use crate::packages::Packages;
+use crate::{Reloaded, SessionInfo, SessionRequest};
 
 use crate::policies::{self, Subject};
 use crate::workspace::{Tenant, Workspace};
-use crate::{Error, project, proto};
+use crate::{Error, project};
 
 /// What the API calls the workspace, wherever it is.
 pub const VIRTUAL_ROOT: &str = "/workspace";
@@ -47,10 +49,10 @@ pub struct Session {
     pub sandbox: Sandbox,
     pub recorder: Recorder,
     pub workspace: PathBuf,
-    pub files: Workspace,
+    pub(crate) files: Workspace,
     pub limits: Limiter,
     pub packages: Packages,
-    pub approvals: Arc<Approvals>,
+    pub(crate) approvals: Arc<Approvals>,
     /// For commands whose caller sends no environment.
     pub base_environment: Variables,
     pub state: Mutex<State>,
@@ -110,10 +112,6 @@ impl Surroundings<'_> {
     }
 }
 
-fn notice(notice: &Notice) -> proto::Notice {
-    proto::Notice { text: notice.text.clone(), routine: notice.routine }
-}
-
 fn folder(owner: &Identity, what: &str, given: &Path) -> Result<PathBuf, Error> {
     let resolved = policies::as_user(owner, || match given.canonicalize()? {
         found if given.is_absolute() && found.is_dir() => Ok(found),
@@ -142,7 +140,7 @@ pub fn implicit_request(
     config: &Config,
     directory: &[u8],
     variables: &[Vec<u8>],
-) -> proto::CreateSessionRequest {
+) -> SessionRequest {
     let mut environment = variables.to_vec();
     let is_shared =
         |folder: &[u8]| path(folder).metadata().is_ok_and(|it| it.permissions().mode() & libc::S_ISVTX != 0);
@@ -153,7 +151,7 @@ pub fn implicit_request(
     environment
         .retain(|entry| entry.strip_prefix(b"HOME=").is_none_or(|claimed| home.is_none() || is_own(claimed)));
 
-    let request = proto::CreateSessionRequest { environment, ..Default::default() };
+    let request = SessionRequest { environment, ..Default::default() };
     let (directory, usual) = (path(directory), Path::new(VIRTUAL_ROOT));
     let claimed = environment::get(&request.environment, "HOME").map(path);
     let own_home = claimed.or(home.as_deref()).unwrap_or(Path::new("/"));
@@ -163,7 +161,7 @@ pub fn implicit_request(
         let repository = project::repository(directory, own_home);
         match repository.filter(|top| !top.starts_with(usual) && !project::is_hidden(top)) {
             // The usual folder keeps its own files, and does not become a second name of the repository.
-            Some(top) => proto::CreateSessionRequest {
+            Some(top) => SessionRequest {
                 workspace: bytes(top),
                 added_folders: vec![bytes(usual)],
                 real_paths: true,
@@ -173,10 +171,7 @@ pub fn implicit_request(
         }
     } else {
         let root = Some(project::root(directory, own_home)).filter(|root| root.parent().is_some());
-        proto::CreateSessionRequest {
-            workspace: root.or(home.as_deref()).map(bytes).unwrap_or_default(),
-            ..request
-        }
+        SessionRequest { workspace: root.or(home.as_deref()).map(bytes).unwrap_or_default(), ..request }
     }
 }
 
@@ -185,7 +180,7 @@ impl Session {
     pub fn start(
         (id, instance): (String, Uuid),
         owner: Identity,
-        request: &proto::CreateSessionRequest,
+        request: &SessionRequest,
         api: Arc<dyn Api>,
         around: &Surroundings<'_>,
     ) -> Result<Self, Error> {
@@ -220,7 +215,7 @@ impl Session {
         };
         let (policy, mut notices) = around.compile(&request.policy, &subject)?;
         let live: LivePolicy = Arc::new(Arc::clone(&policy).into());
-        let way_out = Arc::new(around.network.way_out(&id, &owner, &live)?);
+        let way_out = Arc::new(WayOut::new(around.network, &owner, &live)?);
         notices.extend(way_out.notices());
         let recorder =
             Recorder::new(Arc::clone(around.log), owner.uid, &id, Arc::clone(way_out.output_secrets()));
@@ -253,8 +248,7 @@ impl Session {
         if mode.has_brokers() && policy.files.asks_whose() {
             sandbox.track_ownership(files.tracker(&tenant));
         }
-        let (secrets, registries) =
-            (way_out.output_secrets().clone(), around.network.egress.registries().clone());
+        let (secrets, registries) = (way_out.output_secrets().clone(), around.network.registries.clone());
         let known = crate::home::HomeSecrets { secrets, registries, policy: Arc::clone(&live) };
         known.learn_ahead(&subject);
         sandbox.share_secrets(Box::new(known));
@@ -265,7 +259,7 @@ impl Session {
             vec![format!("PATH={DEFAULT_PATH}").into_bytes(), [b"HOME=", bytes(&home).as_slice()].concat()];
         request.environment.iter().for_each(|entry| environment::set(&mut base_environment, entry.clone()));
         let created = recorder
-            .event("session_created")
+            .event(EventKind::SessionCreated)
             .with("policy", policy.name.as_str())
             .with("policy_file", policy.source().label.as_str())
             .with("rehearsal", config.rehearsal.map(|it| it.name()))
@@ -310,7 +304,7 @@ impl Session {
 
     /// Reads the policy again, and puts its command and network rules in force. If it does not load,
     /// nothing changes.
-    pub fn reload(&self, around: &Surroundings<'_>) -> Result<proto::Reloaded, Error> {
+    pub fn reload(&self, around: &Surroundings<'_>) -> Result<Reloaded, Error> {
         const LIVE: [&str; 10] = [
             "package_rules",
             "command_rules",
@@ -353,13 +347,13 @@ impl Session {
         }
         self.way_out.adopt(&policy)?;
         notices.extend(self.way_out.notices());
-        let reloaded = proto::Reloaded {
+        let reloaded = Reloaded {
             applied: owned(policy.differences(&current, &LIVE)),
             needs_new_session: owned(policy.differences(&self.policy, &FIXED)),
-            notices: notices.iter().map(notice).collect(),
+            notices,
         };
         *self.live.write() = policy;
-        let event = self.recorder.event("session_updated").with("applied", reloaded.applied.clone());
+        let event = self.recorder.event(EventKind::SessionUpdated).with("applied", reloaded.applied.clone());
         self.recorder.record(event.with("needs_new_session", reloaded.needs_new_session.clone()));
         Ok(reloaded)
     }
@@ -410,7 +404,7 @@ impl Session {
 
     /// The warnings about rules that never apply, for the first command whose stderr an SDK hands on. The
     /// SDKs drop that of `session create`, and that of the commands by which they read and write files.
-    pub fn idle_rules(&self, start: &proto::Start) -> String {
+    pub fn idle_rules(&self, start: &CommandRequest) -> String {
         let is_shown = matches!(start.argv.as_slice(), [shell, _, script] if shell == b"bash" && !script.starts_with(b"cat "));
         if !is_shown
             || start.in_place
@@ -422,12 +416,12 @@ impl Session {
         notices.map(|notice| format!("agentsh: warning: {}\n", notice.text)).collect()
     }
 
-    pub fn describe(&self) -> proto::Session {
+    pub fn describe(&self) -> SessionInfo {
         let state = self.state.lock();
         let inside = state.directory.strip_prefix(&self.workspace).ok().filter(|_| !self.real_paths);
         let cwd = inside
             .map_or(state.directory.clone(), |rest| Path::new(VIRTUAL_ROOT).iter().chain(rest).collect());
-        proto::Session {
+        SessionInfo {
             id: self.id.clone(),
             state: if state.commands.values().all(|command| command.has_exited) { "ready" } else { "busy" }
                 .to_owned(),
@@ -438,7 +432,7 @@ impl Session {
             owner: self.owner.uid,
             mode: self.mode.name().to_owned(),
             layers: self.layers.iter().map(|&name| name.to_owned()).collect(),
-            notices: self.notices.iter().map(notice).collect(),
+            notices: self.notices.clone(),
             proxy_url: String::new(),
             selected: false,
             commands: state.commands.keys().cloned().collect(),

@@ -1,11 +1,9 @@
 //! `policies.signing`: every file that goes into a policy is verified, as the bytes that are then parsed.
 
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use agentsh_broker::Identity;
-use agentsh_policy::yaml::keyword;
-use agentsh_policy::{Notice, Policy, Source};
+use agentsh_policy::{Notice, Policy, Source, keywords};
 use agentsh_signing::{FileError, Rejection, TrustStore};
 
 use crate::config::Config;
@@ -19,13 +17,7 @@ pub enum Mode {
     Enforce,
 }
 
-impl FromStr for Mode {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("mode", word, &[("off", Self::Off), ("warn", Self::Warn), ("enforce", Self::Enforce)])
-    }
-}
+keywords!(Mode, "mode", [("off", Self::Off), ("warn", Self::Warn), ("enforce", Self::Enforce)]);
 
 #[derive(Debug, Clone)]
 pub struct Signing {

@@ -2,9 +2,8 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use agentsh_policy::yaml::keyword;
+use agentsh_policy::keywords;
 use ring::hmac;
 use serde::{Deserialize, Serialize};
 
@@ -24,13 +23,7 @@ pub enum Algorithm {
     Sha512,
 }
 
-impl FromStr for Algorithm {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("algorithm", word, &[("hmac-sha256", Self::Sha256), ("hmac-sha512", Self::Sha512)])
-    }
-}
+keywords!(Algorithm, "algorithm", [("hmac-sha256", Self::Sha256), ("hmac-sha512", Self::Sha512)]);
 
 /// Where a key or token is kept.
 #[derive(Debug, Clone)]
@@ -90,13 +83,13 @@ pub struct Integrity {
 
 impl Integrity {
     /// What a line claims, unchecked. `None` if it is unsigned.
-    pub fn of(line: &[u8]) -> Result<Option<Self>, String> {
+    pub fn of(line: &[u8]) -> Result<Option<Self>, RecordError> {
         #[derive(Deserialize)]
         struct Record {
             integrity: Option<Integrity>,
         }
         let record = serde_json::from_slice::<Record>(line);
-        record.map(|record| record.integrity).map_err(|_| "this line is not a whole record".to_owned())
+        record.map(|record| record.integrity).map_err(|_| RecordError::Incomplete)
     }
 
     pub fn follows(&self, previous: &Link) -> bool {
@@ -152,16 +145,34 @@ impl Key {
         (format!("{covered}{BEFORE_HASH}{entry_hash}{AFTER_HASH}"), Link { sequence, entry_hash })
     }
 
-    pub fn check(&self, line: &[u8], claim: &Integrity) -> Result<(), String> {
+    pub fn check(&self, line: &[u8], claim: &Integrity) -> Result<(), RecordError> {
         if claim.format_version > FORMAT_VERSION {
-            return Err(format!(
-                "this record has format {}, which is newer than this build's",
-                claim.format_version
-            ));
+            return Err(RecordError::Newer(claim.format_version));
         }
         match line.strip_suffix(format!("{BEFORE_HASH}{}{AFTER_HASH}", claim.entry_hash).as_bytes()) {
             Some(covered) if self.signed(covered, &claim.entry_hash) => Ok(()),
-            _ => Err("this record was edited, or signed with another key".to_owned()),
+            _ => Err(RecordError::Edited),
         }
     }
+}
+
+/// Why a line of the signed log does not verify.
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("this line is not a whole record")]
+    Incomplete,
+    #[error("this record has format {0}, which is newer than this build's")]
+    Newer(u32),
+    #[error("this record was edited, or signed with another key")]
+    Edited,
+    #[error("this record is not signed")]
+    Unsigned,
+    #[error("record {found} follows record {last}: records were removed, repeated or reordered")]
+    OutOfOrder { found: u64, last: u64 },
+    #[error("record {0} is from another chain")]
+    OtherChain(u64),
+    #[error("the log starts at record {found}, not {first}: records were removed or reordered")]
+    LateStart { found: u64, first: u64 },
+    #[error("record {0} is not the one that the head file names")]
+    NotTheHead(u64),
 }

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use agentsh_policy::yaml::{Count, Flag, Span, Spanned, Word, keyword};
+use agentsh_policy::ValueError;
+use agentsh_policy::yaml::{Count, Either, Flag, Ignored, Span, Spanned, Word, keyword};
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::chain::{Algorithm, Secret};
 use super::head::MAX_BACKUPS;
@@ -28,10 +28,10 @@ pub type Notice = (u64, &'static str, &'static str);
 type Fault = (u64, String);
 
 type Given<T> = Option<Spanned<T>>;
-type Inert = Given<IgnoredAny>;
+type Inert = Given<Ignored>;
 
 fn line<T>(key: &Given<T>) -> Option<u64> {
-    key.as_ref().map(|key| key.referenced.line())
+    key.as_ref().map(|key| key.line)
 }
 
 fn flag(key: &Given<Word<Flag>>) -> Option<bool> {
@@ -41,7 +41,7 @@ fn flag(key: &Given<Word<Flag>>) -> Option<bool> {
 macro_rules! sections {
     ($($(#[$doc:meta])* $visibility:vis struct $name:ident { $($fields:tt)* })*) => {$(
         $(#[$doc])*
-        #[derive(Default, Deserialize)]
+        #[derive(Default, Deserialize, JsonSchema)]
         #[serde(default, deny_unknown_fields)]
         $visibility struct $name { $($fields)* }
     )*};
@@ -115,7 +115,7 @@ sections! {
 }
 
 /// Its other keys mean nothing while it is off, and it cannot be on.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Encryption {
     enabled: Given<Word<Flag>>,
@@ -130,10 +130,12 @@ enum KeySource {
 
 const KEY_SERVICES: [&str; 4] = ["aws_kms", "azure_keyvault", "hashicorp_vault", "gcp_kms"];
 
-impl FromStr for KeySource {
-    type Err = String;
+agentsh_policy::scalars!(KeySource);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for KeySource {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         match KEY_SERVICES.into_iter().find(|name| name.eq_ignore_ascii_case(word)) {
             Some(name) => Ok(Self::Service(name)),
             None => keyword("key source", word, &[("file", Self::File), ("env", Self::Variable)]),
@@ -142,30 +144,9 @@ impl FromStr for KeySource {
 }
 
 /// The `watchtower` section: a URL, or a map with `url`.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct Watchtower(Given<UrlOrMap>);
-
-struct UrlOrMap(Receiver);
-
-impl<'de> Deserialize<'de> for UrlOrMap {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-        impl<'de> Visitor<'de> for Either {
-            type Value = Receiver;
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a URL, or a map with `url`")
-            }
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Receiver, E> {
-                Ok(Receiver { url: Some(Word(text.parse().map_err(E::custom)?)), ..Receiver::default() })
-            }
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Receiver, A::Error> {
-                Receiver::deserialize(MapAccessDeserializer::new(map))
-            }
-        }
-        deserializer.deserialize_any(Either).map(Self)
-    }
-}
+pub struct Watchtower(Given<Either<Word<Url>, Receiver>>);
 
 // Headers hold tokens, so neither section shows its contents.
 impl fmt::Debug for AuditConfig {
@@ -190,7 +171,7 @@ impl AuditConfig {
         default_store: &Path,
     ) -> Result<(Settings, Vec<Notice>), (u64, String)> {
         if let Some(key) = self.encryption.enabled.as_ref().filter(|key| key.value.0.0) {
-            return Err((key.referenced.line(), "this build cannot honour `audit.encryption`".to_owned()));
+            return Err((key.line, "this build cannot honour `audit.encryption`".to_owned()));
         }
         let named = self.storage.sqlite_path.as_ref().or(self.sqlite_path.as_ref().map(|path| &path.value));
         let store = named.map_or(default_store.to_owned(), |path| folder.join(path));
@@ -200,9 +181,13 @@ impl AuditConfig {
             max_bytes: self.storage.max_size_mb.map(|size| u64::from(size.0.0) << 20),
             max_age: self.storage.max_age.map(|age| age.0.0),
         };
+        let receiver = |written| match written {
+            Either::Short(url) => Receiver { url: Some(url), ..Receiver::default() },
+            Either::Long(receiver) => receiver,
+        };
         let watchtower =
-            within(watchtower.0, "watchtower", |UrlOrMap(receiver)| match receiver.settle(folder)? {
-                Some(Endpoint { url: None, .. }) => Err("it needs a `url`".to_owned()),
+            within(watchtower.0, "watchtower", |written| match receiver(written).settle(folder)? {
+                Some(Endpoint { url: None, .. }) => Err("it needs a `url`".into()),
                 endpoint => Ok(endpoint),
             })?;
         let otlp = within(self.otlp, "audit.otlp", |otlp| otlp.settle(folder))?;
@@ -212,14 +197,13 @@ impl AuditConfig {
     }
 
     fn file(&self, folder: &Path, store: &Path) -> Result<Option<FileSettings>, Fault> {
-        let signing =
-            self.integrity.as_ref().map(|section| section.value.settle(section.referenced.line(), folder));
+        let signing = self.integrity.as_ref().map(|section| section.value.settle(section.line, folder));
         let signing = signing.transpose()?.flatten();
         let path = match &self.output {
-            Some(Spanned { value, referenced, .. }) => {
+            Some(Spanned { value, line, .. }) => {
                 let is_stream = ["stdout", "stderr"].iter().any(|name| value == Path::new(name));
                 if is_stream || value.file_name().is_none() || folder.join(value) == store {
-                    return Err((referenced.line(), "`audit.output` must name a file of its own".to_owned()));
+                    return Err((*line, "`audit.output` must name a file of its own".to_owned()));
                 }
                 folder.join(value)
             }
@@ -228,7 +212,7 @@ impl AuditConfig {
         };
         let count = |name, key: Option<&Spanned<Word<Count>>>, default, max| match key {
             Some(key) if !(1..=max).contains(&key.value.0.0) => {
-                Err((key.referenced.line(), format!("`audit.rotation.{name}` must be from 1 to {max}")))
+                Err((key.line, format!("`audit.rotation.{name}` must be from 1 to {max}")))
             }
             key => Ok(key.map_or(default, |key| key.value.0.0)),
         };
@@ -290,10 +274,10 @@ impl AuditConfig {
 fn within<S, T>(
     section: Given<S>,
     name: &str,
-    settle: impl FnOnce(S) -> Result<Option<T>, String>,
+    settle: impl FnOnce(S) -> Result<Option<T>, ValueError>,
 ) -> Result<Option<T>, Fault> {
-    let Some(Spanned { value, referenced, .. }) = section else { return Ok(None) };
-    settle(value).map_err(|cause| (referenced.line(), format!("`{name}`: {cause}")))
+    let Some(Spanned { value, line, .. }) = section else { return Ok(None) };
+    settle(value).map_err(|cause| (line, format!("`{name}`: {cause}")))
 }
 
 impl Integrity {
@@ -329,19 +313,19 @@ impl Integrity {
 }
 
 impl Receiver {
-    fn settle(self, folder: &Path) -> Result<Option<Endpoint>, String> {
+    fn settle(self, folder: &Path) -> Result<Option<Endpoint>, ValueError> {
         if flag(&self.enabled) == Some(false) {
             return Ok(None);
         }
         let token = match (self.token_file, self.token_env) {
-            (Some(_), Some(_)) => return Err("give `token_file` or `token_env`, not both".to_owned()),
+            (Some(_), Some(_)) => return Err("give `token_file` or `token_env`, not both".into()),
             (file, variable) => {
                 file.map(|path| Secret::File(folder.join(path))).or(variable.map(Secret::Variable))
             }
         };
         let timeout = self.timeout.map(|timeout| timeout.0.0);
         if timeout == Some(Duration::ZERO) {
-            return Err("`timeout` cannot be zero".to_owned());
+            return Err("`timeout` cannot be zero".into());
         }
         Ok(Some(Endpoint {
             url: self.url.map(|url| url.0),
@@ -359,7 +343,7 @@ impl Receiver {
 }
 
 impl Otlp {
-    fn settle(self, folder: &Path) -> Result<Option<OtlpSettings>, String> {
+    fn settle(self, folder: &Path) -> Result<Option<OtlpSettings>, ValueError> {
         let Self { enabled, headers, token_file, token_env, timeout, ca_file, .. } = self;
         let complete = |url: Url| if url.0.path().ends_with("/v1/logs") { url } else { url.with_logs_path() };
         let url = self.endpoint.map(|url| Word(complete(url.0)));
@@ -367,7 +351,7 @@ impl Otlp {
         let Some(endpoint) = receiver.settle(folder)? else { return Ok(None) };
         let use_environment = self.use_environment.0.0;
         if endpoint.url.is_none() && !use_environment {
-            return Err("it needs an `endpoint`, or `use_environment: true`".to_owned());
+            return Err("it needs an `endpoint`, or `use_environment: true`".into());
         }
         let encoding = self.protocol.map(|protocol| protocol.0);
         Ok(Some(OtlpSettings { endpoint, encoding, resource: self.resource, use_environment }))

@@ -12,7 +12,7 @@ use super::follow::{Cursor, Delivered, Follower, Sink};
 use super::head::{HEAD, Head, LOCK, RETIRED, next_line, numbered, numbers};
 use super::{Error, FileSettings, Settings};
 use crate::files::{Lock, folder_of, if_present, make_folder, open_own, suffixed, sync_folder_of};
-use crate::{Event, Store, Stored};
+use crate::{Event, EventKind, Store, Stored};
 
 pub struct FileSink {
     settings: FileSettings,
@@ -66,7 +66,7 @@ impl FileSink {
 
     fn changed(&self, reason: &str) -> Event {
         let path = self.settings.path.to_string_lossy().into_owned();
-        Event { path, ..Event::new("audit_file_changed", "").with("reason", reason) }
+        Event { path, ..Event::new(EventKind::AuditFileChanged, "").with("reason", reason) }
     }
 
     fn save(&mut self) -> Result<(), Error> {
@@ -250,7 +250,7 @@ pub fn reset(settings: &Settings, reason: &str) -> Result<PathBuf, Error> {
     let old: Head = super::load(&suffixed(path, HEAD))?.and_then(Result::ok).unwrap_or_default();
     let folder = suffixed(path, RETIRED).join(Event::time(SystemTime::now()).replace(':', ""));
     let user = rustix::process::geteuid().as_raw();
-    let mut record = Event::new("audit_chain_reset", "").with("reason", reason).with("uid", user);
+    let mut record = Event::new(EventKind::AuditChainReset, "").with("reason", reason).with("uid", user);
     if let Some(chain) = old.chain {
         record = record.with("last_sequence", chain.last.sequence).with("last_hash", chain.last.entry_hash);
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use super::provenance::Stamp;
 use crate::files::{Lock, folder_of, make_folder};
-use crate::{Event, Store, Stored};
+use crate::{Event, EventKind, Store, Stored};
 
 /// Other processes write the store too, so it is polled. The pause also gathers events into batches.
 const POLL: Duration = Duration::from_millis(250);
@@ -278,15 +278,16 @@ impl Follower {
         drop(progress);
         if is_news {
             // The store may be what is failing. The counters have it either way.
-            let _ = self.record(Event::new("audit_sink_failed", "").with("reason", cause.to_string()));
+            let _ = self.record(Event::new(EventKind::AuditSinkFailed, "").with("reason", cause.to_string()));
         }
     }
 }
 
 fn gap(reason: &str) -> Event {
-    Event::new("audit_sink_gap", "").with("reason", reason)
+    Event::new(EventKind::AuditSinkGap, "").with("reason", reason)
 }
 
 fn is_about_a_sink(stored: &Stored) -> bool {
-    serde_json::from_str(&stored.json).is_ok_and(|event: Event| event.kind.starts_with("audit_sink_"))
+    serde_json::from_str(&stored.json)
+        .is_ok_and(|event: Event| matches!(event.kind, EventKind::AuditSinkFailed | EventKind::AuditSinkGap))
 }

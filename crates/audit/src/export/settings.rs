@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use agentsh_policy::ValueError;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use super::Error;
@@ -147,6 +148,8 @@ impl Url {
     }
 }
 
+agentsh_policy::scalars!(Url);
+
 impl FromStr for Url {
     type Err = &'static str;
 
@@ -169,13 +172,14 @@ impl fmt::Debug for Url {
     }
 }
 
-pub(super) fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
+pub(super) fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), ValueError> {
     let name: HeaderName = name.parse().map_err(|_| "a header's name has a character that HTTP forbids")?;
     if ["content-length", "content-type", "content-encoding", "transfer-encoding"].contains(&name.as_str()) {
-        return Err(format!("the header `{name}` cannot be set"));
+        return Err(ValueError::unusable("the header ", name.as_str(), "cannot be set"));
     }
-    let mut value: HeaderValue =
-        value.parse().map_err(|_| format!("the header `{name}` is not one line of text"))?;
+    let mut value: HeaderValue = value
+        .parse()
+        .map_err(|_| ValueError::unusable("the header ", name.as_str(), "is not one line of text"))?;
     value.set_sensitive(true);
     Ok((name, value))
 }

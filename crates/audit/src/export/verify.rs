@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
-use super::chain::{Algorithm, Integrity, Key, Link};
+use super::chain::{Algorithm, Integrity, Key, Link, RecordError};
 use super::head::{Chain, HEAD, Head, LOCK, next_line, numbered, numbers};
 use super::{Error, FileSettings};
 use crate::files::{Lock, suffixed};
@@ -136,13 +136,14 @@ impl Walk {
                 self.note("the last line is unfinished, as after a crash, and was left out".to_owned());
                 self.line -= 1;
             } else {
-                self.record(line.strip_suffix(b"\n").unwrap_or(&line)).map_err(|cause| self.broken(cause))?;
+                self.record(line.strip_suffix(b"\n").unwrap_or(&line))
+                    .map_err(|cause| self.broken(cause.to_string()))?;
             }
         }
         Ok(())
     }
 
-    fn record(&mut self, line: &[u8]) -> Result<(), String> {
+    fn record(&mut self, line: &[u8]) -> Result<(), RecordError> {
         let claim = Integrity::of(line);
         if let (None, Some(from)) = (&self.last, self.tolerance.from_sequence)
             && !matches!(&claim, Ok(Some(claim)) if claim.sequence >= from)
@@ -151,35 +152,26 @@ impl Walk {
         }
         let Some(claim) = claim? else {
             self.unsigned += 1;
-            return if self.tolerance.unsigned {
-                Ok(())
-            } else {
-                Err("this record is not signed".to_owned())
-            };
+            return if self.tolerance.unsigned { Ok(()) } else { Err(RecordError::Unsigned) };
         };
         self.key.check(line, &claim)?;
         let found = claim.sequence;
         let first = self.tolerance.from_sequence.or(self.chain.as_ref().map(Chain::first));
         match (&self.last, first) {
             (Some(last), _) if last.sequence + 1 != found => {
-                return Err(format!(
-                    "record {found} follows record {}: records were removed, repeated or reordered",
-                    last.sequence
-                ));
+                return Err(RecordError::OutOfOrder { found, last: last.sequence });
             }
             (Some(last), _) if !claim.follows(last) => {
-                return Err(format!("record {found} is from another chain"));
+                return Err(RecordError::OtherChain(found));
             }
             (None, Some(first)) if found > first.max(1) => {
-                return Err(format!(
-                    "the log starts at record {found}, not {first}: records were removed or reordered"
-                ));
+                return Err(RecordError::LateStart { found, first });
             }
             _ => {}
         }
         let link = claim.link();
         if self.chain.as_ref().is_some_and(|chain| chain.last.sequence == found && chain.last != link) {
-            return Err(format!("record {found} is not the one that the head file names"));
+            return Err(RecordError::NotTheHead(found));
         }
         self.last = Some(link);
         self.verified.records += 1;

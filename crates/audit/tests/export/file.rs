@@ -170,7 +170,7 @@ fn a_restart_does_not_mend_a_cut_log() {
     host.write("log", host.read("log").split_inclusive('\n').next().unwrap());
     host.export();
     assert!(host.verify().unwrap_err().starts_with("log:2: record 4 follows record 1"));
-    assert_eq!(host.written()[1].kind, "audit_file_changed");
+    assert_eq!(host.written()[1].kind.to_string(), "audit_file_changed");
 }
 
 #[test]

@@ -101,6 +101,6 @@ impl Host {
     }
 
     fn stored_of(&self, kind: &str) -> Vec<Event> {
-        self.stored().into_iter().filter(|event| event.kind == kind).collect()
+        self.stored().into_iter().filter(|event| event.kind == kind.into()).collect()
     }
 }

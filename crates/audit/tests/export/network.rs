@@ -168,7 +168,7 @@ fn a_batch_that_is_too_large_is_split_and_only_an_event_that_is_too_large_is_dro
     host.record_all([Event::new("huge", "s").with("padding", "x".repeat(3000))]);
     host.record(2);
     assert_eq!(host.export().metrics()[0].dropped, 1);
-    let rest: Vec<_> = host.stored().into_iter().filter(|event| event.kind != "huge").collect();
+    let rest: Vec<_> = host.stored().into_iter().filter(|event| event.kind != "huge".into()).collect();
     assert_eq!(*taken.lock().unwrap(), rest);
     assert_eq!(host.stored_of("audit_sink_gap")[0].fields["count"], 1);
 }

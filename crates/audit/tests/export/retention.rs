@@ -37,7 +37,7 @@ fn old_events_go_by_a_limit_that_every_writer_finds_in_the_store() {
     host.export();
     host.record(1);
     let kinds: Vec<_> = host.stored().into_iter().map(|event| event.kind).collect();
-    assert_eq!(kinds, ["test", "audit_store_trimmed"]);
+    assert_eq!(kinds, ["test".into(), "audit_store_trimmed".into()]);
     assert_eq!(total(&host.stored_of("audit_store_trimmed")), 2);
 }
 
@@ -116,6 +116,9 @@ fn without_noise_the_oldest_sessions_go_and_each_is_told_so() {
     let stored = host.stored();
     let of = |session: &str| stored.iter().filter(|it| it.session_id == session).cloned().collect::<Vec<_>>();
     let [record] = &of("s0")[..] else { panic!("{:#?}", of("s0")) };
-    assert_eq!((record.kind.as_str(), &record.fields["refusals"]), ("audit_store_trimmed", &10.into()));
+    assert_eq!(
+        (record.kind.to_string().as_str(), &record.fields["refusals"]),
+        ("audit_store_trimmed", &10.into())
+    );
     assert_eq!(of("s499").len(), 10);
 }

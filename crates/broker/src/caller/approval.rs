@@ -32,7 +32,7 @@ impl Question {
     /// Whoever may change a file in one way is not asked about each other way that the same call needs.
     fn settles(&self, act: Act<'_>, rule: &Rule, argv: Option<&[Vec<u8>]>) -> bool {
         let is_change = self.subject == Subject::File && self.operation != Ops::OPEN.name();
-        (self.subject, self.target.as_slice()) == (act.subject, act.target)
+        (self.subject, &self.target) == (act.subject, &act.target.shown())
             && (self.operation == act.operation || is_change)
             && self.invocation.as_ref().map(|(argv, _)| argv.as_slice()) == argv
             && self.rule.is(rule)
@@ -70,7 +70,7 @@ impl Caller<'_> {
         open.borrow_mut().get_or_insert_with(|| Question {
             subject: act.subject,
             operation: act.operation.to_owned(),
-            target: act.target.to_vec(),
+            target: act.target.shown(),
             invocation: invocation.map(|(argv, depth)| (argv.to_vec(), depth)),
             rule: rule.clone(),
         });

@@ -45,7 +45,7 @@ pub struct Caller<'a> {
     pub session: &'a Supervised,
     pub call: &'a dyn Call,
     /// What the call changes if it succeeds.
-    pub change: OnceCell<(Ops, Vec<u8>)>,
+    pub change: OnceCell<FileChange>,
     pub hearing: Hearing,
     /// What `openat2` asks of the resolution of its path.
     pub limits: OnceCell<rustix::fs::ResolveFlags>,
@@ -266,3 +266,6 @@ impl Actor for Caller<'_> {
         self.grant.get_or_init(|| self.session.lineage.grants.of_thread(self.call.thread())).map(|it| it.name)
     }
 }
+
+/// An operation, its path, and for a rename the new one.
+pub(crate) type FileChange = (Ops, Vec<u8>, Option<Vec<u8>>);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use agentsh_policy::files::FileTarget;
 use agentsh_policy::{Decision, Rule};
 use rustix::io::{Errno, Result};
 
@@ -13,13 +14,13 @@ use crate::interfaces::record::{Observer, Record, Subject};
 pub(crate) struct Act<'a> {
     pub subject: Subject,
     pub operation: &'a str,
-    pub target: &'a [u8],
+    pub target: FileTarget<'a>,
     pub probe: bool,
 }
 
 impl<'a> Act<'a> {
-    pub(crate) fn new(subject: Subject, operation: &'a str, target: &'a [u8]) -> Self {
-        Self { subject, operation, target, probe: false }
+    pub(crate) fn new(subject: Subject, operation: &'a str, target: impl Into<FileTarget<'a>>) -> Self {
+        Self { subject, operation, target: target.into(), probe: false }
     }
 }
 
@@ -65,9 +66,9 @@ impl Caller<'_> {
         invocation: Option<(&'r [Vec<u8>], u32)>,
     ) -> Record<'r> {
         let pid = Some(self.process().unwrap_or(self.call.thread()));
-        let program = if invocation.is_some() { target } else { self.program().unwrap_or_default() };
+        let program = if invocation.is_some() { target.path } else { self.program().unwrap_or_default() };
         let above = invocation.and_then(|_| self.ancestry()).map_or(&[][..], |ancestry| &ancestry.chain[1..]);
         let starter = above.iter().find(|(_, stat)| !stat.is_mere_fork).map(|&(pid, _)| pid);
-        Record { domain: None, subject, operation, target, rule, pid, program, invocation, starter, probe }
+        Record { pid, program, invocation, starter, probe, ..Record::new(subject, operation, target, rule) }
     }
 }

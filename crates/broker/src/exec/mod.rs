@@ -263,7 +263,7 @@ impl ExecBroker<'_> {
                 let apply = |hidden| {
                     rules
                         .apply(&offered, hidden)
-                        .map_err(|cause| self.refuse(act, &verdict.rule.name, &cause))
+                        .map_err(|cause| self.refuse(act, &verdict.rule.name, &cause.to_string()))
                 };
                 let whole = apply(hidden)?;
                 let reveals = whole.iter().any(|entry| hidden.contains(entry));

@@ -131,16 +131,9 @@ impl Draft {
     fn report(&self, rule: &Rule) {
         let Author { observer, pid, program, .. } = &self.author;
         observer.record(Record {
-            subject: Subject::File,
-            operation: Ops::MODIFY.name(),
-            target: &self.path,
-            domain: None,
-            rule,
             pid: *pid,
             program,
-            invocation: None,
-            starter: None,
-            probe: false,
+            ..Record::new(Subject::File, Ops::MODIFY.name(), &self.path, rule)
         });
     }
 

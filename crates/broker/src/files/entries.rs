@@ -140,10 +140,9 @@ impl FileBroker<'_> {
             || files.is_conditional(rule) && self.verdict(&old, Ops::MODIFY).permits())
             && self.verdict(&old, Ops::OPEN).permits()
             && self.verdict(&new, Ops::MKFILE).permits();
-        let both = object.shown();
-        let act = Act { probe: may_copy, ..Act::new(Subject::File, Ops::LINK.name(), &both) };
+        let act = Act { probe: may_copy, ..Act::new(Subject::File, Ops::LINK.name(), object) };
         self.enforce(act, rule).map_err(|errno| if may_copy { Errno::XDEV } else { errno })?;
-        self.change.get_or_init(|| (Ops::LINK, new.path.clone()));
+        self.change.get_or_init(|| (Ops::LINK, new.path.clone(), None));
         let Some(_guarded) = self.guard_link((&old, &node), &new)? else { return Ok(Reply::DONE) };
         self.verify()?;
         self.tracker().filter(|_| !is_unnamed).inspect(|tracker| tracker.moving(object));
@@ -200,7 +199,7 @@ impl FileBroker<'_> {
         let node = old.node.as_ref().ok_or(Errno::NOENT)?;
         let object = Move { from: &old.path, to: &new.path, kind: node.kind() };
         let rule = self.session.policy.files.rename(object, new.node.is_some(), self.caller);
-        self.enforce_on_file(Ops::RENAME, &object.shown(), rule)?;
+        self.enforce_on_file(Ops::RENAME, object, rule)?;
         self.tracker().inspect(|tracker| tracker.moving(object));
         if object.kind != Kind::Directory {
             return Ok(guarded);
@@ -208,12 +207,14 @@ impl FileBroker<'_> {
         let judged = match self.first_uncarried(node.pin.as_fd(), b".", object, MAX_DEPTH, &mut guarded) {
             Ok(None) => Ok(()),
             // The search has stopped there, so a grant would cover files that were never judged.
-            Ok(Some((paths, rule))) if rule.asks() => {
-                self.enforce_on_file(Ops::RENAME, &paths, &rule.unaskable())
+            Ok(Some(([from, to], rule))) if rule.asks() => {
+                self.enforce_on_file(Ops::RENAME, Move { from: &from, to: &to, ..object }, &rule.unaskable())
             }
-            Ok(Some((paths, rule))) => self.enforce_on_file(Ops::RENAME, &paths, rule),
+            Ok(Some(([from, to], rule))) => {
+                self.enforce_on_file(Ops::RENAME, Move { from: &from, to: &to, ..object }, rule)
+            }
             Err(cause) => Err(self.refuse(
-                Act::new(Subject::File, Ops::RENAME.name(), &object.shown()),
+                Act::new(Subject::File, Ops::RENAME.name(), object),
                 "cannot-inspect",
                 &format!("The folder could not be searched for protected files: {cause}."),
             )),
@@ -229,7 +230,7 @@ impl FileBroker<'_> {
         folder: Move<'_>,
         depth: usize,
         guarded: &mut Vec<Vec<u8>>,
-    ) -> Result<Option<(Vec<u8>, &Rule)>> {
+    ) -> Result<Option<(BothPaths, &Rule)>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let opened = fs::openat(parent, name, flags, Mode::empty())?;
         for entry in Dir::read_from(&opened)? {
@@ -244,7 +245,7 @@ impl FileBroker<'_> {
             });
             let object = Move { from: &join(folder.from, name), to: &join(folder.to, name), kind };
             if let Some(rule) = self.session.policy.files.carry(object, self.caller) {
-                return Ok(Some((object.shown(), rule)));
+                return Ok(Some(([object.from.to_vec(), object.to.to_vec()], rule)));
             }
             self.tracker().inspect(|tracker| tracker.moving(object));
             guarded.extend(self.may_be_guarded(object).then(|| object.from.to_vec()));
@@ -263,3 +264,5 @@ impl FileBroker<'_> {
         Ok(None)
     }
 }
+
+type BothPaths = [Vec<u8>; 2];

@@ -56,7 +56,7 @@ impl FileBroker<'_> {
             Ok(file) => self.node(file)?,
         };
         self.made_at(&whole, || Ok(file.stat));
-        self.change.get_or_init(|| (Ops::MKFILE, whole));
+        self.change.get_or_init(|| (Ops::MKFILE, whole, None));
         let (inode, until) = ((file.stat.st_dev, file.stat.st_ino), Instant::now() + LIFETIME);
         *session.fresh.lock() = Some(Fresh { inode, until, name_changes, allowed });
         Ok(Some(file.pin))

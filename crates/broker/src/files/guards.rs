@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::atomic::Ordering::SeqCst;
 
 use agentsh_base::path::{basename, join, parent, path as as_path};
-use agentsh_policy::files::{Guard, Kind, Move, Ops, Sight, Surroundings};
+use agentsh_policy::files::{FileTarget, Guard, Kind, Move, Ops, Sight, Surroundings};
 use agentsh_policy::{Decision, Rule};
 use agentsh_sys::procfs;
 use parking_lot::ReentrantMutexGuard;
@@ -135,11 +135,16 @@ impl<'a> FileBroker<'a> {
         names.flat_map(of).collect()
     }
 
-    fn enforce_all(&self, op: Ops, target: &[u8], mut found: impl Iterator<Item = Rule>) -> Result<()> {
+    fn enforce_all(
+        &self,
+        op: Ops,
+        target: FileTarget<'_>,
+        mut found: impl Iterator<Item = Rule>,
+    ) -> Result<()> {
         found.try_for_each(|rule| self.enforce(Act::new(Subject::File, op.name(), target), &rule))
     }
 
-    fn judge_names(&self, mut guards: Vec<Guard>, op: Ops, target: &[u8]) -> Result<Vec<Guard>> {
+    fn judge_names(&self, mut guards: Vec<Guard>, op: Ops, target: FileTarget<'_>) -> Result<Vec<Guard>> {
         self.enforce_all(op, target, guards.iter().filter_map(|guard| guard.by_name(&Machine)))?;
         guards.retain(Guard::reads_content);
         Ok(guards)
@@ -152,7 +157,7 @@ impl<'a> FileBroker<'a> {
             return Err(self.refuse(act, "self-protection", "This name is reserved for agentsh."));
         }
         let _turn = self.enter_repository(place)?;
-        Ok(Guarded { guards: self.judge_names(self.guards_at(place, op), op, &place.path)?, _turn })
+        Ok(Guarded { guards: self.judge_names(self.guards_at(place, op), op, (&place.path).into())?, _turn })
     }
 
     /// If a new entry at `place` makes its folder a repository, judges the config that lies ready there.
@@ -167,7 +172,7 @@ impl<'a> FileBroker<'a> {
             guards.drain(..before.len());
             if config.node.is_some() {
                 let (same, target) = (Place::vacant(config.path.clone()), place.path.as_slice());
-                self.admit(&mut config, &same, guards, (Ops::MKFILE, target))?;
+                self.admit(&mut config, &same, guards, (Ops::MKFILE, target.into()))?;
             }
         }
         Ok(turn)
@@ -178,12 +183,17 @@ impl<'a> FileBroker<'a> {
         read.transpose().map(Option::unwrap_or_default).map_err(|cause| self.cannot_judge(&place.path, cause))
     }
 
-    fn judge_content(&self, guards: &[Guard], (old, new): (&[u8], &[u8]), act: (Ops, &[u8])) -> Result<()> {
+    fn judge_content(
+        &self,
+        guards: &[Guard],
+        (old, new): (&[u8], &[u8]),
+        act: (Ops, FileTarget<'_>),
+    ) -> Result<()> {
         self.enforce_all(act.0, act.1, guards.iter().filter_map(|guard| guard.by_content(old, new, &Machine)))
     }
 
     /// Refuses what is no regular file, since its content could not be judged.
-    fn require_regular(&self, guards: &[Guard], act: (Ops, &[u8])) -> Result<()> {
+    fn require_regular(&self, guards: &[Guard], act: (Ops, FileTarget<'_>)) -> Result<()> {
         let found = guards.iter().map(|guard| guard.saying("Only a regular file can have this name."));
         self.enforce_all(act.0, act.1, found)
     }
@@ -192,7 +202,7 @@ impl<'a> FileBroker<'a> {
     pub(super) fn guard_special(&self, place: &Place, op: Ops) -> Result<Guarded<'a>> {
         let guarded = self.guarded(place, op)?;
         if op != Ops::MKFILE {
-            self.require_regular(&guarded.guards, (op, &place.path))?;
+            self.require_regular(&guarded.guards, (op, (&place.path).into()))?;
         }
         Ok(guarded)
     }
@@ -209,20 +219,20 @@ impl<'a> FileBroker<'a> {
         let old = self.content_at(place, Some(node))?;
         // Cut anywhere else, the content would have to stay as it is from this look until the cut.
         match length {
-            0 => self.judge_content(&guarded.guards, (&old, b""), (op, &place.path)),
+            0 => self.judge_content(&guarded.guards, (&old, b""), (op, (&place.path).into())),
             _ => {
                 let found =
                     guarded.guards.iter().map(|it| it.saying("This file can only be cut to nothing."));
-                self.enforce_all(op, &place.path, found)
+                self.enforce_all(op, (&place.path).into(), found)
             }
         }
     }
 
     pub(super) fn guard_removal(&self, place: &Place, op: Ops) -> Result<()> {
-        self.judge_removal(place, self.guards_at(place, op), (op, &place.path))
+        self.judge_removal(place, self.guards_at(place, op), (op, (&place.path).into()))
     }
 
-    fn judge_removal(&self, place: &Place, mut guards: Vec<Guard>, act: (Ops, &[u8])) -> Result<()> {
+    fn judge_removal(&self, place: &Place, mut guards: Vec<Guard>, act: (Ops, FileTarget<'_>)) -> Result<()> {
         guards.retain(Guard::minds_removal);
         let Some(node) = place.node.as_ref().filter(|it| it.kind() != Kind::Directory) else { return Ok(()) };
         let guards = self.judge_names(guards, act.0, act.1)?;
@@ -244,7 +254,13 @@ impl<'a> FileBroker<'a> {
     }
 
     /// Judges the file at `from` as the new content of `to`, and puts a copy of what was judged in its place.
-    fn admit(&self, from: &mut Place, to: &Place, guards: Vec<Guard>, act: (Ops, &[u8])) -> Result<()> {
+    fn admit(
+        &self,
+        from: &mut Place,
+        to: &Place,
+        guards: Vec<Guard>,
+        act: (Ops, FileTarget<'_>),
+    ) -> Result<()> {
         let Some(node) = from.node.as_ref().filter(|it| it.kind() != Kind::Directory) else { return Ok(()) };
         if guards.is_empty() || !is_regular(&node) {
             return self.require_regular(&guards, act);
@@ -318,11 +334,12 @@ impl<'a> FileBroker<'a> {
     pub(super) fn guard_move(&self, from: &mut Place, to: &Place, carried: &[Vec<u8>]) -> Result<()> {
         let Some(kind) = from.node.as_ref().map(Node::kind) else { return Ok(()) };
         if kind != Kind::Directory {
-            let shown = Move { from: &from.path, to: &to.path, kind }.shown();
-            self.judge_removal(from, self.guards_at(from, Ops::RENAME), (Ops::RENAME, &shown))?;
+            let old_name = from.path.clone();
+            let shown = FileTarget { path: &old_name, to: Some(&to.path) };
+            self.judge_removal(from, self.guards_at(from, Ops::RENAME), (Ops::RENAME, shown))?;
             let guards = self.guarded(to, Ops::RENAME)?.guards;
             let is_copied = !guards.is_empty();
-            self.admit(from, to, guards, (Ops::RENAME, &shown))?;
+            self.admit(from, to, guards, (Ops::RENAME, shown))?;
             if let Some(tracker) = self.tracker().filter(|_| is_copied) {
                 tracker.moving(Move { from: &from.path, to: &to.path, kind });
             }
@@ -355,11 +372,11 @@ impl<'a> FileBroker<'a> {
         if left.is_empty() && entered.is_empty() {
             return Ok(());
         }
-        let shown = Move { from, to, kind: Kind::File }.shown();
+        let shown = FileTarget { path: from, to: Some(to) };
         let mut place = self.resolve(libc::AT_FDCWD, from, Last::Entry)?;
-        self.judge_removal(&place, left, (Ops::RENAME, &shown))?;
-        let entered = self.judge_names(entered, Ops::RENAME, &shown)?;
-        self.admit(&mut place, &Place::vacant(to.to_vec()), entered, (Ops::RENAME, &shown))
+        self.judge_removal(&place, left, (Ops::RENAME, shown))?;
+        let entered = self.judge_names(entered, Ops::RENAME, shown)?;
+        self.admit(&mut place, &Place::vacant(to.to_vec()), entered, (Ops::RENAME, shown))
     }
 
     /// For a hard link that the other rules allow. `None` if a copy has been made in its stead.
@@ -368,9 +385,9 @@ impl<'a> FileBroker<'a> {
         (from, node): (&Place, &Node),
         to: &Place,
     ) -> Result<Option<[Guarded<'a>; 2]>> {
-        let shown = Move { from: &from.path, to: &to.path, kind: node.kind() }.shown();
+        let shown = FileTarget { path: &from.path, to: Some(&to.path) };
         let (source, destination) = (self.guarded_source(from)?, self.guarded(to, Ops::LINK)?);
-        let act = (Ops::LINK, shown.as_slice());
+        let act = (Ops::LINK, shown);
         if (source.is_empty() && destination.is_empty()) || !is_regular(&node) {
             self.require_regular(&destination.guards, act)?;
             return Ok(Some([source, destination]));

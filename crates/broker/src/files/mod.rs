@@ -24,7 +24,7 @@ mod trash;
 use std::cell::Cell;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use agentsh_policy::files::{Ops, Sight};
+use agentsh_policy::files::{FileTarget, Ops, Sight};
 use agentsh_policy::{Decision, Rule};
 use agentsh_sys as sys;
 use parking_lot::Mutex;
@@ -138,15 +138,16 @@ impl FileBroker<'_> {
         self.enforce_on_file(op, &place.path, rule)
     }
 
-    fn enforce_on_file(&self, op: Ops, path: &[u8], rule: &Rule) -> Result<()> {
+    fn enforce_on_file<'t>(&self, op: Ops, target: impl Into<FileTarget<'t>>, rule: &Rule) -> Result<()> {
+        let target @ FileTarget { path, to } = target.into();
         if !Ops::READ.contains(op) && !path.starts_with(b"/dev/") && !path.starts_with(b"/proc/") {
-            self.change.get_or_init(|| (op, path.to_vec()));
+            self.change.get_or_init(|| (op, path.to_vec(), to.map(<[u8]>::to_vec)));
         }
         // It is recorded if the trash takes something.
         if rule.decision == Decision::SoftDelete {
             return Ok(());
         }
-        self.enforce(Act::new(Subject::File, op.name(), path), &rule.unredirected())
+        self.enforce(Act::new(Subject::File, op.name(), target), &rule.unredirected())
     }
 
     /// Runs `make` with the caller's umask, and leaves the rest, default ACLs too, to the kernel.

@@ -1,6 +1,6 @@
 //! `redirect` rules. The call is made on the other path, and judged there.
 
-use agentsh_policy::files::Ops;
+use agentsh_policy::files::{FileTarget, Ops};
 use rustix::fs::{self, Mode};
 use rustix::io::{Errno, Result};
 
@@ -28,7 +28,7 @@ impl FileBroker<'_> {
             return found;
         };
         self.record(
-            Act::new(Subject::File, "redirect", &[&named, &b" -> "[..], &target].concat()),
+            Act::new(Subject::File, "redirect", FileTarget { path: &named, to: Some(&target) }),
             rule,
             None,
         );

@@ -107,10 +107,12 @@ impl FileBroker<'_> {
         }
         match as_session(|| keep(&self.session.batches.of(&process.label()), &node.stat)) {
             Ok(None) => {}
-            Ok(Some(token)) => process.report(op.name(), &place.path, rule, Some(&token.to_string())),
+            Ok(Some(token)) => {
+                process.report(op.name(), (&place.path).into(), rule, Some(&token.to_string()))
+            }
             Err(error) => {
                 if !matches!(error, agentsh_quarantine::Error::Call(_)) {
-                    process.report(op.name(), &place.path, &rule.failed_to_keep(&error), None);
+                    process.report(op.name(), (&place.path).into(), &rule.failed_to_keep(&error), None);
                 }
                 return Err(error.errno());
             }

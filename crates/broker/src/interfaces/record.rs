@@ -3,7 +3,7 @@
 use std::pin::Pin;
 
 use agentsh_policy::Rule;
-use agentsh_policy::files::Ops;
+use agentsh_policy::files::{FileTarget, Ops};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Subject {
@@ -23,6 +23,8 @@ pub struct Record<'a> {
     pub subject: Subject,
     pub operation: &'a str,
     pub target: &'a [u8],
+    /// The second path of a rename, a link or a redirect.
+    pub to: Option<&'a [u8]>,
     /// The host name that a network decision went by.
     pub domain: Option<&'a str>,
     pub rule: &'a Rule,
@@ -38,6 +40,29 @@ pub struct Record<'a> {
     pub probe: bool,
 }
 
+impl<'a> Record<'a> {
+    /// It names no process yet.
+    pub fn new(
+        subject: Subject,
+        operation: &'a str,
+        target: impl Into<FileTarget<'a>>,
+        rule: &'a Rule,
+    ) -> Self {
+        let FileTarget { path: target, to } = target.into();
+        let (domain, pid, program, invocation, starter, probe) = Default::default();
+        Self { subject, operation, target, to, rule, domain, pid, program, invocation, starter, probe }
+    }
+
+    pub fn shown(&self) -> Vec<u8> {
+        FileTarget { path: self.target, to: self.to }.shown()
+    }
+
+    /// For a command that was judged without being started.
+    pub fn of_command(program: &'a [u8], argv: &'a [Vec<u8>], rule: &'a Rule) -> Self {
+        Self { program, invocation: Some((argv, 0)), ..Self::new(Subject::Command, "exec", program, rule) }
+    }
+}
+
 /// Resolves to the rule as it was answered. Dropping it withdraws the question.
 pub type Asking = Pin<Box<dyn Future<Output = Rule> + Send>>;
 
@@ -45,8 +70,8 @@ pub trait Observer: Send + Sync {
     /// Called while the process waits, so it must not block.
     fn record(&self, record: Record<'_>);
 
-    /// A call has changed `target`, which is as a [`Record`] would have it.
-    fn changed(&self, _op: Ops, _target: &[u8]) {}
+    /// A call has changed `target`.
+    fn changed(&self, _op: Ops, _target: FileTarget<'_>) {}
 
     /// As `record`, for a file whose content has gone to the trash under this token.
     fn kept(&self, record: Record<'_>, _token: &str) {

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use agentsh_policy::Rule;
-use agentsh_policy::files::{Actor, Ops};
+use agentsh_policy::files::{Actor, FileTarget, Ops};
 use agentsh_quarantine::Label;
 use agentsh_sys::{Pid, procfs};
 use parking_lot::Mutex;
@@ -97,25 +97,15 @@ impl Process<'_> {
         self.command().map_or_else(|| Arc::clone(&self.callers.label), Command::label)
     }
 
-    pub(crate) fn changed(&self, op: Ops, target: &[u8]) {
+    pub(crate) fn changed(&self, op: Ops, target: FileTarget<'_>) {
         self.command().inspect(|command| command.spec.observer.changed(op, target));
     }
 
     /// `token` names what went to the trash.
-    pub fn report(&self, operation: &str, target: &[u8], rule: &Rule, token: Option<&str>) {
+    pub fn report(&self, operation: &str, target: FileTarget<'_>, rule: &Rule, token: Option<&str>) {
         let observer = self.command().map_or(&self.callers.observer, |command| &command.spec.observer);
-        let record = Record {
-            subject: Subject::File,
-            operation,
-            target,
-            domain: None,
-            rule,
-            pid: Some(self.pid()),
-            program: self.program().unwrap_or_default(),
-            invocation: None,
-            starter: None,
-            probe: false,
-        };
+        let (pid, program) = (Some(self.pid()), self.program().unwrap_or_default());
+        let record = Record { pid, program, ..Record::new(Subject::File, operation, target, rule) };
         match token {
             Some(token) => observer.kept(record, token),
             None => observer.record(record),

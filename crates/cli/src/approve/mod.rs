@@ -2,7 +2,7 @@
 
 pub mod prompt;
 
-use agentsh_session::{from_struct, to_struct};
+use agentsh_api::{from_struct, to_struct};
 use anyhow::Result;
 use clap::Subcommand;
 use serde_json::{Value, json};

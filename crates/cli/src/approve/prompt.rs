@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agentsh_session::approvals::{Desk, Pending, Resolution};
-use agentsh_session::{Screen, hold_screen};
+use agentsh_session::command::{Screen, hold_screen};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::termios::{self, OptionalActions, Termios};

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use agentsh_base::text::plural;
 use agentsh_broker::{find_program, is_executable};
-use agentsh_egress::registries::{ECOSYSTEMS, Registries};
+use agentsh_packages::registries::Registries;
+use agentsh_policy::network::{ECOSYSTEMS, RegistryRecord};
 use agentsh_policy::rehearsal::Rehearsal;
 use agentsh_policy::{Policy, Source, presets};
 use agentsh_session::config::{Config, ModeChoice};

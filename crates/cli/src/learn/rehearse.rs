@@ -6,12 +6,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use agentsh_audit::{Event, Log};
+use agentsh_audit::{Event, EventKind, Log};
 use agentsh_base::text::plural;
 use agentsh_broker::Interception;
 use agentsh_policy::rehearsal::Rehearsal;
 use agentsh_session::config::Mode;
-use agentsh_session::proto;
 use agentsh_shell_shim::{Caller, Ending, inside_session};
 use agentsh_tools::learn::{MAX_ENTRIES, Record};
 use agentsh_tools::report::{Denials, Outcome};
@@ -41,7 +40,7 @@ struct Seen {
 impl Seen {
     /// Whether the log should have it. A build opens one header a thousand times, and once will do.
     fn take_in(&mut self, event: &Event, rehearsal: Rehearsal) -> bool {
-        if event.kind == "session_created" {
+        if event.kind == EventKind::SessionCreated {
             self.session_id.clone_from(&event.session_id);
         }
         if rehearsal == Rehearsal::Learn {
@@ -91,7 +90,7 @@ impl Watch {
     }
 
     /// Without the brokers nothing would be recorded, and no secret kept.
-    pub fn admit(&self, session: &proto::Session) -> Result<()> {
+    pub fn admit(&self, session: &agentsh_session::SessionInfo) -> Result<()> {
         let mode: Mode = session.mode.parse().map_err(|cause| anyhow!("{cause}"))?;
         if !matches!(mode.interception(), Interception::Notify | Interception::Ptrace) {
             bail!("the mode {} cannot record what a command does; see `agentsh detect`", session.mode);

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use agentsh_base::text::lossy;
 use agentsh_policy::Context;
+use agentsh_policy::question::{Answer, Layer, Question, file_op};
 use agentsh_session::config::Config;
-use agentsh_tools::policy::question::{Answer, Layer, Question, file_op};
 use agentsh_tools::policy::text::expand;
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::json;
 
@@ -81,7 +81,7 @@ impl ExplainArgs {
                 "put any options first, then one of: read PATH, write PATH, delete PATH, exec COMMAND..., connect HOST:PORT, request METHOD URL, push REPO REF, mcp SERVER/TOOL"
             ),
         };
-        asked.map_err(|cause| anyhow!(cause))
+        Ok(asked?)
     }
 }
 
@@ -104,7 +104,7 @@ pub fn explain(args: &ExplainArgs) -> Result<()> {
     let ask = |config: &Config| {
         open(config, args.policy.as_deref().unwrap_or_default(), &args.setting.workspace, |opened| {
             agentsh_session::consult_ledger(&opened.policy, rustix::process::geteuid().as_raw());
-            oracle::ask(config, &opened.policy, &args.question(&words, opened.context)?)
+            Ok(oracle(config)(&opened.policy, &args.question(&words, opened.context)?)?)
         })
     };
     let mut answer = ask(&config)?;

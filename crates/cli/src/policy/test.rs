@@ -62,7 +62,7 @@ fn print_outcome(outcome: &Outcome) -> Result<()> {
 pub fn test(args: &TestArgs) -> Result<i32> {
     let config = args.setting.config()?;
     let outcomes = open(&config, &args.policy, &args.setting.workspace, |opened| {
-        Ok(expectations::run(opened, &oracle::of(&config))?)
+        Ok(expectations::run(opened, &oracle(&config))?)
     })?;
     if outcomes.is_empty() {
         bail!("{} has no `tests`, and extends no policy that has", args.policy);

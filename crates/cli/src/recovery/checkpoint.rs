@@ -4,9 +4,10 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use agentsh_api::proto;
 use agentsh_base::text::printable_name;
 use agentsh_quarantine::{Checkpoint, Checkpoints, Progress};
-use agentsh_session::{default_workspace, proto};
+use agentsh_session::default_workspace;
 use agentsh_shell_shim::inside_session;
 use anyhow::{Context, Result, bail};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};

@@ -4,10 +4,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use agentsh_api::proto;
 use agentsh_base::size::parse_size;
 use agentsh_base::text::printable_name;
 use agentsh_quarantine::{Entry, Filter, Kind, Purge, Restore, Token};
-use agentsh_session::proto;
 use agentsh_shell_shim::inside_session;
 use anyhow::{Context, Result};
 use indicatif::DecimalBytes;

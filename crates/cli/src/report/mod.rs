@@ -67,9 +67,9 @@ struct Filter {
     #[arg(long, value_name = "TEXT")]
     grep: Option<String>,
     /// A time (RFC 3339) or an age such as 10m
-    #[arg(long, value_parser = agentsh_session::parse_time)]
+    #[arg(long, value_parser = agentsh_api::parse_time)]
     since: Option<String>,
-    #[arg(long, value_parser = agentsh_session::parse_time)]
+    #[arg(long, value_parser = agentsh_api::parse_time)]
     until: Option<String>,
 }
 
@@ -85,7 +85,7 @@ impl Filter {
                 .command
                 .as_ref()
                 .is_none_or(|id| [&event.command_id, parent_of(&event.command_id)].contains(&id.as_str()))
-            && (self.types.is_empty() || self.types.contains(&event.kind))
+            && (self.types.is_empty() || self.types.contains(&event.kind.to_string()))
             && self.since.as_ref().is_none_or(|time| event.timestamp >= *time)
             && self.until.as_ref().is_none_or(|time| event.timestamp <= *time)
             && self.grep.as_ref().is_none_or(mentions)

@@ -99,7 +99,7 @@ fn no_pattern_is_compiled_past_the_limit_on_their_number() {
 fn a_pattern_is_bounded_in_length_and_depth() {
     let new = |regex: String| agentsh_dlp::CustomPattern::new("a", &regex).map(drop);
     let nested = |depth| format!("{}a{}", "(".repeat(depth), ")".repeat(depth));
-    assert_eq!((new("a".repeat(4096)), new(nested(250))), (Ok(()), Ok(())));
-    assert!(new("a".repeat(4097)).unwrap_err().contains("longer than 4096 bytes"));
-    assert!(new(nested(251)).unwrap_err().contains("(250)"));
+    assert!(new("a".repeat(4096)).is_ok() && new(nested(250)).is_ok());
+    assert!(new("a".repeat(4097)).unwrap_err().to_string().contains("longer than 4096 bytes"));
+    assert!(new(nested(251)).unwrap_err().to_string().contains("(250)"));
 }

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use agentsh_policy::Decision;
 use agentsh_policy::glob::Wildcard;
-use agentsh_policy::yaml::{Flag, List, Span, Word, Words, keyword};
+use agentsh_policy::yaml::{Flag, List, Span, Word, Words};
+use agentsh_policy::{Decision, ValueError, keywords};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use ureq::http::{HeaderName, Uri};
 
@@ -17,8 +18,9 @@ const DEFAULT_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 /// Each has a task, and a thread while it is refreshed.
 const MAX_FEEDS: usize = 256;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(from = "Section")]
+#[schemars(with = "Section")]
 pub struct FeedsConfig {
     /// Where downloads are kept between runs. While it is empty, they are not kept.
     pub cache_dir: PathBuf,
@@ -92,6 +94,8 @@ pub(super) enum Location {
     File(PathBuf),
 }
 
+agentsh_policy::scalars!(Location, Allowed, Interval);
+
 impl FromStr for Location {
     type Err = &'static str;
 
@@ -120,57 +124,60 @@ impl Allowed {
 }
 
 impl FromStr for Allowed {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let pattern = canonical(text.trim());
         if pattern.len() > MAX_NAME {
-            return Err(format!("`{text}` is longer than {MAX_NAME} bytes"));
+            return Err(ValueError::within("name", text)(ValueError::over(
+                "it is longer than",
+                MAX_NAME,
+                "bytes",
+            )));
         }
         let is_label = |label: &str| {
             !label.is_empty() && label.bytes().all(|byte| is_name_byte(byte) || b"*?".contains(&byte))
         };
         let glob = Wildcard::parse(pattern.as_bytes()).ok().filter(|_| pattern.split('.').all(is_label));
         glob.map(Self)
-            .ok_or_else(|| format!("`{text}` is not a host name or a pattern such as *.example.com"))
+            .ok_or_else(|| ValueError::malformed(text, "a host name or a pattern such as *.example.com"))
     }
 }
 
 struct Action(Decision);
 
-impl FromStr for Action {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("action", word, &[("deny", Decision::Deny), ("audit", Decision::Audit)]).map(Self)
-    }
-}
+keywords!(Action, "action", [("deny", Decision::Deny), ("audit", Decision::Audit)], Self);
 
 struct Interval(Duration);
 
 impl FromStr for Interval {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let Span(interval) = word.parse()?;
         if interval < Duration::from_secs(1) {
-            return Err(format!("`{word}` is too short; a feed is refreshed at most once a second"));
+            return Err(ValueError::unusable(
+                "",
+                word,
+                "is too short; a feed is refreshed at most once a second",
+            ));
         }
         Ok(Self(interval))
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Section {
     enabled: Option<Word<Flag>>,
     action: Option<Word<Action>>,
     allowlist: Words<Allowed>,
     sync_interval: Option<Word<Interval>>,
+    #[schemars(with = "List<Entry>")]
     feeds: Entries,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Entry {
     name: Word<String>,
@@ -195,29 +202,35 @@ impl<'de> Deserialize<'de> for Entries {
 }
 
 impl TryFrom<List<Entry>> for Entries {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(List(written): List<Entry>) -> Result<Self, String> {
+    fn try_from(List(written): List<Entry>) -> Result<Self, ValueError> {
         let mut entries: Vec<(Location, Entry)> = Vec::new();
         for mut entry in written {
             let Word(name) = &entry.name;
             // The name goes into denial notes and HTTP headers.
             if name.trim().is_empty() || name.contains(char::is_control) {
-                return Err(format!("{name:?} cannot be the name of a feed"));
+                return Err(ValueError::unusable(
+                    "",
+                    &name.escape_debug().to_string(),
+                    "cannot be the name of a feed",
+                ));
             }
             if entries.iter().any(|(_, earlier)| earlier.name.0 == *name) {
-                return Err(format!("two feeds are named `{name}`"));
+                return Err(ValueError::unusable("two feeds are named ", name, ""));
             }
             let location = match (entry.url.take(), entry.file.take()) {
                 (Some(Word(location)), None) => location,
                 (None, Some(Word(path))) => Location::File(path),
-                _ => return Err(format!("feed `{name}` needs either `url` or `file`")),
+                _ => return Err(ValueError::unusable("feed ", name, "needs either `url` or `file`")),
             };
             let places = usize::from(entry.key_header.is_some()) + usize::from(entry.key_parameter.is_some());
             let can_have_key = entry.key_env.is_some() && matches!(location, Location::Url(_));
             if (places > 0 || entry.key_env.is_some()) && (places != 1 || !can_have_key) {
-                return Err(format!(
-                    "for a key, feed `{name}` needs `url`, `key_env`, and either `key_header` or `key_parameter`"
+                return Err(ValueError::unusable(
+                    "for a key, feed ",
+                    name,
+                    "needs `url`, `key_env`, and either `key_header` or `key_parameter`",
                 ));
             }
             entries.push((location, entry));

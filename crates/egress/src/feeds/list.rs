@@ -2,9 +2,8 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::net::IpAddr;
-use std::str::FromStr;
 
-use agentsh_policy::yaml::keyword;
+use agentsh_policy::keywords;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::names::{Builder, NameSet, canonical};
@@ -19,13 +18,7 @@ pub enum Format {
     DomainList,
 }
 
-impl FromStr for Format {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("format", word, &[("hostfile", Self::Hostfile), ("domain-list", Self::DomainList)])
-    }
-}
+keywords!(Format, "format", [("hostfile", Self::Hostfile), ("domain-list", Self::DomainList)]);
 
 #[derive(Default)]
 pub struct List {

@@ -9,7 +9,7 @@ mod list;
 mod names;
 mod source;
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -206,8 +206,7 @@ impl Feed {
     }
 
     fn report(&self, text: &str) {
-        // `eprintln!` would panic once nobody reads the daemon's stderr.
-        let _ = writeln!(io::stderr(), "agentsh: threat feed {}: {text}", self.name);
+        tracing::warn!("threat feed {}: {text}", self.name);
     }
 }
 

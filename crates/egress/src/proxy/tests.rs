@@ -23,7 +23,7 @@ fn caller(alive: watch::Receiver<()>) -> Caller {
     let policy = Arc::new(Policy::imagined(text).unwrap());
     let egress = Egress::new(EgressConfig {
         feeds: Default::default(),
-        registries_file: "/nonexistent".into(),
+        registries: std::sync::Arc::new(agentsh_packages::registries::Registries::new("/nonexistent".into())),
         upstream: Default::default(),
         resolv_conf: "/nonexistent".into(),
         hosts_file: "/nonexistent".into(),

@@ -60,7 +60,9 @@ impl World {
         let (nameserver, asked) = servers::nameserver();
         let egress = Egress::new(EgressConfig {
             feeds: Default::default(),
-            registries_file: folder.path().join("registries.yml"),
+            registries: Arc::new(agentsh_packages::registries::Registries::new(
+                folder.path().join("registries.yml"),
+            )),
             upstream,
             resolv_conf: file("resolv.conf", &format!("nameserver {nameserver}\nsearch corp.test\n")),
             hosts_file: file("hosts", "127.0.0.1 bad.test Good.Test # both\n"),

@@ -210,7 +210,9 @@ impl Rig {
         std::fs::write(&hosts, format!("127.0.0.1 {HOST} other.test\n")).unwrap();
         let egress = Egress::new(EgressConfig {
             feeds: Default::default(),
-            registries_file: "/nonexistent".into(),
+            registries: std::sync::Arc::new(agentsh_packages::registries::Registries::new(
+                "/nonexistent".into(),
+            )),
             upstream: Default::default(),
             resolv_conf: "/nonexistent".into(),
             hosts_file: hosts.path().into(),

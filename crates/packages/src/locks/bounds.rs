@@ -3,6 +3,8 @@
 
 use toml_parser::lexer::TokenKind;
 
+use crate::LockError;
+
 const MAX_PACKAGES: usize = 100_000;
 const MAX_TOKENS: usize = 4_000_000;
 const MAX_TABLES: usize = 250_000;
@@ -11,28 +13,16 @@ const MAX_TABLES: usize = 250_000;
 pub const JSON_DEPTH: usize = 127;
 pub const TOML_DEPTH: usize = 80;
 
-const EXCESS: &str = ", which is too much to check";
-
-/// The cause for a file that is past a limit.
-pub fn excess(what: &str) -> String {
-    format!("{what}{EXCESS}")
-}
-
-/// Causes come from the resolver's process as text.
-pub fn is_excess(cause: &str) -> bool {
-    cause.contains(EXCESS)
-}
-
 /// A parser that reads by lines asks as it goes.
-pub fn check_count(packages: usize) -> Result<(), String> {
+pub fn check_count(packages: usize) -> Result<(), LockError> {
     if packages > MAX_PACKAGES {
-        return Err(excess(&format!("it lists more than {MAX_PACKAGES} packages")));
+        return Err(LockError::OverLimit("it lists more than", MAX_PACKAGES, "packages"));
     }
     Ok(())
 }
 
 /// Every value comes after one of these marks.
-pub fn check_json(text: &str) -> Result<(), String> {
+pub fn check_json(text: &str) -> Result<(), LockError> {
     check_tokens(
         text.bytes()
             .filter(|byte| matches!(byte, b',' | b':' | b'{' | b'['))
@@ -41,31 +31,31 @@ pub fn check_json(text: &str) -> Result<(), String> {
 }
 
 /// Each dot of a key makes a table.
-pub fn check_toml(text: &str) -> Result<(), String> {
+pub fn check_toml(text: &str) -> Result<(), LockError> {
     let opens =
         |kind| matches!(kind, TokenKind::Dot | TokenKind::LeftCurlyBracket | TokenKind::LeftSquareBracket);
     check_tokens(toml_parser::Source::new(text).lex().map(|token| opens(token.kind())))
 }
 
 /// For each token, whether it opens a table or a list.
-fn check_tokens(tokens: impl Iterator<Item = bool>) -> Result<(), String> {
+fn check_tokens(tokens: impl Iterator<Item = bool>) -> Result<(), LockError> {
     let mut tables = 0;
     for (before, opens) in tokens.enumerate() {
         tables += usize::from(opens);
         if tables > MAX_TABLES {
-            return Err(excess(&format!("it has more than {MAX_TABLES} tables and lists")));
+            return Err(LockError::OverLimit("it has more than", MAX_TABLES, "tables and lists"));
         }
         if before == MAX_TOKENS {
-            return Err(excess(&format!("it has more than {MAX_TOKENS} tokens")));
+            return Err(LockError::OverLimit("it has more than", MAX_TOKENS, "tokens"));
         }
     }
     Ok(())
 }
 
 /// The parser's own `cause` may quote the file, so only a limit on depth is passed on.
-pub fn invalid(line: usize, cause: &str, deepest: usize) -> String {
+pub fn invalid(line: usize, cause: &str, deepest: usize) -> LockError {
     if ["recursion limit", "cannot recurse"].iter().any(|start| cause.starts_with(start)) {
-        return excess(&format!("line {line} nests more than {deepest} deep"));
+        return LockError::TooDeep { line, deepest };
     }
-    format!("line {line} is not valid")
+    LockError::InvalidLine(line)
 }

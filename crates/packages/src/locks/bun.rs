@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{bounds, npm, split_at_sign};
+use crate::LockError;
 use crate::package::{Package, Source};
 
 #[derive(Deserialize)]
@@ -30,7 +31,7 @@ fn without_last_commas(text: &str) -> Vec<u8> {
     bytes
 }
 
-pub fn parse(text: &str) -> Result<Vec<Package>, String> {
+pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     bounds::check_json(text)?;
     let lock: Lock = serde_json::from_slice(&without_last_commas(text))
         .map_err(|cause| bounds::invalid(cause.line(), &cause.to_string(), bounds::JSON_DEPTH))?;

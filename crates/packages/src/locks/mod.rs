@@ -16,11 +16,12 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 
 use self::requirements::Requirements;
-use crate::package::{Package, tidy};
+use crate::LockError;
+use crate::package::Package;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
-type Parser = fn(&str) -> Result<Vec<Package>, String>;
+type Parser = fn(&str) -> Result<Vec<Package>, LockError>;
 
 fn parser(name: &str) -> Option<Parser> {
     Some(match name {
@@ -47,17 +48,19 @@ pub fn is_known(path: &Path) -> bool {
 }
 
 /// Reads `file` as a file of the same kind as `like`.
-pub fn read_as(file: &Path, like: &Path) -> Result<Vec<Package>, String> {
+pub fn read_as(file: &Path, like: &Path) -> Result<Vec<Package>, LockError> {
     let name = file_name(like);
     if parser(name).is_none() {
         return requirements::read(file, &mut |_| ()).map(Requirements::into_packages);
     }
-    let failed = |cause: String| format!("cannot read {}: {}", file.display(), tidy(&cause, 120));
-    read_text(file).map_err(|cause| cause.to_string()).and_then(|text| parse(name, &text)).map_err(failed)
+    read_text(file)
+        .map_err(LockError::Io)
+        .and_then(|text| parse(name, &text))
+        .map_err(|cause| cause.in_file(file))
 }
 
 /// The packages in the text of a file called `name`. It does no I/O, and so follows no `-r`.
-pub fn parse(name: &str, text: &str) -> Result<Vec<Package>, String> {
+pub fn parse(name: &str, text: &str) -> Result<Vec<Package>, LockError> {
     let mut packages = match parser(name) {
         Some(parse) if text.contains('\r') => parse(&text.replace("\r\n", "\n").replace('\r', "\n"))?,
         Some(parse) => parse(text)?,
@@ -69,7 +72,7 @@ pub fn parse(name: &str, text: &str) -> Result<Vec<Package>, String> {
     Ok(packages)
 }
 
-pub fn read(file: &Path) -> Result<Vec<Package>, String> {
+pub fn read(file: &Path) -> Result<Vec<Package>, LockError> {
     read_as(file, file)
 }
 
@@ -80,7 +83,7 @@ pub fn mark_new(packages: &mut [Package], before: &[Package]) {
 }
 
 /// Any TOML file of a project's, within the limits for a lock file.
-pub(crate) fn table(text: &str) -> Result<toml::Table, String> {
+pub(crate) fn table(text: &str) -> Result<toml::Table, LockError> {
     tables::table_as(text)
 }
 
@@ -100,7 +103,7 @@ pub(crate) fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     Some(&file).filter(|it| it.metadata().is_ok_and(|it| it.is_file())).ok_or_else(irregular)?;
     if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other(bounds::excess("it is larger than 64 MiB")));
+        return Err(io::Error::other(LockError::OverLimit("it is larger than", 64, "MiB")));
     }
     Ok(bytes)
 }

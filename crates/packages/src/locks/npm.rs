@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::bounds;
+use crate::LockError;
 use crate::package::{Package, Source, host_of};
 
 #[derive(Deserialize)]
@@ -35,7 +36,7 @@ struct Nested {
     dependencies: BTreeMap<String, Nested>,
 }
 
-pub fn parse(text: &str) -> Result<Vec<Package>, String> {
+pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     bounds::check_json(text)?;
     let lock: Lock = serde_json::from_str(text)
         .map_err(|cause| bounds::invalid(cause.line(), &cause.to_string(), bounds::JSON_DEPTH))?;

@@ -3,11 +3,12 @@
 use agentsh_policy::packages::Ecosystem;
 
 use super::{bounds, npm, split_at_sign};
+use crate::LockError;
 use crate::package::{Package, Source};
 
-pub fn parse(text: &str) -> Result<Vec<Package>, String> {
+pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     let format = text.lines().find_map(|line| line.strip_prefix("lockfileVersion:"));
-    let is_old = unquoted(format.ok_or("it has no lockfileVersion")?).starts_with('5');
+    let is_old = unquoted(format.ok_or(LockError::Layout("it has no lockfileVersion"))?).starts_with('5');
     let (mut packages, mut is_inside) = (Vec::new(), false);
     let mut entry: Vec<&str> = Vec::new();
     for line in
@@ -21,25 +22,25 @@ pub fn parse(text: &str) -> Result<Vec<Package>, String> {
         if indent == 0 {
             let section = line.split_once(':').filter(|(key, _)| unquoted(key) == "packages");
             if section.is_some_and(|(_, rest)| !matches!(rest.trim(), "" | "{}")) {
-                return Err(LAYOUT.to_owned());
+                return Err(LAYOUT);
             }
             is_inside = section.is_some();
         } else if is_inside && (indent == 2) == entry.is_empty() {
             entry.push(line.trim());
         } else if is_inside {
-            return Err(LAYOUT.to_owned());
+            return Err(LAYOUT);
         }
     }
     Ok(packages)
 }
 
-const LAYOUT: &str = "it is not laid out as pnpm does";
+const LAYOUT: LockError = LockError::Layout("it is not laid out as pnpm does");
 
 fn unquoted(text: &str) -> &str {
     text.trim().trim_matches(['\'', '"'])
 }
 
-fn package(lines: &[&str], is_old: bool) -> Result<Option<Package>, String> {
+fn package(lines: &[&str], is_old: bool) -> Result<Option<Package>, LockError> {
     let field = |name: &str| lines[1..].iter().find_map(|line| line.strip_prefix(name)).map(unquoted);
     let resolution = field("resolution:").unwrap_or_default();
     if resolution.contains("type: directory") {

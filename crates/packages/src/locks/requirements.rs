@@ -5,6 +5,7 @@ use std::path::Path;
 use agentsh_policy::packages::Ecosystem;
 
 use super::bounds;
+use crate::LockError;
 use crate::commands::{Line, Options, Spelling};
 use crate::package::Package;
 
@@ -36,19 +37,17 @@ impl Requirements {
 }
 
 /// A file with all that it includes. `opening` hears of each file.
-pub fn read(first: &Path, opening: &mut dyn FnMut(&Path)) -> Result<Requirements, String> {
+pub fn read(first: &Path, opening: &mut dyn FnMut(&Path)) -> Result<Requirements, LockError> {
     let (mut all, mut waiting) = (Requirements::default(), vec![first.to_owned()]);
     let (mut files, mut bytes) = (1, 0);
     while let Some(file) = waiting.pop() {
         opening(&file);
-        let failed = |cause: String| format!("cannot read {}: {cause}", file.display());
-        let text = super::read_text(&file).map_err(|cause| failed(cause.to_string()))?;
+        let failed = |cause: LockError| cause.in_file(&file);
+        let text = super::read_text(&file).map_err(|cause| failed(cause.into()))?;
         bytes += text.len() as u64;
         if bytes > super::MAX_FILE_BYTES {
-            return Err(bounds::excess(&format!(
-                "{} and the files that it includes are larger than 64 MiB",
-                first.display()
-            )));
+            return Err(LockError::OverLimit("it and the files that it includes are larger than", 64, "MiB")
+                .in_file(first));
         }
         let one = parse(&text).map_err(failed)?;
         all.packages.extend(one.packages);
@@ -57,20 +56,20 @@ pub fn read(first: &Path, opening: &mut dyn FnMut(&Path)) -> Result<Requirements
         bounds::check_count(all.packages.len()).map_err(failed)?;
         files += one.included.len();
         if files > MAX_FILES {
-            return Err(bounds::excess(&format!("{} includes more than {MAX_FILES} files", first.display())));
+            return Err(LockError::OverLimit("it includes more than", MAX_FILES, "files").in_file(first));
         }
         waiting.extend(one.included.iter().map(|it| file.with_file_name(it)));
     }
     Ok(all)
 }
 
-pub fn parse(text: &str) -> Result<Requirements, String> {
+pub fn parse(text: &str) -> Result<Requirements, LockError> {
     let known =
         Options::new(&[INCLUDING, "-e --editable --hash"], "--require-hashes --pre", Spelling::Abbreviated);
     let (mut found, mut line) = (Requirements::default(), String::new());
     for part in text.replace("\r\n", "\n").split(LINE_ENDS).chain([""]) {
         if line.len() + part.len() > MAX_LINE_BYTES {
-            return Err(bounds::excess("it has a line longer than 1 MiB"));
+            return Err(LockError::OverLimit("it has a line longer than", 1, "MiB"));
         }
         // A comment is not continued, and ends what was.
         let is_comment = part.trim_start().starts_with('#');
@@ -96,7 +95,7 @@ pub fn parse(text: &str) -> Result<Requirements, String> {
         found.packages.extend(named.map(|it| Package { is_new: false, ..it }));
         bounds::check_count(found.packages.len())?;
         if found.included.len() > MAX_FILES {
-            return Err(bounds::excess(&format!("it includes more than {MAX_FILES} files")));
+            return Err(LockError::OverLimit("it includes more than", MAX_FILES, "files"));
         }
     }
     Ok(found)

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::bounds;
+use crate::LockError;
 use crate::package::{Package, Source, host_of};
 
 #[derive(Deserialize)]
@@ -32,11 +33,11 @@ struct Origin {
     r#type: Option<String>,
 }
 
-fn entries<S: DeserializeOwned>(text: &str) -> Result<Vec<Entry<S>>, String> {
+fn entries<S: DeserializeOwned>(text: &str) -> Result<Vec<Entry<S>>, LockError> {
     table_as::<Lock<S>>(text).map(|lock| lock.package)
 }
 
-pub fn table_as<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+pub fn table_as<T: DeserializeOwned>(text: &str) -> Result<T, LockError> {
     bounds::check_toml(text)?;
     toml::from_str(text).map_err(|cause| {
         let before = text.get(..cause.span().map_or(0, |span| span.start)).unwrap_or_default();
@@ -56,7 +57,7 @@ fn packages<S>(
     entries.iter().filter_map(package).collect()
 }
 
-pub fn cargo(text: &str) -> Result<Vec<Package>, String> {
+pub fn cargo(text: &str) -> Result<Vec<Package>, LockError> {
     // Whichever mirror replaces the default registry, the lock file names its repository.
     let is_default = |source: &String| source.starts_with("registry+") && source.contains("/rust-lang/");
     let source = |source: Option<&String>| {
@@ -72,7 +73,7 @@ fn busiest<'a>(indexes: impl Iterator<Item = Option<&'a str>>) -> Option<&'a str
     counts.into_iter().max_by_key(|&(index, count)| (count, index.is_none(), index))?.0
 }
 
-pub fn uv(text: &str) -> Result<Vec<Package>, String> {
+pub fn uv(text: &str) -> Result<Vec<Package>, LockError> {
     let entries = entries::<Origin>(text)?;
     let indexes = entries.iter().filter_map(|it| it.source.as_ref()?.registry.as_deref());
     let main = busiest(indexes.filter(|index| index.starts_with("http")).map(Some));
@@ -84,7 +85,7 @@ pub fn uv(text: &str) -> Result<Vec<Package>, String> {
     Ok(at_index(found, main))
 }
 
-pub fn poetry(text: &str) -> Result<Vec<Package>, String> {
+pub fn poetry(text: &str) -> Result<Vec<Package>, LockError> {
     let entries = entries::<Origin>(text)?;
     let main = busiest(entries.iter().filter_map(|it| match &it.source {
         None => Some(None),
@@ -101,7 +102,7 @@ pub fn poetry(text: &str) -> Result<Vec<Package>, String> {
 }
 
 /// PEP 751's `pylock.toml`.
-pub fn pylock(text: &str) -> Result<Vec<Package>, String> {
+pub fn pylock(text: &str) -> Result<Vec<Package>, LockError> {
     let lock = super::table(text)?;
     let entries = || lock.get("packages").and_then(|it| it.as_array()).into_iter().flatten();
     let package = |entry: &toml::Value| {

@@ -1,6 +1,7 @@
 //! `yarn.lock`, in yarn 1's format and in that of later versions.
 
 use super::{bounds, npm, split_at_sign};
+use crate::LockError;
 use crate::package::Package;
 
 #[derive(Default)]
@@ -14,12 +15,12 @@ struct Entry<'a> {
     resolution: Option<&'a str>,
 }
 
-pub fn parse(text: &str) -> Result<Vec<Package>, String> {
+pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     let mut entries: Vec<Entry<'_>> = Vec::new();
     for (index, line) in
         text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty() && !line.starts_with('#'))
     {
-        let invalid = || format!("line {} is not valid", index + 1);
+        let invalid = || LockError::InvalidLine(index + 1);
         let Some(field) = line.strip_prefix("  ") else {
             // YAML writes a very long key as `? key`, with its value after `: `.
             if !line.starts_with(": ") {

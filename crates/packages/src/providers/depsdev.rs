@@ -7,9 +7,10 @@ use agentsh_policy::packages::Fact;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Answers;
 use super::cache::now;
-use super::service::{MAX_PAGES, PARTIAL, Service, Visit, escape};
-use super::{Answers, NO_VERSION};
+use super::service::{MAX_PAGES, Service, Visit, escape};
+use crate::ProviderError;
 use crate::package::{Package, tidy};
 
 const BATCH: usize = 5000;
@@ -63,7 +64,7 @@ fn system(package: &Package) -> String {
 }
 
 /// Returns the responses that came, and why any are missing. Each repeats its request.
-fn batch(visit: &Visit<'_>, path: &str, requests: &[Value]) -> (Vec<Value>, String) {
+fn batch(visit: &Visit<'_>, path: &str, requests: &[Value]) -> (Vec<Value>, ProviderError) {
     let mut responses = Vec::new();
     for requests in requests.chunks(BATCH) {
         let mut body = json!({ "requests": requests });
@@ -79,7 +80,7 @@ fn batch(visit: &Visit<'_>, path: &str, requests: &[Value]) -> (Vec<Value>, Stri
             body["pageToken"] = json!(page.next_page_token);
         }
     }
-    (responses, PARTIAL.to_owned())
+    (responses, ProviderError::Partial)
 }
 
 impl DepsDev {
@@ -129,7 +130,7 @@ impl DepsDev {
         answers
     }
 
-    fn versions(&self, visit: &Visit<'_>, packages: &[&Package]) -> Vec<Result<Insight, String>> {
+    fn versions(&self, visit: &Visit<'_>, packages: &[&Package]) -> Vec<Result<Insight, ProviderError>> {
         let cache = &self.0.cache;
         let known: Vec<Option<Insight>> = packages.iter().map(|it| cache.get(&it.key())).collect();
         let missing = packages
@@ -154,15 +155,19 @@ impl DepsDev {
             .map(Some)
             .or_else(|| answered.get(&package.key()).cloned())
         {
-            Some(found) => found.ok_or_else(|| "unknown to it".to_owned()),
-            None if package.version.is_none() => Err(NO_VERSION.to_owned()),
+            Some(found) => found.ok_or(ProviderError::UnknownPackage),
+            None if package.version.is_none() => Err(ProviderError::NoVersion),
             None => Err(cause.clone()),
         };
         packages.iter().zip(known).map(settle).collect()
     }
 
     /// Many projects have no scorecard, which is an answer too.
-    fn scores(&self, visit: &Visit<'_>, projects: &BTreeSet<&str>) -> (HashMap<String, Option<f32>>, String) {
+    fn scores(
+        &self,
+        visit: &Visit<'_>,
+        projects: &BTreeSet<&str>,
+    ) -> (HashMap<String, Option<f32>>, ProviderError) {
         let (cache, key) = (&self.0.cache, |id: &str| format!("project {id}"));
         let mut scores: HashMap<_, _> =
             projects.iter().filter_map(|&id| Some((id.to_owned(), cache.get(&key(id))?))).collect();

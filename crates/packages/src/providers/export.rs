@@ -12,12 +12,12 @@ use std::path::{Path, PathBuf};
 use agentsh_policy::packages::{Ecosystem, Fact};
 use rusqlite::{Connection, OpenFlags, params};
 
+use super::Answers;
 use super::cache::{is_within, now};
 use super::record::{Record, ecosystem_name, seconds};
 use super::service::{Service, Visit, escape, in_parallel};
-use super::{Answers, NO_VERSION};
-use crate::archive;
 use crate::package::Package;
+use crate::{ProviderError, archive};
 
 const SCHEMA: &str = "PRAGMA user_version = 1;
     CREATE TABLE records (name TEXT, id TEXT, modified INTEGER, record TEXT);
@@ -36,7 +36,7 @@ const LIFETIME: std::time::Duration = std::time::Duration::from_secs(7 * 86_400)
 #[derive(Debug, thiserror::Error)]
 enum Error {
     #[error("cannot download its export: {0}")]
-    Download(String),
+    Download(ProviderError),
     #[error("cannot read its export: {0}")]
     Read(#[from] io::Error),
     #[error("cannot keep its export in {0:?}: {1}")]
@@ -88,7 +88,8 @@ impl Copy {
         let mut archive = tempfile::tempfile_in(file.parent().unwrap_or(file)).map_err(keeping)?;
         let path = format!("/{}/all.zip", ecosystem_name(ecosystem));
         let mut body = visit.open(&path, MAX_ARCHIVE_BYTES).map_err(Error::Download)?;
-        io::copy(&mut body, &mut archive).map_err(|cause| Error::Download(cause.to_string()))?;
+        io::copy(&mut body, &mut archive)
+            .map_err(|cause| Error::Download(ProviderError::Transport(cause.to_string())))?;
 
         File::create(&fresh).map_err(keeping)?;
         let filled = Self::fill(&fresh, archive, (ecosystem, began), visit);
@@ -233,7 +234,10 @@ impl Export {
                 let found = copy.as_ref().map(|copy| copy.advisories(package)).transpose();
                 let failure = found.as_ref().err().or(problem.as_ref()).map(Error::to_string);
                 answers.found[at] = found.ok().flatten().unwrap_or_default();
-                if let Some(cause) = failure.as_deref().or(package.version.is_none().then_some(NO_VERSION)) {
+                if let Some(cause) = failure
+                    .clone()
+                    .or(package.version.is_none().then(|| ProviderError::NoVersion.to_string()))
+                {
                     answers.fail(cause);
                 }
             }

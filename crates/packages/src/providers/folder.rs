@@ -9,9 +9,10 @@ use std::time::Duration;
 use agentsh_policy::packages::{Ecosystem, Fact};
 use parking_lot::Mutex;
 
+use super::Answers;
 use super::cache::Cache;
 use super::record::Record;
-use super::{Answers, NO_VERSION};
+use crate::ProviderError;
 use crate::package::Package;
 use crate::resolve::Stamp;
 
@@ -37,10 +38,10 @@ fn label(ecosystem: Ecosystem, name: &str) -> (String, String) {
     (shelf.to_string(), label)
 }
 
-fn read(file: &Path) -> Result<Record, String> {
-    let text =
-        crate::locks::read_text(file).map_err(|cause| format!("cannot read {}: {cause}", file.display()))?;
-    serde_json::from_str(&text).map_err(|_| format!("{} is not an OSV record", file.display()))
+fn read(file: &Path) -> Result<Record, ProviderError> {
+    let text = crate::locks::read_text(file)
+        .map_err(|cause| ProviderError::Unreadable { file: file.to_owned(), cause: cause.to_string() })?;
+    serde_json::from_str(&text).map_err(|_| ProviderError::NotARecord(file.to_owned()))
 }
 
 impl Folder {
@@ -61,7 +62,8 @@ impl Folder {
         let mut answers = Answers::none_yet(packages.len());
         for (at, package) in packages.iter().enumerate() {
             let (shelf, label) = label(package.ecosystem, &package.name);
-            let mut failure = problem.clone().or(package.version.is_none().then(|| NO_VERSION.to_owned()));
+            let mut failure =
+                problem.clone().or(package.version.is_none().then(|| ProviderError::NoVersion.to_string()));
             let shelf = self.cache.get::<Shelf>(&shelf);
             failure = failure.or(shelf.is_none().then(|| "the index of its records is damaged".to_owned()));
             for file in shelf.iter().filter_map(|shelf| shelf.get(&label)).flatten() {
@@ -70,7 +72,7 @@ impl Folder {
                         answers.found[at].extend(record.advisory(package).map(Fact::Advisory))
                     }
                     Ok(_) => {}
-                    Err(cause) => failure = Some(cause),
+                    Err(cause) => failure = Some(cause.to_string()),
                 }
             }
             failure.into_iter().for_each(|cause| answers.fail(&cause));
@@ -96,7 +98,9 @@ impl Folder {
             {
                 let path = entry.path();
                 if path.extension().is_some_and(|it| it == "json") {
-                    let Ok(record) = read(&path).map_err(|cause| problem = Some(cause)) else { continue };
+                    let Ok(record) = read(&path).map_err(|cause| problem = Some(cause.to_string())) else {
+                        continue;
+                    };
                     records += 1;
                     for (shelf, label) in record.subjects().map(|(ecosystem, name)| label(ecosystem, &name)) {
                         let files = shelves.entry(shelf).or_default().entry(label).or_default();

@@ -30,9 +30,7 @@ impl Answers {
     }
 
     /// Notes one more package that is not fully checked.
-    fn fail(&mut self, cause: &str) {
-        self.failure.get_or_insert_with(|| (0, cause.to_owned())).0 += 1;
+    fn fail(&mut self, cause: impl ToString) {
+        self.failure.get_or_insert_with(|| (0, cause.to_string())).0 += 1;
     }
 }
-
-pub const NO_VERSION: &str = "the version is not known";

@@ -8,9 +8,10 @@ use agentsh_policy::packages::{Advisory, Fact};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::Answers;
 use super::record::{Record, ecosystem_name};
-use super::service::{MAX_PAGES, PARTIAL, Service, Visit, escape, in_parallel};
-use super::{Answers, NO_VERSION};
+use super::service::{MAX_PAGES, Service, Visit, escape, in_parallel};
+use crate::ProviderError;
 use crate::package::Package;
 
 const BATCH: usize = 1000;
@@ -40,7 +41,7 @@ struct Listed {
 #[derive(Default)]
 struct Listing {
     ids: BTreeSet<String>,
-    failure: Option<String>,
+    failure: Option<ProviderError>,
 }
 
 impl Osv {
@@ -64,8 +65,7 @@ impl Osv {
                         failure = Some(
                             unread
                                 .and_then(|it| it.as_ref().err())
-                                .map_or(PARTIAL, String::as_str)
-                                .to_owned(),
+                                .map_or(ProviderError::Partial, Clone::clone),
                         );
                         // The id alone says that much.
                         let is_malware = id.starts_with("MAL-") && package.version.is_some();
@@ -87,7 +87,7 @@ impl Osv {
         for (at, advisories) in known.into_iter().enumerate() {
             answers.found[at].extend(advisories.into_iter().flatten().map(Fact::Advisory));
             if let Some(cause) =
-                failures.get(&at).map(String::as_str).or(packages[at].version.is_none().then_some(NO_VERSION))
+                failures.get(&at).or(packages[at].version.is_none().then_some(&ProviderError::NoVersion))
             {
                 answers.fail(cause);
             }
@@ -100,7 +100,7 @@ fn list(visit: &Visit<'_>, packages: &[&Package]) -> Vec<Listing> {
     let mut listings: Vec<Listing> = packages.iter().map(|_| Listing::default()).collect();
     // Each query is paged by itself, and only those with more to come are sent again.
     let mut waiting: Vec<(usize, String)> = (0..packages.len()).map(|at| (at, String::new())).collect();
-    let mut cause = PARTIAL.to_owned();
+    let mut cause = ProviderError::Partial;
     for _ in 0..MAX_PAGES + packages.len() / BATCH {
         let batch = &waiting[..waiting.len().min(BATCH)];
         let query = |(at, token): &(usize, String)| {
@@ -135,7 +135,10 @@ fn list(visit: &Visit<'_>, packages: &[&Package]) -> Vec<Listing> {
     listings
 }
 
-fn fetch<'a>(visit: &Visit<'_>, ids: &BTreeSet<&'a String>) -> HashMap<&'a str, Result<Record, String>> {
+fn fetch<'a>(
+    visit: &Visit<'_>,
+    ids: &BTreeSet<&'a String>,
+) -> HashMap<&'a str, Result<Record, ProviderError>> {
     let ids: Vec<&str> = ids.iter().map(|id| id.as_str()).collect();
     let get = |&id: &&'a str| (id, visit.call(&format!("/v1/vulns/{}", escape(id)), None));
     in_parallel(&ids, get).into_iter().collect()

@@ -7,12 +7,14 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ureq::http::Response;
 use ureq::{Agent, Body, Error};
 
 use super::cache::Cache;
+use crate::ProviderError;
 use crate::config::Remote;
 
 /// A host with no way out may drop packets, and then this is what an install waits.
@@ -20,13 +22,11 @@ const REACH_TIMEOUT: Duration = Duration::from_secs(2);
 /// For so long after such a wait, the service is not tried again.
 const SILENCE: Duration = Duration::from_secs(120);
 const SILENCE_KEY: &str = "unreachable";
-const UNREACHABLE: &str = "unreachable";
 const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(2);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const REQUESTS_AT_ONCE: usize = 8;
 /// No honest answer has more.
 pub const MAX_PAGES: usize = 100;
-pub const PARTIAL: &str = "it answered only in part";
 
 pub struct Service {
     remote: Remote,
@@ -59,12 +59,8 @@ impl Service {
 
 /// Makes `text` one segment of a path.
 pub fn escape(text: &str) -> String {
-    let escaped = |byte: u8| match byte {
-        b'-' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
-        b'.' if text != ".." => ".".to_owned(),
-        _ => format!("%{byte:02X}"),
-    };
-    text.bytes().map(escaped).collect()
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    utf8_percent_encode(text, if text == ".." { NON_ALPHANUMERIC } else { RESERVED }).to_string()
 }
 
 /// The answers are in the order of the items.
@@ -80,7 +76,7 @@ pub fn in_parallel<I: Sync, T: Send>(items: &[I], ask: impl Fn(&I) -> T + Sync) 
 
 impl Visit<'_> {
     /// Posts `body`, or with none, gets.
-    pub fn call<T: DeserializeOwned>(&self, path: &str, body: Option<&Value>) -> Result<T, String> {
+    pub fn call<T: DeserializeOwned>(&self, path: &str, body: Option<&Value>) -> Result<T, ProviderError> {
         let began = self.begin()?;
         let mut outcome = self.send(path, body);
         if let Ok((429 | 500 | 502..=504, Some(wait), _)) = outcome
@@ -91,25 +87,26 @@ impl Visit<'_> {
             outcome = self.send(path, body);
         }
         match outcome {
-            Ok((200, _, reply)) => {
-                serde_json::from_slice(&reply).map_err(|_| "its answer is not valid".to_owned())
-            }
-            Ok((429, ..)) => Err("rate-limited (HTTP 429)".to_owned()),
+            Ok((200, _, reply)) => serde_json::from_slice(&reply).map_err(|_| ProviderError::InvalidAnswer),
+            Ok((429, ..)) => Err(ProviderError::RateLimited),
             Ok((status, _, reply)) => {
                 let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
-                Err(format!("HTTP {status} {}", reply["message"].as_str().unwrap_or_default()))
+                Err(ProviderError::Status(
+                    status,
+                    format!(" {}", reply["message"].as_str().unwrap_or_default()),
+                ))
             }
             Err(error) => Err(self.explain(error, began)),
         }
     }
 
     /// Gets a file as it streams in. Reading fails past `limit` bytes.
-    pub fn open(&self, path: &str, limit: u64) -> Result<impl Read + use<>, String> {
+    pub fn open(&self, path: &str, limit: u64) -> Result<impl Read + use<>, ProviderError> {
         let began = self.begin()?;
         let reply = self.request(path, None).map_err(|error| self.explain(error, began))?;
         match reply.status().as_u16() {
             200 => Ok(reply.into_body().into_with_config().limit(limit).reader()),
-            status => Err(format!("HTTP {status}")),
+            status => Err(ProviderError::Status(status, String::new())),
         }
     }
 
@@ -117,30 +114,30 @@ impl Visit<'_> {
         Instant::now() > self.deadline
     }
 
-    fn begin(&self) -> Result<Instant, String> {
+    fn begin(&self) -> Result<Instant, ProviderError> {
         let cache = &self.service.cache;
         let silence = cache.get_within::<()>(SILENCE_KEY, SILENCE.min(cache.ttl));
-        silence.map_or(Ok(Instant::now()), |()| Err(UNREACHABLE.to_owned()))
+        silence.map_or(Ok(Instant::now()), |()| Err(ProviderError::Unreachable))
     }
 
-    fn explain(&self, error: Error, began: Instant) -> String {
+    fn explain(&self, error: Error, began: Instant) -> ProviderError {
         match error {
-            Error::Timeout(ureq::Timeout::Global) => "no answer in time".to_owned(),
-            Error::Io(cause) if cause.kind() == InvalidData => cause.to_string(),
+            Error::Timeout(ureq::Timeout::Global) => ProviderError::Late,
+            Error::Io(cause) if cause.kind() == InvalidData => ProviderError::Transport(cause.to_string()),
             // It was reached, so the next check should try it again.
             Error::Io(cause)
                 if [ConnectionReset, ConnectionAborted, BrokenPipe, UnexpectedEof]
                     .contains(&cause.kind()) =>
             {
-                "it hung up".to_owned()
+                ProviderError::HungUp
             }
             Error::Timeout(_) | Error::Io(_) | Error::HostNotFound | Error::ConnectionFailed => {
                 if began.elapsed() >= REACH_TIMEOUT / 2 {
                     self.service.cache.put([(SILENCE_KEY.to_owned(), ())]);
                 }
-                UNREACHABLE.to_owned()
+                ProviderError::Unreachable
             }
-            cause => cause.to_string(),
+            cause => ProviderError::Transport(cause.to_string()),
         }
     }
 

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::shadow::Shadow;
 use super::site::{Site, words};
 use crate::commands::{Install, Line, Parsed, Task};
-use crate::locks;
 use crate::package::{Package, Source};
+use crate::{ResolveError, locks};
 
 const SETTINGS: &str = "-Z --config --offline";
 const MAX_ALIASES: usize = 8;
@@ -35,7 +35,7 @@ struct Dependency {
     source: Option<String>,
 }
 
-pub fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), String> {
+pub fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), ResolveError> {
     let Parsed { task, verb, line } = parsed;
     let start = site.folder(line, "-C");
     if *task == Task::Unknown {
@@ -59,7 +59,7 @@ fn expand_alias(
     start: &Path,
     verb: &str,
     line: &Line,
-) -> Result<Option<Vec<Parsed>>, String> {
+) -> Result<Option<Vec<Parsed>>, ResolveError> {
     let listed = site.run(start, &[line.only("--config"), words("--list")].concat())?.stdout;
     let meaning = |verb: &str| {
         listed.lines().find_map(|it| {
@@ -71,7 +71,7 @@ fn expand_alias(
         let Some(meaning) = meaning(&verb) else { break };
         let arguments = [words(meaning), line.rewritten("", &[])].concat();
         let readings = Install { arguments, ..site.job.install.clone() }.readings();
-        let readings = expanded.insert(readings.map_err(|_| format!("the alias {verb} is not understood"))?);
+        let readings = expanded.insert(readings.map_err(|_| ResolveError::Alias(verb.clone()))?);
         let [Parsed { task: Task::Unknown, verb: next, line: rest }] = &readings[..] else { break };
         (verb, line) = (next.clone(), rest.clone());
     }
@@ -82,7 +82,7 @@ fn expand_alias(
     Ok(expanded)
 }
 
-fn resolve_verb(site: &mut Site<'_>, Parsed { task, line, .. }: &Parsed) -> Result<(), String> {
+fn resolve_verb(site: &mut Site<'_>, Parsed { task, line, .. }: &Parsed) -> Result<(), ResolveError> {
     let start = site.folder(line, "-C");
     let source = if line.has("--registry --index --git") { Source::Elsewhere } else { Source::Registry };
     let named = || {
@@ -107,8 +107,7 @@ fn resolve_verb(site: &mut Site<'_>, Parsed { task, line, .. }: &Parsed) -> Resu
                 let url = line.values("--git").last().unwrap_or_default();
                 let name =
                     url.trim_end_matches('/').trim_end_matches(".git").rsplit('/').next().unwrap_or(url);
-                alone(site, line, &start, name)
-                    .map_err(|cause| format!("name the crate after the URL: {cause}"))
+                alone(site, line, &start, name).map_err(|cause| ResolveError::UnnamedCrate(cause.into()))
             }
             None => {
                 site.name(named().collect())?;
@@ -147,9 +146,9 @@ fn arguments(command: &str, line: &Line, manifest: &Path) -> Vec<String> {
     arguments
 }
 
-fn metadata(site: &mut Site<'_>, start: &Path, arguments: &[String]) -> Result<Metadata, String> {
+fn metadata(site: &mut Site<'_>, start: &Path, arguments: &[String]) -> Result<Metadata, ResolveError> {
     serde_json::from_str(&site.run(start, arguments)?.stdout)
-        .map_err(|_| "cargo's metadata is not valid".to_owned())
+        .map_err(|_| ResolveError::Unclear("cargo's metadata is not valid"))
 }
 
 /// `cargo install` passes over the lock file, and so resolves `afresh`.
@@ -159,7 +158,7 @@ fn project(
     start: &Path,
     manifest: &Path,
     afresh: bool,
-) -> Result<(), String> {
+) -> Result<(), ResolveError> {
     site.consult(manifest);
     let described =
         match metadata(site, start, &arguments("metadata --format-version=1 --no-deps", line, manifest)) {
@@ -196,8 +195,7 @@ fn project(
         .map(|it| Package::new(Ecosystem::Cargo, &it.name, None, Source::Registry));
     site.name(declared.collect())?;
 
-    let manifest =
-        manifest.canonicalize().map_err(|cause| format!("cannot find {}: {cause}", manifest.display()))?;
+    let manifest = manifest.canonicalize().map_err(ResolveError::io("find", manifest))?;
     let mut shadow = Shadow::of(site, root)?;
     shadow.open(start)?;
     let command = if afresh { "generate-lockfile" } else { "update --workspace" };
@@ -205,7 +203,7 @@ fn project(
 }
 
 /// Resolves a crate as the one dependency of an empty project.
-fn alone(site: &mut Site<'_>, line: &Line, start: &Path, spec: &str) -> Result<(), String> {
+fn alone(site: &mut Site<'_>, line: &Line, start: &Path, spec: &str) -> Result<(), ResolveError> {
     let (name, version) =
         spec.split_once('@').unwrap_or((spec, line.values("--version --vers").last().unwrap_or("*")));
     // To `cargo install`, a bare version is that version alone.

@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use self::link::Link;
 use self::site::Site;
+use crate::ResolveError;
 use crate::commands::{Client, Install, Parsed, Task};
 use crate::package::Package;
 
@@ -96,17 +97,19 @@ pub fn main() -> i32 {
             let outcome = resolve_each_reading(&mut site);
             site.conclude(outcome)
         }
-        Err(cause) => Resolution { failure: Some(cause), ..Resolution::default() },
+        Err(cause) => Resolution { failure: Some(cause.to_string()), ..Resolution::default() },
     };
     i32::from(link.tell(&News::Done(resolution)).is_err())
 }
 
 /// Only one reading is the client's own, so it is enough that one can be worked out.
-fn resolve_each_reading(site: &mut Site<'_>) -> Result<(), String> {
+fn resolve_each_reading(site: &mut Site<'_>) -> Result<(), ResolveError> {
     let readings = site.job.install.readings();
-    let readings = readings.map_err(
-        |_| "too many unknown options stand before its verb or program; write them as --name=value",
-    )?;
+    let readings = readings.map_err(|_| {
+        ResolveError::Unclear(
+            "too many unknown options stand before its verb or program; write them as --name=value",
+        )
+    })?;
     let outcomes: Vec<_> = readings.iter().map(|parsed| resolve(site, parsed)).collect();
     site.keeps_names |= outcomes.iter().any(Result::is_err);
     outcomes
@@ -115,7 +118,7 @@ fn resolve_each_reading(site: &mut Site<'_>) -> Result<(), String> {
         .unwrap_or(Ok(()))
 }
 
-fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), String> {
+fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), ResolveError> {
     site.read_settings(&parsed.line);
     match site.job.install.client {
         _ if parsed.task == Task::Environment => {

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::shadow::{Shadow, members};
 use super::site::{Site, words};
+use crate::ResolveError;
 use crate::commands::{Client, Line, Parsed, Task, is_in};
 use crate::package::Package;
 
@@ -41,13 +42,13 @@ impl Project {
         self.workspace.as_ref().unwrap_or(&self.folder)
     }
 
-    fn members(&self, site: &mut Site<'_>) -> Result<Vec<PathBuf>, String> {
+    fn members(&self, site: &mut Site<'_>) -> Result<Vec<PathBuf>, ResolveError> {
         self.workspace
             .as_ref()
             .map_or(Ok(vec![self.folder.clone()]), |top| members(site, top, "package.json"))
     }
 
-    fn lock_files(&self, site: &mut Site<'_>) -> Result<Vec<PathBuf>, String> {
+    fn lock_files(&self, site: &mut Site<'_>) -> Result<Vec<PathBuf>, ResolveError> {
         let mut folders = vec![self.top().to_owned(), self.folder.clone()];
         if site.settings.is_off("shared-workspace-lockfile")
             || site.settings.is_off("sharedworkspacelockfile")
@@ -65,7 +66,7 @@ impl Project {
     }
 }
 
-pub fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), String> {
+pub fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), ResolveError> {
     let (Parsed { task, verb, line }, client) = (parsed, site.job.install.client);
     // npm takes the folder that it is given for the project, and otherwise looks upwards.
     let project = Project::find(site, site.folder(line, FOLDER), client == Client::Npm && line.has(FOLDER));
@@ -151,7 +152,7 @@ fn relock(
     site: &mut Site<'_>,
     project: &Project,
     Parsed { task, verb, line }: &Parsed,
-) -> Result<(), String> {
+) -> Result<(), ResolveError> {
     let mut shadow = Shadow::of(site, project.top())?;
     shadow.open(&project.start)?;
     if project.workspace.is_some() {
@@ -205,7 +206,7 @@ fn ignores_lock(site: &Site<'_>, line: &Line) -> bool {
 }
 
 /// Even with a frozen lock file, yarn 1 installs what a workspace's member asks for and the file lacks.
-fn lacks_entries(site: &mut Site<'_>, project: &Project) -> Result<bool, String> {
+fn lacks_entries(site: &mut Site<'_>, project: &Project) -> Result<bool, ResolveError> {
     if site.job.install.client != Client::Yarn {
         return Ok(false);
     }
@@ -229,7 +230,7 @@ fn lacks_entries(site: &mut Site<'_>, project: &Project) -> Result<bool, String>
 }
 
 /// Whether a word that is in no table is something of the project's, which the client merely runs.
-fn is_script(site: &mut Site<'_>, project: &Project, word: &str) -> Result<bool, String> {
+fn is_script(site: &mut Site<'_>, project: &Project, word: &str) -> Result<bool, ResolveError> {
     let client = site.job.install.client;
     let has = |site: &mut Site<'_>, folder: &Path| {
         manifest(site, folder)["scripts"].get(word).is_some()
@@ -253,7 +254,7 @@ fn has_program(lock: &str, name: &str) -> bool {
 }
 
 /// What is installed globally, but for links to the user's own folders.
-fn global_names(site: &mut Site<'_>) -> Result<Vec<String>, String> {
+fn global_names(site: &mut Site<'_>) -> Result<Vec<String>, ResolveError> {
     let listed = match site.job.install.client {
         Client::Yarn => site.folder_from("global dir").map(|folder| manifest(site, &folder))?,
         Client::Bun => {
@@ -265,7 +266,7 @@ fn global_names(site: &mut Site<'_>) -> Result<Vec<String>, String> {
         _ => serde_json::from_str(
             &site.run(&site.here.clone(), &words("ls --global --json --depth=0"))?.stdout,
         )
-        .map_err(|_| "the list of global packages is not valid")?,
+        .map_err(|_| ResolveError::Unclear("the list of global packages is not valid"))?,
     };
     let projects = listed.as_array().map_or(std::slice::from_ref(&listed), Vec::as_slice);
     let all = projects.iter().filter_map(|project| project["dependencies"].as_object()).flatten();
@@ -275,7 +276,7 @@ fn global_names(site: &mut Site<'_>) -> Result<Vec<String>, String> {
 }
 
 /// Resolves packages that are installed apart from the project, with its settings.
-fn alone(site: &mut Site<'_>, line: &Line, project: &Path, specs: Vec<String>) -> Result<(), String> {
+fn alone(site: &mut Site<'_>, line: &Line, project: &Path, specs: Vec<String>) -> Result<(), ResolveError> {
     if specs.is_empty() {
         return Ok(());
     }
@@ -298,7 +299,7 @@ fn alone(site: &mut Site<'_>, line: &Line, project: &Path, specs: Vec<String>) -
     Ok(())
 }
 
-fn is_yarn_1(site: &mut Site<'_>, folder: &Path) -> Result<bool, String> {
+fn is_yarn_1(site: &mut Site<'_>, folder: &Path) -> Result<bool, ResolveError> {
     Ok(site.run(folder, &words("--version"))?.stdout.starts_with("1."))
 }
 
@@ -309,7 +310,7 @@ fn lock_only(
     shadow: &mut Shadow,
     top: &Path,
     verb: &str,
-) -> Result<Vec<&'static str>, String> {
+) -> Result<Vec<&'static str>, ResolveError> {
     let client = site.job.install.client;
     let options = match client {
         Client::Npm => {

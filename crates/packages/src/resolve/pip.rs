@@ -8,8 +8,8 @@ use super::python::{REQUIREMENTS, index, is_log_of_built_in_index, name_all, new
 use super::site::{Site, words};
 use super::wheelhouse;
 use crate::commands::{Line, Parsed, Task};
-use crate::locks;
 use crate::package::Source;
+use crate::{ResolveError, locks};
 
 const DROPPED: &str = "--python --report --log --log-file --local-log -d --dest -w --wheel-dir --no-verify -o --output \
                        --build-option";
@@ -41,7 +41,7 @@ struct Metadata {
     license_expression: Option<String>,
 }
 
-pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), String> {
+pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), ResolveError> {
     let operands: Vec<_> = line.operands().collect();
     let is_plain = name_all(site, line, &operands, &line.values(REQUIREMENTS).collect::<Vec<_>>())?;
     if *task == Task::Unknown {
@@ -53,7 +53,7 @@ pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Res
         return if files.is_empty() { Ok(()) } else { dry_run(site, line, [options, files].concat()) };
     }
     if let Some(packages) = is_plain.then(|| wheelhouse::contents(site, line)).flatten() {
-        site.link.offer(packages).map_err(|cause| cause.to_string())?;
+        site.link.offer(packages).map_err(ResolveError::io("reach", "the daemon"))?;
     }
     let target = format!("--target={}", site.scratch("target")?.display());
     // The other verbs fetch what is installed too, and `--platform` needs a target.
@@ -73,11 +73,12 @@ pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Res
     }
 }
 
-fn dry_run(site: &mut Site<'_>, line: &Line, arguments: Vec<String>) -> Result<(), String> {
+fn dry_run(site: &mut Site<'_>, line: &Line, arguments: Vec<String>) -> Result<(), ResolveError> {
     let report = site.scratch("report")?;
     run(site, line, &["install", "--dry-run"], arguments, format!("--report={}", report.display()))?;
-    let text = locks::read_text(&report).map_err(|cause| format!("pip wrote no report: {cause}"))?;
-    let report: Report = serde_json::from_str(&text).map_err(|_| "pip's report is not valid")?;
+    let text = locks::read_text(&report).map_err(|_| ResolveError::Unclear("pip wrote no report"))?;
+    let report: Report =
+        serde_json::from_str(&text).map_err(|_| ResolveError::Unclear("pip's report is not valid"))?;
     let index = index(site, line);
     for Reported { metadata, is_direct, download_info } in report.install {
         let is_fetched = download_info["url"].as_str().is_some_and(|url| url.starts_with("http"));
@@ -90,7 +91,7 @@ fn dry_run(site: &mut Site<'_>, line: &Line, arguments: Vec<String>) -> Result<(
 }
 
 /// Before 22.2, pip can tell what it would install only by fetching it.
-fn download(site: &mut Site<'_>, line: &Line) -> Result<(), String> {
+fn download(site: &mut Site<'_>, line: &Line) -> Result<(), ResolveError> {
     let folder = site.scratch("downloads")?;
     let arguments = line.rewritten(&format!("{DROPPED} {ONLY_FOR_INSTALL}"), &["--no-input"]);
     // As in `-qU`.
@@ -123,7 +124,7 @@ fn run(
     verb: &[&str],
     mut rest: Vec<String>,
     output: String,
-) -> Result<(), String> {
+) -> Result<(), ResolveError> {
     let log = site.scratch("log")?;
     let source = index(site, line);
     site.link.follow_log(

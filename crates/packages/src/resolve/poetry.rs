@@ -3,12 +3,12 @@
 use super::shadow::Shadow;
 use super::site::{Site, words};
 use crate::commands::{Line, Parsed, Task};
-use crate::locks;
 use crate::package::Package;
+use crate::{ResolveError, locks};
 
 const FOLDER: &str = "-C --directory -P --project";
 
-pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), String> {
+pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), ResolveError> {
     if matches!(task, Task::Add | Task::Unknown) || verb == "self.add" {
         site.name_specs(line.operands())?;
     }
@@ -35,7 +35,7 @@ pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Res
 }
 
 /// Poetry keeps its plugins as the dependencies of a project in its settings folder.
-fn itself(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), String> {
+fn itself(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), ResolveError> {
     let within = |name, rest: &str| site.variable(name).map(|folder| folder.join(rest));
     let folder = within("POETRY_CONFIG_DIR", "").or(within("XDG_CONFIG_HOME", "pypoetry"));
     let folder = folder.or(within("HOME", ".config/pypoetry")).unwrap_or_default();
@@ -51,7 +51,7 @@ fn itself(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), String> {
 }
 
 /// Resolves what `poetry add` would bring to a project with this manifest, or to an empty one.
-fn alone(site: &mut Site<'_>, manifest: &str, specs: Vec<String>) -> Result<(), String> {
+fn alone(site: &mut Site<'_>, manifest: &str, specs: Vec<String>) -> Result<(), ResolveError> {
     let (folder, here) = (site.scratch("alone")?, site.here.clone());
     let mut manifest = manifest.to_owned();
     if manifest.is_empty() {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use agentsh_policy::packages::Ecosystem;
 
 use super::site::Site;
+use crate::ResolveError;
 use crate::commands::{Client, Line};
 use crate::locks::{self, requirements};
 use crate::package::{Package, Source};
@@ -27,7 +28,12 @@ pub fn index(site: &Site<'_>, line: &Line) -> Source {
 }
 
 /// Has the names on the command line judged, and those in its files. Says whether names are all that they hold.
-pub fn name_all(site: &mut Site<'_>, line: &Line, specs: &[&str], files: &[&str]) -> Result<bool, String> {
+pub fn name_all(
+    site: &mut Site<'_>,
+    line: &Line,
+    specs: &[&str],
+    files: &[&str],
+) -> Result<bool, ResolveError> {
     let mut named: Vec<_> = specs.iter().filter_map(|spec| Package::named(Ecosystem::Pypi, spec)).collect();
     let (folder, mut is_plain) = (site.folder(line, "--directory"), named.len() == specs.len());
     site.settings.is_built_in &= !line.has("-i -f");
@@ -60,11 +66,10 @@ pub fn field<'a>(description: &'a str, name: &'a str) -> impl Iterator<Item = &'
 }
 
 /// The `.dist-info` folder of each package in a virtual environment.
-pub fn installed(site: &mut Site<'_>, environment: &Path) -> Result<Vec<PathBuf>, String> {
+pub fn installed(site: &mut Site<'_>, environment: &Path) -> Result<Vec<PathBuf>, ResolveError> {
     let list = |folder: &Path| {
-        let entries =
-            folder.read_dir().map_err(|cause| format!("cannot list {}: {cause}", folder.display()))?;
-        Ok::<_, String>(entries.flatten().map(|entry| entry.path()))
+        let entries = folder.read_dir().map_err(ResolveError::io("list", folder))?;
+        Ok::<_, ResolveError>(entries.flatten().map(|entry| entry.path()))
     };
     let mut found = Vec::new();
     for folder in list(&environment.join("lib"))?.map(|python| python.join("site-packages")) {
@@ -76,7 +81,7 @@ pub fn installed(site: &mut Site<'_>, environment: &Path) -> Result<Vec<PathBuf>
 }
 
 /// Adds what is installed in a virtual environment, but for the user's own folders.
-pub fn add_installed(site: &mut Site<'_>, environment: &Path) -> Result<(), String> {
+pub fn add_installed(site: &mut Site<'_>, environment: &Path) -> Result<(), ResolveError> {
     for folder in installed(site, environment)? {
         let Some((name, version)) = folder.file_stem().and_then(|it| it.to_str()?.rsplit_once('-')) else {
             continue;
@@ -94,7 +99,7 @@ pub fn add_installed(site: &mut Site<'_>, environment: &Path) -> Result<(), Stri
 }
 
 /// Python is about to start in `environment`, maybe to build the package in the working folder.
-pub fn filled_environment(site: &mut Site<'_>, environment: &Path) -> Result<(), String> {
+pub fn filled_environment(site: &mut Site<'_>, environment: &Path) -> Result<(), ResolveError> {
     // Anything else that uv builds is the user's own.
     let is_fetched = matches!(cache_kind(&site.here), Some("pypi" | "index" | "url"));
     if is_fetched || site.job.install.client == Client::Poetry {

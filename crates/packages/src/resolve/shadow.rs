@@ -8,6 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::site::Site;
+use crate::ResolveError;
 use crate::commands::is_in;
 use crate::locks::{read_bytes, read_text};
 
@@ -34,15 +35,15 @@ pub struct Shadow {
 }
 
 impl Shadow {
-    pub fn of(site: &mut Site<'_>, project: &Path) -> Result<Self, String> {
+    pub fn of(site: &mut Site<'_>, project: &Path) -> Result<Self, ResolveError> {
         Self::new(site.scratch("project")?, project, false)
     }
 
-    pub fn blank(site: &mut Site<'_>, project: &Path) -> Result<Self, String> {
+    pub fn blank(site: &mut Site<'_>, project: &Path) -> Result<Self, ResolveError> {
         Self::new(site.scratch("blank")?, project, true)
     }
 
-    fn new(root: PathBuf, project: &Path, is_blank: bool) -> Result<Self, String> {
+    fn new(root: PathBuf, project: &Path, is_blank: bool) -> Result<Self, ResolveError> {
         let manifests = ["package.json", "pyproject.toml", "Cargo.toml"]
             .map(|it| read_text(&project.join(it)).unwrap_or_default());
         let reaches = |levels: &usize| manifests.iter().any(|text| text.contains(&"../".repeat(*levels)));
@@ -58,10 +59,10 @@ impl Shadow {
     }
 
     /// Makes this folder, and those above it, folders of the shadow's own.
-    pub fn open(&mut self, folder: &Path) -> Result<(), String> {
+    pub fn open(&mut self, folder: &Path) -> Result<(), ResolveError> {
         for folder in folder.ancestors().collect::<Vec<_>>().into_iter().rev() {
             if self.opened.insert(folder.to_owned()) {
-                self.fill(folder).map_err(|cause| format!("cannot copy {}: {cause}", folder.display()))?;
+                self.fill(folder).map_err(ResolveError::io("copy", folder))?;
             }
         }
         Ok(())
@@ -102,18 +103,18 @@ impl Shadow {
     }
 
     /// Opens each folder that may be a member of the project's workspace.
-    pub fn open_members(&mut self, site: &mut Site<'_>, manifest: &str) -> Result<(), String> {
+    pub fn open_members(&mut self, site: &mut Site<'_>, manifest: &str) -> Result<(), ResolveError> {
         members(site, &self.project.clone(), manifest)?.iter().try_for_each(|folder| self.open(folder))
     }
 }
 
 /// Each folder of the project that has a `manifest`.
-pub fn members(site: &mut Site<'_>, project: &Path, manifest: &str) -> Result<Vec<PathBuf>, String> {
+pub fn members(site: &mut Site<'_>, project: &Path, manifest: &str) -> Result<Vec<PathBuf>, ResolveError> {
     let (mut waiting, mut seen, mut found) = (vec![(project.to_owned(), 0)], 0, Vec::new());
     while let Some((folder, depth)) = waiting.pop() {
         seen += 1;
         if seen > MAX_FOLDERS {
-            return Err(format!("{} has more than {MAX_FOLDERS} folders", project.display()));
+            return Err(ResolveError::TooManyFolders { project: project.to_owned(), limit: MAX_FOLDERS });
         }
         for entry in folder.read_dir().into_iter().flatten().flatten() {
             let name = entry.file_name();

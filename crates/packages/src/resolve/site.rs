@@ -15,9 +15,9 @@ use super::link::Link;
 use super::shadow::Shadow;
 use super::{Job, News, Resolution, Stamp, origin};
 use crate::commands::{Client, Line};
-use crate::locks;
 use crate::package::{Package, tidy};
 use crate::settings::Settings;
+use crate::{ResolveError, locks};
 
 /// How many of an unknown verb's operands are resolved. The rest are judged by name.
 const MAX_TRIES: usize = 8;
@@ -67,9 +67,8 @@ fn os(bytes: &[u8]) -> &OsStr {
 }
 
 impl<'a> Site<'a> {
-    pub fn new(job: Job, link: &'a Link) -> Result<Self, String> {
-        let here =
-            std::env::current_dir().map_err(|cause| format!("cannot find the working folder: {cause}"))?;
+    pub fn new(job: Job, link: &'a Link) -> Result<Self, ResolveError> {
+        let here = std::env::current_dir().map_err(ResolveError::io("find", "the working folder"))?;
         let (settings, keeps_names, named, found, scratch, scratch_files) = Default::default();
         Ok(Self { job, link, here, settings, keeps_names, named, found, scratch, scratch_files })
     }
@@ -91,7 +90,11 @@ impl<'a> Site<'a> {
     }
 
     /// Resolves each operand that could be a package's name by itself, since any may be something else.
-    pub fn try_each(&mut self, line: &Line, mut resolve: impl FnMut(&mut Self, &str) -> Result<(), String>) {
+    pub fn try_each(
+        &mut self,
+        line: &Line,
+        mut resolve: impl FnMut(&mut Self, &str) -> Result<(), ResolveError>,
+    ) {
         let ecosystem = self.job.install.ecosystem();
         for (at, spec) in line.operands().filter(|spec| Package::named(ecosystem, spec).is_some()).enumerate()
         {
@@ -111,10 +114,10 @@ impl<'a> Site<'a> {
     }
 
     /// The folder that the client prints when it is given these arguments.
-    pub fn folder_from(&mut self, arguments: &str) -> Result<PathBuf, String> {
+    pub fn folder_from(&mut self, arguments: &str) -> Result<PathBuf, ResolveError> {
         let said = self.run(&self.here.clone(), &words(arguments))?.stdout;
         let folder = said.lines().find(|line| line.starts_with('/')).map(PathBuf::from);
-        folder.ok_or_else(|| format!("`{} {arguments}` names no folder", self.job.install.client()))
+        folder.ok_or_else(|| ResolveError::NoFolder(self.job.install.client(), arguments.to_owned()))
     }
 
     pub fn variable(&self, name: &str) -> Option<&Path> {
@@ -134,15 +137,17 @@ impl<'a> Site<'a> {
     }
 
     /// Has the daemon judge these names before any client hears of them.
-    pub fn name(&mut self, packages: Vec<Package>) -> Result<(), String> {
+    pub fn name(&mut self, packages: Vec<Package>) -> Result<(), ResolveError> {
         if !packages.is_empty() {
-            self.link.tell(&News::Named(packages.clone())).map_err(|cause| cause.to_string())?;
+            self.link
+                .tell(&News::Named(packages.clone()))
+                .map_err(ResolveError::io("reach", "the daemon"))?;
         }
         self.named.extend(packages);
         Ok(())
     }
 
-    pub fn name_specs<'s>(&mut self, specs: impl Iterator<Item = &'s str>) -> Result<(), String> {
+    pub fn name_specs<'s>(&mut self, specs: impl Iterator<Item = &'s str>) -> Result<(), ResolveError> {
         let ecosystem = self.job.install.ecosystem();
         self.name(specs.filter_map(|spec| Package::named(ecosystem, spec)).collect())
     }
@@ -172,7 +177,7 @@ impl<'a> Site<'a> {
     }
 
     /// The packages in those of these lock files that exist.
-    pub fn locked(&mut self, files: &[PathBuf]) -> Result<Vec<Package>, String> {
+    pub fn locked(&mut self, files: &[PathBuf]) -> Result<Vec<Package>, ResolveError> {
         let existing: Vec<_> = files.iter().filter(|file| self.consult(file)).collect();
         Ok(existing.into_iter().map(|file| locks::read(file)).collect::<Result<Vec<_>, _>>()?.concat())
     }
@@ -185,7 +190,7 @@ impl<'a> Site<'a> {
         folder: &Path,
         arguments: &[String],
         files: &[PathBuf],
-    ) -> Result<(), String> {
+    ) -> Result<(), ResolveError> {
         // The client may know how to mend a lock file, as after a merge.
         let before = self.locked(files).unwrap_or_default();
         let after = self.run(&shadow.place(folder), arguments).and_then(|_| {
@@ -193,9 +198,9 @@ impl<'a> Site<'a> {
                 files.iter().map(|file| shadow.place(file)).filter(|file| file.exists()).collect();
             // bun keeps none for a project that needs nothing.
             if written.is_empty() && self.job.install.client != Client::Bun {
-                return Err(format!("{} wrote no lock file", self.job.install.client()));
+                return Err(ResolveError::NoLockFile(self.job.install.client()));
             }
-            written.iter().map(|file| locks::read(file)).collect::<Result<Vec<_>, _>>()
+            Ok(written.iter().map(|file| locks::read(file)).collect::<Result<Vec<_>, _>>()?)
         });
         let mut packages = after.inspect_err(|_| self.add(before.clone()))?.concat();
         locks::mark_new(&mut packages, &before);
@@ -204,21 +209,21 @@ impl<'a> Site<'a> {
     }
 
     /// A new path in a folder that goes when we do.
-    pub fn scratch(&mut self, name: &str) -> Result<PathBuf, String> {
+    pub fn scratch(&mut self, name: &str) -> Result<PathBuf, ResolveError> {
         let parent = self.here.join(self.variable("TMPDIR").unwrap_or(Path::new("/tmp")));
         let folder = match self.scratch.take() {
             Some(folder) => folder,
             None => (tempfile::Builder::new().prefix("agentsh-resolve-").tempdir_in(&parent))
-                .map_err(|cause| format!("cannot make a folder in {}: {}", parent.display(), cause.kind()))?,
+                .map_err(|cause| ResolveError::io("make a folder in", &parent)(cause.kind().into()))?,
         };
         self.scratch_files += 1;
         Ok(self.scratch.insert(folder).path().join(format!("{}-{name}", self.scratch_files)))
     }
 
-    pub fn write(&mut self, file: &Path, text: &str) -> Result<(), String> {
+    pub fn write(&mut self, file: &Path, text: &str) -> Result<(), ResolveError> {
         let made =
             file.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(file, text));
-        made.map_err(|cause| format!("cannot write {}: {cause}", file.display()))
+        made.map_err(ResolveError::io("write", file))
     }
 
     /// The client, started as the held process starts it, without its arguments.
@@ -262,7 +267,7 @@ impl<'a> Site<'a> {
         command
     }
 
-    pub fn run(&mut self, folder: &Path, arguments: &[String]) -> Result<Output, String> {
+    pub fn run(&mut self, folder: &Path, arguments: &[String]) -> Result<Output, ResolveError> {
         let name = self.job.install.client();
         self.found.complaint.clear();
         let files = [self.scratch("stdout")?, self.scratch("stderr")?];
@@ -272,7 +277,7 @@ impl<'a> Site<'a> {
             self.link
                 .run(command.stdout(File::create(&files[0])?).stderr(File::create(&files[1])?), arguments)
         };
-        let status = run().map_err(|cause| format!("cannot run {name}: {cause}"))?;
+        let status = run().map_err(ResolveError::io("run", name))?;
         let [stdout, stderr] = files.map(|file| locks::read_text(&file).unwrap_or_default());
         if status.success() {
             return Ok(Output { stdout, stderr });
@@ -291,10 +296,10 @@ impl<'a> Site<'a> {
         let first = lines.clone().next();
         let cause =
             lines.find(|line| line.to_ascii_lowercase().contains("err")).or(first).unwrap_or("it failed");
-        Err(format!("{name} could not resolve it ({})", tidy(cause, 120)))
+        Err(ResolveError::ClientFailed { client: name, cause: tidy(cause, 120) })
     }
 
-    pub fn conclude(mut self, outcome: Result<(), String>) -> Resolution {
+    pub fn conclude(mut self, outcome: Result<(), ResolveError>) -> Resolution {
         let complaint = std::mem::take(&mut self.found.complaint);
         let has_hosts = self.found.packages.iter().any(|it| it.host.is_some());
         if outcome.is_ok() && (self.keeps_names || !self.found.packages.is_empty()) {
@@ -304,7 +309,7 @@ impl<'a> Site<'a> {
         }
         self.found.complaint = if outcome.is_err() { complaint } else { String::new() };
         let Resolution { packages, failure, .. } = &mut self.found;
-        *failure = outcome.err();
+        *failure = outcome.err().map(|cause| cause.to_string());
         let key = |package: &Package| package.ecosystem.normalize(&package.name);
         for named in self.named {
             let (wanted, mut is_resolved) = (key(&named), false);

@@ -7,8 +7,8 @@ use super::python::{REQUIREMENTS, add_installed, index, name_all};
 use super::shadow::{Shadow, members};
 use super::site::{Site, words};
 use crate::commands::{Line, Parsed, Task, is_in};
-use crate::locks;
 use crate::package::{Package, Source};
+use crate::{ResolveError, locks};
 
 /// uv's options that bear on which versions it picks.
 const UV_CHOICE: &str = "-i --index-url --index --default-index --extra-index-url -f --find-links --no-index --index-strategy \
@@ -21,7 +21,7 @@ const UV_CHOICE: &str = "-i --index-url --index --default-index --extra-index-ur
 const PIP_CHOICE: &str = "-c --constraint --constraints --override --overrides --excludes -b --build-constraints \
                           --torch-backend --python-platform";
 
-pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), String> {
+pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), ResolveError> {
     let mut specs: Vec<&str> =
         line.values("--with -w --with-executables-from").flat_map(split_requirements).collect();
     let editables: Vec<_> = line.values("--with-editable").flat_map(split_requirements).collect();
@@ -59,7 +59,7 @@ pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Res
     }
 }
 
-fn pip(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), String> {
+fn pip(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), ResolveError> {
     let (mut specs, mut files) = (Vec::new(), line.values(REQUIREMENTS).collect::<Vec<_>>());
     if verb == "pip.sync" { &mut files } else { &mut specs }.extend(line.operands());
     name_all(site, line, &specs, &files)?;
@@ -68,14 +68,14 @@ fn pip(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), String> {
     let arguments: Vec<_> = arguments.into_iter().filter_map(unquiet).collect();
     let said = site.run(&site.here.clone(), &arguments)?.stderr;
     if !said.lines().any(|line| line.starts_with("Would ")) {
-        return Err("uv did not say what it would install".to_owned());
+        return Err(ResolveError::Unclear("uv did not say what it would install"));
     }
     let source = index(site, line);
     site.add(said.lines().filter_map(|line| pinned(line.strip_prefix(" + ")?, source)));
     Ok(())
 }
 
-fn tool(site: &mut Site<'_>, line: &Line, with: Vec<&str>, files: &[&str]) -> Result<(), String> {
+fn tool(site: &mut Site<'_>, line: &Line, with: Vec<&str>, files: &[&str]) -> Result<(), ResolveError> {
     let written = line.values("--from").chain(line.operands()).next().unwrap_or_default();
     let tool = match written.split_once('@') {
         Some((name, "latest")) => name.to_owned(),
@@ -96,17 +96,18 @@ fn tool(site: &mut Site<'_>, line: &Line, with: Vec<&str>, files: &[&str]) -> Re
         .collect();
     let Err(cause) = alone(site, line, &specs, files, Vec::new()) else { return Ok(()) };
     // `uvx` needs no index to run a tool that is installed.
-    let name = Package::named(Ecosystem::Pypi, written)
-        .filter(|it| is_bare && it.name == written)
-        .ok_or(&cause)?
-        .name;
+    let Some(Package { name, .. }) =
+        Package::named(Ecosystem::Pypi, written).filter(|it| is_bare && it.name == written)
+    else {
+        return Err(cause);
+    };
     let folder =
         site.folder_from("tool dir").ok().map(|it| it.join(name)).filter(|it| it.exists()).ok_or(cause)?;
     add_installed(site, &folder)
 }
 
 /// Each tool has a receipt, with what was asked for and where.
-fn upgrade_tools(site: &mut Site<'_>, line: &Line) -> Result<(), String> {
+fn upgrade_tools(site: &mut Site<'_>, line: &Line) -> Result<(), ResolveError> {
     let folder = site.folder_from("tool dir")?;
     let mut wanted: Vec<String> =
         line.operands().map(|spec| spec.replace("@latest", "").replace('@', "==")).collect();
@@ -235,7 +236,7 @@ fn alone(
     specs: &[&str],
     files: &[&str],
     more: Vec<String>,
-) -> Result<(), String> {
+) -> Result<(), ResolveError> {
     if specs.is_empty() && files.is_empty() {
         return Ok(());
     }
@@ -258,7 +259,7 @@ fn alone(
     Ok(())
 }
 
-fn project(site: &mut Site<'_>, task: Task, verb: &str, line: &Line) -> Result<(), String> {
+fn project(site: &mut Site<'_>, task: Task, verb: &str, line: &Line) -> Result<(), ResolveError> {
     if task == Task::Add {
         let files: Vec<_> = line.values(REQUIREMENTS).collect();
         name_all(site, line, &line.operands().collect::<Vec<_>>(), &files)?;

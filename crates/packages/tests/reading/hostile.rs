@@ -11,7 +11,7 @@ use super::{client, read};
 fn twins(name: &str, make: impl Fn(usize) -> String, allowed: usize, refused: usize, cause: &str) {
     locks::parse(name, &make(allowed)).unwrap();
     assert_eq!(
-        locks::parse(name, &make(refused)).unwrap_err(),
+        locks::parse(name, &make(refused)).unwrap_err().to_string(),
         format!("{cause}, which is too much to check"),
         "{name}"
     );
@@ -72,18 +72,30 @@ fn includes_are_bounded_in_number_and_in_their_size_together() {
         fs::write(folder.path().join("a.txt"), "-r b.txt\n".repeat(count)).unwrap();
         locks::read(&folder.path().join("a.txt"))
     };
-    assert_eq!(including(99, 10), Ok(Vec::new()));
-    assert!(including(100, 10).unwrap_err().contains("includes more than 100 files, which is too much"));
+    assert_eq!(including(99, 10).unwrap(), []);
+    assert!(
+        including(100, 10)
+            .unwrap_err()
+            .to_string()
+            .contains("includes more than 100 files, which is too much")
+    );
     assert!(
         including(1, 64 << 20)
             .unwrap_err()
+            .to_string()
             .contains("that it includes are larger than 64 MiB, which is too much")
     );
     assert!(
-        including(1, (64 << 20) + 1).unwrap_err().contains("it is larger than 64 MiB, which is too much")
+        including(1, (64 << 20) + 1)
+            .unwrap_err()
+            .to_string()
+            .contains("it is larger than 64 MiB, which is too much")
     );
     assert!(
-        read("a.txt", "-r a.txt").unwrap_err().contains("includes more than 100 files, which is too much")
+        read("a.txt", "-r a.txt")
+            .unwrap_err()
+            .to_string()
+            .contains("includes more than 100 files, which is too much")
     );
 }
 
@@ -137,7 +149,7 @@ fn a_damaged_lock_file_gives_printable_packages_or_a_cause() {
             Ok(found) => {
                 assert!(found.iter().all(|it| !it.to_string().contains(char::is_control)), "seed {seed}")
             }
-            Err(cause) => assert!(!cause.is_empty(), "seed {seed}"),
+            Err(cause) => assert!(!cause.to_string().is_empty(), "seed {seed}"),
         }
     }
 }

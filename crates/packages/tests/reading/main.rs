@@ -87,7 +87,12 @@ fn read(name: &str, text: &str) -> Result<String, String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), text).unwrap();
     let show = |it: &Package| format!("{it}{}", if it.source == Source::Registry { "" } else { "!" });
-    Ok(locks::read(&folder.path().join(name))?.iter().map(show).collect::<Vec<_>>().join(" "))
+    Ok(locks::read(&folder.path().join(name))
+        .map_err(|cause| cause.to_string())?
+        .iter()
+        .map(show)
+        .collect::<Vec<_>>()
+        .join(" "))
 }
 
 #[test]

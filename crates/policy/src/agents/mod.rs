@@ -16,7 +16,8 @@ pub use self::programs::Programs;
 pub use self::rules::{Circumstances, TELEMETRY_RULE, UPDATES_RULE};
 use crate::load::Source;
 use crate::network::ServiceUrl;
-use crate::yaml::{self, Count, Flag, List, LoadError, Spanned, Word, Words};
+use crate::yaml::{self, Count, Flag, List, Spanned, Word, Words};
+use crate::{LoadError, ValueError};
 
 /// The name by which rules grant something to the agent's own process.
 pub const GRANT: &str = "agent";
@@ -151,10 +152,10 @@ pub struct Sandbox {
 pub struct ToolCall(pub regex::Regex);
 
 impl FromStr for ToolCall {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let pattern = regex::Regex::new(text).map_err(|cause| cause.to_string())?;
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        let pattern = regex::Regex::new(text).map_err(ValueError::syntax)?;
         let has_group = pattern.capture_names().flatten().any(|name| matches!(name, "plain" | "quoted"));
         has_group.then_some(Self(pattern)).ok_or_else(|| "it needs a group named `plain` or `quoted`".into())
     }
@@ -173,10 +174,10 @@ impl Profile {
         let profile: Self = yaml::parse(&source.label, &source.text)?;
         let error = |line, cause: &str| Err(LoadError::new(&source.label, line, cause));
         if profile.version.value.0.0 != 1 {
-            return error(Some(profile.version.referenced.line()), "`version` must be 1");
+            return error(Some(profile.version.line), "`version` must be 1");
         }
         if let Err(cause) = profile.programs() {
-            return error(Some(profile.programs.referenced.line()), &cause);
+            return error(Some(profile.programs.line), &cause.to_string());
         }
         let of_models =
             profile.models.0.iter().flat_map(|it| it.base_url.0.iter().chain(&it.keys_named_by.0));
@@ -202,7 +203,7 @@ impl Profile {
         Self::parse(&Source { text, ..source.clone() })
     }
 
-    pub fn programs(&self) -> Result<Programs, String> {
+    pub fn programs(&self) -> Result<Programs, ValueError> {
         Programs::compile(self.programs.value.values())
     }
 }

@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use super::changes::{CHANGING, Changes};
 use super::secrets::SecretFiles;
 use super::{Condition, FileRule, FileRules, Match, Ops, Redirect, Whose};
-use crate::document;
 use crate::load::{Compiler, Context};
 use crate::paths::{self, PathPattern, Segment};
 use crate::rule::{Decision, Notice, Rule};
 use crate::tree::PathTree;
-use crate::yaml::{LoadError, Words};
+use crate::yaml::Words;
+use crate::{LoadError, ValueError, document};
 
 /// Writing here would let a root session freeze the daemon or have the kernel run a program.
 const KERNEL_CONTROLS: [&str; 4] = ["/sys", "/proc/sys", "/proc/sysrq-trigger", "/proc/kcore"];
@@ -166,13 +166,13 @@ fn compile_rule(
     compiler: &mut Compiler<'_>,
     written: &document::FileRule,
     rule: Rule,
-) -> Result<FileRule, String> {
+) -> Result<FileRule, ValueError> {
     let preserves_tree = written.preserve_tree.is_some_and(|flag| flag.0.0);
     let redirect = match (rule.decision == Decision::Redirect, &written.redirect_to) {
         (true, Some(folder)) => Some(Redirect::compile(folder, preserves_tree, compiler.context)?),
-        (true, None) => return Err("`redirect` needs a folder in `redirect_to`".to_owned()),
+        (true, None) => return Err("`redirect` needs a folder in `redirect_to`".into()),
         (false, None) if !preserves_tree => None,
-        (false, _) => return Err("`redirect_to` and `preserve_tree` need `decision: redirect`".to_owned()),
+        (false, _) => return Err("`redirect_to` and `preserve_tree` need `decision: redirect`".into()),
     };
     let listed = compiler.selector(&rule, "operations", &written.operations);
     let mut ops = listed.as_ref().map_or(Ops::all(), |listed| listed.iter().copied().collect());
@@ -194,7 +194,7 @@ fn compile_rule(
     }
 
     let context = compiler.context;
-    let compile = |list: &Words<String>, refuses: bool| -> Result<Vec<PathPattern>, String> {
+    let compile = |list: &Words<String>, refuses: bool| -> Result<Vec<PathPattern>, ValueError> {
         let compiled: Result<Vec<_>, _> =
             list.values().map(|text| paths::compile(text, refuses, context)).collect();
         Ok(compiled?.concat())
@@ -218,19 +218,19 @@ fn compile_rule(
             None => None,
         };
     if written.granted_to.is_some() && !rule.permits() {
-        return Err("`granted_to` needs a decision that permits, such as `allow`".to_owned());
+        return Err("`granted_to` needs a decision that permits, such as `allow`".into());
     }
     let grantees = compiler.selector(&rule, "granted_to", &written.granted_to);
     let only = compiler.selector(&rule, "only", &written.only).map(Whose::from_iter);
     let condition = Condition::compile(written.unless.values().copied().collect(), only, &rule)?;
     let changes = written.changes.as_ref().map(|it| Changes::compile(it, &rule, context)).transpose()?;
     if changes.is_some() && written.operations.is_some() {
-        return Err("`changes` covers every way of changing a file, so it takes no `operations`".to_owned());
+        return Err("`changes` covers every way of changing a file, so it takes no `operations`".into());
     }
     let ops = if changes.is_some() { CHANGING } else { ops };
     let stand_in = written.stand_in.map(|word| word.0);
     if stand_in.is_some() && !(rule.decision == Decision::Deny && ops.contains(Ops::OPEN)) {
-        return Err("`stand_in` needs a rule that denies reading".to_owned());
+        return Err("`stand_in` needs a rule that denies reading".into());
     }
     Ok(FileRule {
         rule,

@@ -2,6 +2,7 @@
 //! and never over one that names the file.
 
 use super::{FileRule, Ops};
+use crate::ValueError;
 use crate::load::Context;
 use crate::paths::{self, PathPattern, Segment};
 use crate::rule::{Decision, Rule};
@@ -58,7 +59,7 @@ fn refuses_every_read(rule: &FileRule) -> bool {
 }
 
 /// git's locks and temporary files in the trees where `rule` asks a person before any delete.
-fn git_scratch_under(rule: &FileRule) -> Result<Vec<PathPattern>, String> {
+fn git_scratch_under(rule: &FileRule) -> Result<Vec<PathPattern>, ValueError> {
     let mut patterns = Vec::new();
     if rule.rule.decision == Decision::Approve && is_final(rule, Ops::UNLINK) {
         let trees = rule.patterns.iter().map(PathPattern::split).filter(|it| it.1 == [Segment::AnyDepth]);
@@ -77,9 +78,9 @@ pub(super) fn add(
     rules: &mut Vec<FileRule>,
     default: Option<Decision>,
     context: &Context<'_>,
-) -> Result<(), String> {
+) -> Result<(), ValueError> {
     let compile = |text| paths::compile(text, false, context);
-    let for_git = |ops, patterns| -> Result<FileRule, String> {
+    let for_git = |ops, patterns| -> Result<FileRule, ValueError> {
         let programs = Some(compile(GIT)?.into_iter().collect());
         Ok(FileRule { programs, ..allow("git-essentials", ops, patterns) })
     };

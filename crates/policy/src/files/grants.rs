@@ -3,18 +3,24 @@
 use std::str::FromStr;
 
 use super::Actor;
-use crate::yaml::unknown;
+use crate::ValueError;
+use crate::schema::Scalar;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Grantee(pub &'static str);
 
 impl FromStr for Grantee {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
-        let names = [&[crate::agents::GRANT][..], &crate::clients::GRANTS].concat();
-        let known = names.iter().copied().find(|name| name.eq_ignore_ascii_case(word));
-        known.map(Self).ok_or_else(|| unknown("grant", word, &names))
+    fn from_str(word: &str) -> Result<Self, ValueError> {
+        let known = Self::keywords().into_iter().find(|name| name.eq_ignore_ascii_case(word));
+        known.map(Self).ok_or_else(|| ValueError::unknown("grant", word, &Self::keywords()))
+    }
+}
+
+impl Scalar for Grantee {
+    fn keywords() -> Vec<&'static str> {
+        [&[crate::agents::GRANT][..], &crate::clients::GRANTS].concat()
     }
 }
 

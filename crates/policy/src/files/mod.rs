@@ -20,7 +20,7 @@ pub use self::changes::{Guard, MAX_JUDGED_BYTES, Surroundings, Unjudged, git_con
 pub(crate) use self::changes::{Named, WrittenKeys};
 pub use self::cover::{Claim, Cover};
 pub use self::grants::Grantee;
-pub use self::moves::{Kind, Move};
+pub use self::moves::{FileTarget, Kind, Move};
 pub use self::ops::Ops;
 use self::ownership::Condition;
 pub use self::ownership::{Inode, Owner, Ownership, Sight, Whose};

@@ -20,10 +20,29 @@ pub struct Move<'a> {
     pub kind: Kind,
 }
 
-impl Move<'_> {
-    /// Both names, as the target of an event.
+/// What a file operation acts on: a path, and for a rename, a link or a redirect, the other one.
+#[derive(Debug, Clone, Copy)]
+pub struct FileTarget<'a> {
+    pub path: &'a [u8],
+    pub to: Option<&'a [u8]>,
+}
+
+impl FileTarget<'_> {
+    /// As a message has it.
     pub fn shown(&self) -> Vec<u8> {
-        [self.from, b" -> ", self.to].concat()
+        self.to.map_or_else(|| self.path.to_vec(), |to| [self.path, b" -> ", to].concat())
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for FileTarget<'a> {
+    fn from(path: &'a T) -> Self {
+        Self { path: path.as_ref(), to: None }
+    }
+}
+
+impl<'a> From<Move<'a>> for FileTarget<'a> {
+    fn from(object: Move<'a>) -> Self {
+        Self { path: object.from, to: Some(object.to) }
     }
 }
 

@@ -1,8 +1,6 @@
 //! File operations, and the words that rules use for them.
 
-use std::str::FromStr;
-
-use crate::yaml::keyword;
+use crate::keywords;
 
 bitflags::bitflags! {
     #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,10 +76,4 @@ const WORDS: [(&str, Ops); 20] = [
     ("readlink", Ops::empty()),
 ];
 
-impl FromStr for Ops {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("file operation", word, &WORDS)
-    }
-}
+keywords!(Ops, "file operation", WORDS);

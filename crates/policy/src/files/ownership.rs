@@ -2,15 +2,13 @@
 //!
 //! The facts come from an [`Ownership`]. Without one, as in a policy's tests, whatever exists is the user's.
 
-use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
 use super::{Anyone, FileRule, FileRules, Match, Ops};
 use crate::paths::{PathPattern, Segment};
 use crate::rule::Rule;
-use crate::stand_in;
 use crate::tree::PathTree;
-use crate::yaml::keyword;
+use crate::{ValueError, keywords, stand_in};
 
 /// A device and an inode number.
 pub type Inode = (u64, u64);
@@ -26,20 +24,17 @@ bitflags::bitflags! {
     }
 }
 
-impl FromStr for Whose {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let words = [
-            ("own", Self::OWN),
-            ("own_folder", Self::OWN_FOLDER),
-            ("tracked", Self::TRACKED),
-            ("harmless", Self::HARMLESS),
-            ("folder", Self::FOLDER),
-        ];
-        keyword("kind of file", word, &words)
-    }
-}
+keywords!(
+    Whose,
+    "kind of file",
+    [
+        ("own", Self::OWN),
+        ("own_folder", Self::OWN_FOLDER),
+        ("tracked", Self::TRACKED),
+        ("harmless", Self::HARMLESS),
+        ("folder", Self::FOLDER),
+    ]
+);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
@@ -109,16 +104,12 @@ impl Halves {
 }
 
 impl Condition {
-    pub fn compile(unless: Whose, only: Option<Whose>, rule: &Rule) -> Result<Option<Self>, String> {
+    pub fn compile(unless: Whose, only: Option<Whose>, rule: &Rule) -> Result<Option<Self>, ValueError> {
         if only.is_some() && !rule.permits() {
-            return Err(
-                "`only` needs a decision that permits, and a rule that refuses takes `unless`".to_owned()
-            );
+            return Err("`only` needs a decision that permits, and a rule that refuses takes `unless`".into());
         }
         if !unless.is_empty() && !rule.refuses() {
-            return Err(
-                "`unless` needs a decision that refuses, and a rule that permits takes `only`".to_owned()
-            );
+            return Err("`unless` needs a decision that refuses, and a rule that permits takes `only`".into());
         }
         let whose = only.or((!unless.is_empty()).then_some(unless));
         Ok(whose.map(|whose| Self { whose, halves: OnceLock::new() }))

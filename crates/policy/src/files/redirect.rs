@@ -3,6 +3,7 @@
 use agentsh_base::path::basename;
 
 use super::{Actor, FileRules, Ops};
+use crate::ValueError;
 use crate::load::Context;
 use crate::paths::{self};
 use crate::rule::Rule;
@@ -14,14 +15,14 @@ pub(super) struct Redirect {
 }
 
 impl Redirect {
-    pub fn compile(folder: &str, preserves_tree: bool, context: &Context<'_>) -> Result<Self, String> {
+    pub fn compile(folder: &str, preserves_tree: bool, context: &Context<'_>) -> Result<Self, ValueError> {
         // The last is the resolved one, where the folder is reached through a symlink.
         let patterns = paths::compile_place(folder, context)?;
         match patterns.last().map(|pattern| pattern.split()) {
             Some((resolved, [])) if !folder.replace("${", "").contains('{') => {
                 Ok(Self { folder: resolved, preserves_tree })
             }
-            _ => Err(format!("`redirect_to` must be one folder, and `{folder}` is a pattern")),
+            _ => Err(ValueError::unusable("`redirect_to` must be one folder, and ", folder, "is a pattern")),
         }
     }
 }

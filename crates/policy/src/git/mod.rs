@@ -5,8 +5,8 @@ mod selectors;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use self::selectors::{RefPattern, RepoPattern};
 pub use self::selectors::{Repo, is_ref_name, split_repo_pattern};
@@ -14,7 +14,8 @@ use crate::document::{Header, Written, rule};
 use crate::load::Compiler;
 use crate::network::Host;
 use crate::rule::{Decision, Notice, Rule};
-use crate::yaml::{Flag, LoadError, Span, Spanned, Word, Words, keyword, present};
+use crate::yaml::{Flag, Ignored, Span, Spanned, Word, Words, present};
+use crate::{LoadError, ValueError, keywords};
 
 /// The name of the rule that refuses a protocol in which pushes cannot be read.
 pub const TRANSPORT_RULE: &str = "git-needs-https";
@@ -41,13 +42,7 @@ impl Operation {
     }
 }
 
-impl FromStr for Operation {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("operation", word, &Self::ALL.map(|it| (it.name(), it)))
-    }
-}
+keywords!(Operation, "operation", Self::ALL.map(|it| (it.name(), it)));
 
 /// What a push does to one ref. It is written as `REPO REF OPERATION`, in tests and in the log.
 #[derive(Debug, Clone)]
@@ -64,16 +59,16 @@ impl Display for RefChange {
 }
 
 impl FromStr for RefChange {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let (repo, name, operation) = match text.split_ascii_whitespace().collect::<Vec<_>>()[..] {
             [repo, name] => (repo, name, Operation::Update),
             [repo, name, operation] => (repo, name, operation.parse()?),
-            _ => return Err("a push is a repository, a ref, and create, update, force or delete".to_owned()),
+            _ => return Err("a push is a repository, a ref, and create, update, force or delete".into()),
         };
         if !is_ref_name(name.as_bytes()) {
-            return Err(format!("`{name}` is not the full name of a ref, such as refs/heads/main"));
+            return Err(ValueError::malformed(name, "the full name of a ref, such as refs/heads/main"));
         }
         Ok(Self { repo: repo.parse()?, name: name.to_owned(), operation })
     }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use crate::glob::{Wildcard, expand_braces};
 use crate::network::{Authority, Host, Request};
-use crate::paths;
 use crate::tree::PathTree;
+use crate::{ValueError, paths};
 
 /// A repository, as a request names it.
 #[derive(Debug, Clone)]
@@ -50,12 +50,12 @@ fn split(text: &str) -> (&str, &str) {
 }
 
 impl FromStr for Repo {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let (authority, path) = split(text);
         let repo = authority.parse::<Authority>().ok().and_then(|it| Self::new(it.host, path));
-        repo.ok_or_else(|| format!("`{text}` is not a repository such as git.example.com/team/app"))
+        repo.ok_or_else(|| ValueError::malformed(text, "a repository such as git.example.com/team/app"))
     }
 }
 
@@ -87,7 +87,7 @@ struct PathGlob {
 }
 
 impl PathGlob {
-    fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, ValueError> {
         let tree = |text: &str| paths::parse(text.as_bytes()).map(PathTree::from_iter);
         Ok(Self { exact: tree(text)?, folded: tree(&text.to_ascii_lowercase())? })
     }
@@ -96,16 +96,18 @@ impl PathGlob {
 #[derive(Debug, Clone)]
 pub(super) struct RepoPattern(Arc<[(Wildcard, PathGlob)]>);
 
-impl FromStr for RepoPattern {
-    type Err = String;
+crate::scalars!(RepoPattern, RefPattern);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for RepoPattern {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let alternative = |text: &String| {
             let (host, path) = split_repo_pattern(text)?;
             Ok((Wildcard::parse(host.as_bytes())?, PathGlob::parse(&path)?))
         };
         let parsed = expand_braces(text).and_then(|all| all.iter().map(alternative).collect());
-        parsed.map(Self).map_err(|cause: String| format!("bad repository `{text}`: {cause}"))
+        parsed.map(Self).map_err(ValueError::within("repository", text))
     }
 }
 
@@ -144,16 +146,16 @@ impl RepoPattern {
 pub(super) struct RefPattern(Arc<[PathGlob]>);
 
 impl FromStr for RefPattern {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let alternative = |text: &String| match text.as_str() {
             "*" => PathGlob::parse("/**"),
             _ if text.starts_with("refs/") || text.starts_with("**") => PathGlob::parse(&format!("/{text}")),
-            _ => Err(format!("write its full name, such as `refs/heads/{text}`")),
+            _ => Err(ValueError::ShortRef(text.clone())),
         };
         let parsed = expand_braces(text.trim()).and_then(|all| all.iter().map(alternative).collect());
-        parsed.map(Self).map_err(|cause: String| format!("bad ref `{text}`: {cause}"))
+        parsed.map(Self).map_err(ValueError::within("ref", text))
     }
 }
 

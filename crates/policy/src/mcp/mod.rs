@@ -11,9 +11,10 @@ use self::names::Pattern;
 pub use self::names::ToolName;
 pub use self::written::Section;
 use self::written::{ListKind, OnChange, Server, Tool};
+use crate::LoadError;
 use crate::load::Compiler;
 use crate::rule::{Decision, Notice, Origin, Rule};
-use crate::yaml::{Flag, List, LoadError, Spanned, Word};
+use crate::yaml::{Flag, List, Spanned, Word};
 
 pub const PINNING_RULE: &str = "mcp-version-pinning";
 
@@ -37,16 +38,11 @@ struct Entry {
 
 impl Entry {
     fn of_server(Server { id }: &Server) -> Self {
-        Self {
-            server: id.value.0.clone(),
-            tool: Pattern::any(),
-            hash: None,
-            line: Some(id.referenced.line()),
-        }
+        Self { server: id.value.0.clone(), tool: Pattern::any(), hash: None, line: Some(id.line) }
     }
 
     fn of_tool(Tool { server, tool, content_hash }: &Tool) -> Self {
-        let line = server.iter().chain(tool).next().map(|it| it.referenced.line());
+        let line = server.iter().chain(tool).next().map(|it| it.line);
         let [server, tool] =
             [server, tool].map(|it| it.as_ref().map_or_else(Pattern::any, |it| it.value.0.clone()));
         Self { server, tool, hash: content_hash.as_ref().map(|it| it.value.0.0.clone()), line }
@@ -235,7 +231,7 @@ impl Adder<'_> {
         kind: &Option<Spanned<Word<ListKind>>>,
         (allowed, denied): (&Option<Spanned<List<T>>>, &List<T>),
     ) {
-        let (line, kind) = (kind.as_ref().map(|it| it.referenced.line()), kind.as_ref().map(|it| it.value.0));
+        let (line, kind) = (kind.as_ref().map(|it| it.line), kind.as_ref().map(|it| it.value.0));
         let entries: Vec<Entry> = allowed.iter().flat_map(|it| &it.value.0).map(entry).collect();
         if kind == Some(ListKind::None) && !denied.0.is_empty() {
             self.warn(line, &format!("`{noun}_policy` switches `denied_{noun}s` off"));
@@ -248,7 +244,7 @@ impl Adder<'_> {
         if kind.map_or(allowed.is_some(), |kind| kind == ListKind::Allow) {
             let message =
                 format!("This MCP {noun} is not in allowed_{noun}s. Go on without it, or ask the user.");
-            let line = allowed.as_ref().map(|it| it.referenced.line()).or(line);
+            let line = allowed.as_ref().map(|it| it.line).or(line);
             let rule = self.rule(&format!("mcp-allowed-{noun}s"), line, &message);
             self.rules.lists.push(ToolList { rule, denies: false, entries });
         } else if !entries.is_empty() {
@@ -270,7 +266,7 @@ impl Adder<'_> {
         );
         if let Some(flag) = section.fail_closed.as_ref().filter(|it| is_set(it)) {
             let message = "This MCP tool was not among those that the model was offered.";
-            let rule = self.rule("mcp-fail-closed", Some(flag.referenced.line()), message);
+            let rule = self.rule("mcp-fail-closed", Some(flag.line), message);
             self.rules.unoffered =
                 Some(self.rules.unoffered.as_ref().map_or(&rule, |it| it.and(&rule)).clone());
         }
@@ -278,7 +274,7 @@ impl Adder<'_> {
             section.version_pinning.as_ref().filter(|it| it.value.enabled.is_none_or(|it| it.0.0))
         {
             let message = "This MCP tool's definition is not the one that was pinned. The user can accept it with `agentsh mcp pins trust`.";
-            let mut rule = self.rule(PINNING_RULE, Some(written.referenced.line()), message);
+            let mut rule = self.rule(PINNING_RULE, Some(written.line), message);
             rule.decision = match written.value.on_change.map_or(OnChange::Block, |it| it.0) {
                 OnChange::Block => rule.decision,
                 OnChange::Alert => Decision::Audit,
@@ -296,7 +292,7 @@ impl Adder<'_> {
         if let Some(flag) =
             section.enforce_policy.as_ref().filter(|it| !is_set(it) && self.rules.each().count() > known)
         {
-            self.warn(Some(flag.referenced.line()), "`enforce_policy` is off, so these MCP rules only log");
+            self.warn(Some(flag.line), "`enforce_policy` is off, so these MCP rules only log");
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use crate::ValueError;
 use crate::glob::{Token, Wildcard, expand_braces};
 
 /// No API takes a name with so many places where it could be split.
@@ -17,12 +18,14 @@ fn fold(name: &str, kept: &[char]) -> String {
 #[derive(Debug, Clone)]
 pub struct Pattern(Vec<Wildcard>);
 
-impl FromStr for Pattern {
-    type Err = String;
+crate::scalars!(Pattern);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Pattern {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         if text.trim().is_empty() || text.contains('[') {
-            return Err(format!("`{text}` is not a name, or a pattern with `*`, `?` and braces"));
+            return Err(ValueError::malformed(text, "a name, or a pattern with `*`, `?` and braces"));
         }
         let parse = |text: &String| Wildcard::parse(fold(text, &['*', '?']).as_bytes());
         expand_braces(text.trim())?.iter().map(parse).collect::<Result<_, _>>().map(Self)
@@ -106,12 +109,12 @@ impl Display for ToolName {
 }
 
 impl FromStr for ToolName {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let parts = text.trim().split_once(['/', ' ']).filter(|it| !it.0.is_empty() && !it.1.is_empty());
         let name =
             parts.map(|(server, tool)| Self::new(server, tool)).or_else(|| Self::from_model(text.trim()));
-        name.ok_or_else(|| format!("`{text}` is not an MCP tool such as SERVER/TOOL"))
+        name.ok_or_else(|| ValueError::malformed(text, "an MCP tool such as SERVER/TOOL"))
     }
 }

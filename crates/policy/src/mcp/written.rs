@@ -2,11 +2,12 @@
 
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::names::Pattern;
-use crate::yaml::{Flag, List, Spanned, Word, keyword, present};
+use crate::yaml::{Flag, Ignored, List, Spanned, Word, present};
+use crate::{ValueError, keywords};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ListKind {
@@ -15,17 +16,11 @@ pub enum ListKind {
     None,
 }
 
-impl FromStr for ListKind {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword(
-            "kind of list",
-            word,
-            &[("allowlist", Self::Allow), ("denylist", Self::Deny), ("none", Self::None)],
-        )
-    }
-}
+keywords!(
+    ListKind,
+    "kind of list",
+    [("allowlist", Self::Allow), ("denylist", Self::Deny), ("none", Self::None)]
+);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OnChange {
@@ -34,37 +29,33 @@ pub enum OnChange {
     Allow,
 }
 
-impl FromStr for OnChange {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("action", word, &[("block", Self::Block), ("alert", Self::Alert), ("allow", Self::Allow)])
-    }
-}
+keywords!(OnChange, "action", [("block", Self::Block), ("alert", Self::Alert), ("allow", Self::Allow)]);
 
 /// A SHA-256, in lower-case hex.
 #[derive(Debug, Clone)]
 pub struct ContentHash(pub String);
 
-impl FromStr for ContentHash {
-    type Err = String;
+crate::scalars!(ContentHash);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for ContentHash {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let hex = word.trim().trim_start_matches("sha256:");
         let is_hash = hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
         is_hash
             .then(|| Self(hex.to_ascii_lowercase()))
-            .ok_or_else(|| format!("`{word}` is not 64 hex digits"))
+            .ok_or_else(|| ValueError::malformed(word, "64 hex digits"))
     }
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Server {
     pub id: Spanned<Word<Pattern>>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tool {
     pub server: Option<Spanned<Word<Pattern>>>,
@@ -72,7 +63,7 @@ pub struct Tool {
     pub content_hash: Option<Spanned<Word<ContentHash>>>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Pinning {
     pub enabled: Option<Word<Flag>>,
@@ -82,12 +73,12 @@ pub struct Pinning {
 }
 
 /// A check that this build lacks. It loads only when it is switched off.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 struct Unbuilt {
     enabled: Option<Word<Flag>>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Section {
     pub(super) enforce_policy: Option<Spanned<Word<Flag>>>,
@@ -104,9 +95,9 @@ pub struct Section {
     pub(super) denied_tools: List<Tool>,
     pub(super) version_pinning: Option<Spanned<Pinning>>,
 
-    servers: Option<Spanned<List<IgnoredAny>>>,
-    allowed_transports: Option<Spanned<List<IgnoredAny>>>,
-    sampling: Option<Spanned<List<IgnoredAny>>>,
+    servers: Option<Spanned<List<Ignored>>>,
+    allowed_transports: Option<Spanned<List<Ignored>>>,
+    sampling: Option<Spanned<List<Ignored>>>,
     output_inspection: Option<Spanned<Unbuilt>>,
     rate_limits: Option<Spanned<Unbuilt>>,
     cross_server: Option<Spanned<Unbuilt>>,
@@ -115,14 +106,11 @@ pub struct Section {
 impl Section {
     /// The name and line of the first key that asks for something we do not do.
     pub fn unenforced(&self) -> Option<(&'static str, u64)> {
-        let filled = |list: &Option<Spanned<List<IgnoredAny>>>| {
-            list.as_ref().filter(|it| !it.value.0.is_empty()).map(|it| it.referenced.line())
+        let filled = |list: &Option<Spanned<List<Ignored>>>| {
+            list.as_ref().filter(|it| !it.value.0.is_empty()).map(|it| it.line)
         };
         let on = |check: &Option<Spanned<Unbuilt>>| {
-            check
-                .as_ref()
-                .filter(|it| it.value.enabled.is_none_or(|flag| flag.0.0))
-                .map(|it| it.referenced.line())
+            check.as_ref().filter(|it| it.value.enabled.is_none_or(|flag| flag.0.0)).map(|it| it.line)
         };
         let binary = self.version_pinning.as_ref().and_then(|it| it.value.pin_binary.as_ref());
         let hash = self.denied_tools.0.iter().find_map(|it| it.content_hash.as_ref());
@@ -133,8 +121,8 @@ impl Section {
             ("output_inspection", on(&self.output_inspection)),
             ("rate_limits", on(&self.rate_limits)),
             ("cross_server", on(&self.cross_server)),
-            ("version_pinning.pin_binary", binary.filter(|it| it.value.0.0).map(|it| it.referenced.line())),
-            ("denied_tools.content_hash", hash.map(|it| it.referenced.line())),
+            ("version_pinning.pin_binary", binary.filter(|it| it.value.0.0).map(|it| it.line)),
+            ("denied_tools.content_hash", hash.map(|it| it.line)),
         ];
         asked.into_iter().find_map(|(key, line)| Some((key, line?)))
     }

@@ -2,6 +2,7 @@
 
 mod ports;
 mod redirects;
+mod registries;
 mod requests;
 mod secrets;
 mod selectors;
@@ -15,10 +16,11 @@ use std::sync::Arc;
 pub use ports::PortRule;
 pub use redirects::{ConnectRedirect, DnsRedirect, RedirectTarget};
 pub(crate) use redirects::{Expression, OnFailure, TlsMode, Visibility};
+pub use registries::{ECOSYSTEMS, Endpoint, RegistryHosts, RegistryRecord};
 pub use requests::{Request, Traffic, percent_decode};
 pub use secrets::{Credential, Format, Injection, SecretSource};
-pub use selectors::{Authority, Host, destination, is_internal, normalize};
-pub(crate) use selectors::{Cidr, DomainPattern, Ports, Registry};
+pub use selectors::{Authority, Host, Registry, destination, is_internal, normalize};
+pub(crate) use selectors::{Cidr, DomainPattern, Ports};
 pub use services::{Service, ServiceUrl};
 
 use self::requests::RequestFilter;
@@ -26,15 +28,9 @@ use crate::document::Written;
 use crate::glob::{Token, Wildcard};
 use crate::load::Compiler;
 use crate::rule::{Decision, Rule};
-use crate::yaml::LoadError;
+use crate::{LoadError, ValueError};
 
 const EVERY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
-
-/// What `registries:` stands for. It is asked only when a verdict hangs on the answer.
-pub trait RegistryHosts {
-    /// The ports on which the client of `ecosystem` uses `host`, a name or a bare address.
-    fn ports(&self, ecosystem: &'static str, host: &str) -> Vec<u16>;
-}
 
 /// One connection, as far as it is known.
 #[derive(Debug, Clone, Copy)]
@@ -492,13 +488,13 @@ fn compile_rule(
     compiler: &mut Compiler<'_>,
     written: &written::NetworkRule,
     rule: Rule,
-) -> Result<NetworkRule, String> {
+) -> Result<NetworkRule, ValueError> {
     let redirect = match (rule.decision, &written.redirect_to) {
         (Decision::Redirect, Some(to)) => {
             Some(Redirect { to: to.0.clone(), refusal: Rule { decision: Decision::Deny, ..rule.clone() } })
         }
-        (Decision::Redirect, None) => return Err("`redirect` needs `redirect_to: host[:port]`".to_owned()),
-        (_, Some(_)) => return Err("`redirect_to` needs `decision: redirect`".to_owned()),
+        (Decision::Redirect, None) => return Err("`redirect` needs `redirect_to: host[:port]`".into()),
+        (_, Some(_)) => return Err("`redirect_to` needs `decision: redirect`".into()),
         (_, None) => None,
     };
     let domains = compiler
@@ -506,11 +502,11 @@ fn compile_rule(
         .map(|patterns| patterns.into_iter().flat_map(|pattern| pattern.0).collect::<Vec<_>>());
     let inspect = written.inspect.0.0;
     if !inspect && (written.methods.is_some() || written.paths.is_some()) {
-        return Err("`methods` and `paths` need `inspect: true`, or they would not hold for HTTPS".to_owned());
+        return Err("`methods` and `paths` need `inspect: true`, or they would not hold for HTTPS".into());
     }
     let grant = written.granted_to.map(|grantee| grantee.0.0);
     if grant.is_some_and(|name| name != crate::agents::GRANT) {
-        return Err("a network rule can be `granted_to` the `agent` only".to_owned());
+        return Err("a network rule can be `granted_to` the `agent` only".into());
     }
     let ports = compiler.selector(&rule, "ports", &written.ports);
     Ok(NetworkRule {

@@ -7,18 +7,20 @@ use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
 use super::selectors::{Authority, Host, destination, normalize};
-use crate::expression;
 use crate::load::{Compiler, Layer};
 use crate::rule::{Decision, Rule};
-use crate::yaml::{LoadError, Word, keyword};
+use crate::yaml::Word;
+use crate::{LoadError, ValueError, expression, keywords};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Expression(Regex);
 
-impl FromStr for Expression {
-    type Err = String;
+crate::scalars!(Expression);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Expression {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         // Host names are ASCII, in which `\w` and its kin compile to a thousandth of the size.
         expression::compile(text, syntax::Config::new().case_insensitive(true).unicode(false).utf8(false))
             .map(Self)
@@ -29,43 +31,31 @@ impl FromStr for Expression {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Visibility(Decision);
 
-impl FromStr for Visibility {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table =
-            [("silent", Decision::Allow), ("audit_only", Decision::Audit), ("warn", Decision::Redirect)];
-        keyword("visibility", word, &table).map(Self)
-    }
-}
+keywords!(
+    Visibility,
+    "visibility",
+    [("silent", Decision::Allow), ("audit_only", Decision::Audit), ("warn", Decision::Redirect)],
+    Self
+);
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct OnFailure {
     retry_original: bool,
 }
 
-impl FromStr for OnFailure {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table = [("fail_closed", false), ("fail_open", true), ("retry_original", true)];
-        keyword("on_failure", word, &table).map(|retry_original| Self { retry_original })
-    }
-}
+keywords!(
+    OnFailure,
+    "on_failure",
+    [("fail_closed", false), ("fail_open", true), ("retry_original", true)],
+    |retry_original| Self { retry_original }
+);
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TlsMode {
     rewrites: bool,
 }
 
-impl FromStr for TlsMode {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table = [("passthrough", false), ("rewrite_sni", true)];
-        keyword("TLS mode", word, &table).map(|rewrites| Self { rewrites })
-    }
-}
+keywords!(TlsMode, "TLS mode", [("passthrough", false), ("rewrite_sni", true)], |rewrites| Self { rewrites });
 
 #[derive(Debug)]
 pub struct DnsRedirect {
@@ -115,7 +105,7 @@ pub(super) fn compile_dns(compiler: &Compiler<'_>) -> Vec<DnsRedirect> {
     for layer in compiler.layers {
         for (index, written) in layer.document.dns_redirects.0.iter().enumerate() {
             let name = written.name.clone().unwrap_or_else(|| format!("dns_redirects[{index}]"));
-            let line = written.pattern.referenced.line();
+            let line = written.pattern.line;
             compiled.push(DnsRedirect {
                 rule: rule(layer, line, name, written.message.as_deref(), written.visibility),
                 address: destination(written.resolve_to.0),
@@ -131,14 +121,13 @@ pub(super) fn compile_connect(compiler: &Compiler<'_>) -> Result<Vec<ConnectRedi
     for layer in compiler.layers {
         for (index, written) in layer.document.connect_redirects.0.iter().enumerate() {
             let name = written.name.clone().unwrap_or_else(|| format!("connect_redirects[{index}]"));
-            let line = written.pattern.referenced.line();
+            let line = written.pattern.line;
             let error = |line, cause: &str| layer.error(line, format!("rule {name}: {cause}"));
             let tls = written.tls.as_ref();
             let rewrites = tls.and_then(|tls| tls.mode).is_some_and(|mode| mode.0.rewrites);
             let sni = match (rewrites, tls.and_then(|tls| tls.sni.as_ref())) {
                 (true, Some(sni)) => Some(Host::Name(
-                    normalize(&sni.value)
-                        .ok_or_else(|| error(sni.referenced.line(), "`tls.sni` is not a host name"))?,
+                    normalize(&sni.value).ok_or_else(|| error(sni.line, "`tls.sni` is not a host name"))?,
                 )),
                 (false, None) => None,
                 _ => return Err(error(line, "`tls.sni` and `tls.mode: rewrite_sni` need each other")),
@@ -149,7 +138,7 @@ pub(super) fn compile_connect(compiler: &Compiler<'_>) -> Result<Vec<ConnectRedi
                     RedirectTarget::Socket(path.value.clone())
                 }
                 (None, Some(path)) => {
-                    return Err(error(path.referenced.line(), "`redirect_to_unix` must be an absolute path"));
+                    return Err(error(path.line, "`redirect_to_unix` must be an absolute path"));
                 }
                 _ => return Err(error(line, "it needs either `redirect_to` or `redirect_to_unix`")),
             };

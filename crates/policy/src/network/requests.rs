@@ -3,11 +3,11 @@
 
 use std::str::FromStr;
 
-use crate::allowance;
 use crate::glob::{Wildcard, escape, expand_braces};
 use crate::load::Compiler;
 use crate::rule::Rule;
 use crate::yaml::Words;
+use crate::{ValueError, allowance};
 
 /// How many layers of percent-encoding a chain of servers is taken to remove.
 const MAX_DECODINGS: usize = 3;
@@ -79,34 +79,24 @@ impl Request<'_> {
 }
 
 /// A `%` that starts no escape stands for itself.
-pub fn percent_decode(mut text: &[u8]) -> Vec<u8> {
-    let digit = |byte: u8| char::from(byte).to_digit(16);
-    let mut bytes = Vec::with_capacity(text.len());
-    while let Some(&byte) = text.split_off_first() {
-        if let (b'%', &[high, low, ref rest @ ..]) = (byte, text)
-            && let Some((high, low)) = digit(high).zip(digit(low))
-        {
-            bytes.push((high << 4 | low) as u8);
-            text = rest;
-        } else {
-            bytes.push(byte);
-        }
-    }
-    bytes
+pub fn percent_decode(text: &[u8]) -> Vec<u8> {
+    percent_encoding::percent_decode(text).collect()
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct Method(String);
 
-impl FromStr for Method {
-    type Err = String;
+crate::scalars!(Method, PathGlob);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for Method {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let is_word = !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
         if is_word || word == "*" {
             return Ok(Self(word.to_owned()));
         }
-        Err(format!("`{word}` is not an HTTP method such as GET"))
+        Err(ValueError::malformed(word, "an HTTP method such as GET"))
     }
 }
 
@@ -121,28 +111,28 @@ pub(crate) struct PathGlob {
 }
 
 impl FromStr for PathGlob {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let alternatives = |text: &str| -> Result<Vec<Vec<Step>>, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        let alternatives = |text: &str| -> Result<Vec<Vec<Step>>, ValueError> {
             let step = |name: &str| match name {
                 "**" => Ok(None),
-                "." | ".." => Err("requests are judged without `.` and `..`".to_owned()),
-                _ if name.contains("**") => Err("`**` must stand alone between slashes".to_owned()),
-                _ if name.contains('%') => Err("write it without percent-encoding".to_owned()),
-                _ if name.contains('?') => Err("the query is not part of the path".to_owned()),
+                "." | ".." => Err("requests are judged without `.` and `..`".into()),
+                _ if name.contains("**") => Err("`**` must stand alone between slashes".into()),
+                _ if name.contains('%') => Err("write it without percent-encoding".into()),
+                _ if name.contains('?') => Err("the query is not part of the path".into()),
                 _ => Wildcard::parse(name.as_bytes()).map(Some),
             };
             let steps = |path: &String| match path.as_str() {
                 "*" => Ok(vec![None]),
                 _ if !path.starts_with('/') && !path.starts_with("**") => {
-                    Err("it must start with `/`".to_owned())
+                    Err("it must start with `/`".into())
                 }
                 _ => path.split('/').filter(|name| !name.is_empty()).map(step).collect(),
             };
             expand_braces(text)?.iter().map(steps).collect()
         };
-        let error = |cause| format!("bad path `{text}`: {cause}");
+        let error = &ValueError::within("path", text);
         Ok(Self {
             exact: alternatives(text).map_err(error)?,
             folded: alternatives(&text.to_ascii_lowercase()).map_err(error)?,

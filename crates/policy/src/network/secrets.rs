@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::written;
 use crate::load::{Compiler, Layer};
 use crate::rule::Origin;
-use crate::yaml::{LoadError, unknown};
+use crate::{LoadError, ValueError};
 
 const SLOT: &str = "{{secret}}";
 /// Fewer random characters could turn up by chance.
@@ -21,16 +21,20 @@ pub(crate) enum ProviderKind {
     Command,
 }
 
-impl FromStr for ProviderKind {
-    type Err = String;
+crate::scalars!(ProviderKind, Format);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for ProviderKind {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         match word.to_ascii_lowercase().as_str() {
             "env" => Ok(Self::Variable),
             "file" => Ok(Self::File),
             "command" => Ok(Self::Command),
-            _ => Err(format!(
-                "this build has no provider of type `{word}`; use `env`, `file`, or `command` with that store's client"
+            _ => Err(ValueError::unsupported(
+                "provider of type ",
+                word,
+                "; use `env`, `file`, or `command` with that store's client",
             )),
         }
     }
@@ -68,9 +72,9 @@ pub struct Format {
 }
 
 impl FromStr for Format {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let parts = || {
             let (prefix, rest) = text.split_once("{rand:")?;
             let (count, suffix) = rest.split_once('}')?;
@@ -78,8 +82,7 @@ impl FromStr for Format {
             let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic()) && !suffix.contains('{');
             is_plain.then(|| Self { prefix: prefix.to_owned(), random, suffix: suffix.to_owned() })
         };
-        parts()
-            .ok_or_else(|| "a format has one `{rand:N}`, N from 8 to 1024, as in `key_{rand:36}`".to_owned())
+        parts().ok_or_else(|| "a format has one `{rand:N}`, N from 8 to 1024, as in `key_{rand:36}`".into())
     }
 }
 
@@ -103,24 +106,24 @@ pub struct Credential {
     pub scrub_response: bool,
 }
 
-pub(super) fn check_variable(name: &str) -> Result<String, String> {
+pub(super) fn check_variable(name: &str) -> Result<String, ValueError> {
     let is_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
         && name.starts_with(|first: char| !first.is_ascii_digit());
-    if is_name { Ok(name.to_owned()) } else { Err(format!("`{name}` is not the name of a variable")) }
+    if is_name { Ok(name.to_owned()) } else { Err(ValueError::malformed(name, "the name of a variable")) }
 }
 
-fn file(compiler: &Compiler<'_>, path: &str) -> Result<SecretSource, String> {
+fn file(compiler: &Compiler<'_>, path: &str) -> Result<SecretSource, ValueError> {
     let home = compiler.context.homes.first().map(|home| String::from_utf8_lossy(home)).unwrap_or_default();
     match path.strip_prefix("~/") {
         Some(rest) => Ok(SecretSource::HomeFile(format!("{home}/{rest}"))),
         None if path.starts_with('/') => Ok(SecretSource::File(path.to_owned())),
-        None => Err("the path of a secret must start with `/` or `~/`".to_owned()),
+        None => Err("the path of a secret must start with `/` or `~/`".into()),
     }
 }
 
-fn provided(compiler: &Compiler<'_>, provider: &written::Provider) -> Result<SecretSource, String> {
+fn provided(compiler: &Compiler<'_>, provider: &written::Provider) -> Result<SecretSource, ValueError> {
     if let Some(key) = provider.unknown.keys().next() {
-        return Err(unknown("key", key, &["type", "variable", "path", "command"]));
+        return Err(ValueError::unknown("key", key, &["type", "variable", "path", "command"]));
     }
     match (provider.kind.0, &provider.variable, &provider.path, &provider.command) {
         (ProviderKind::Variable, Some(name), None, None) => check_variable(name).map(SecretSource::Variable),
@@ -128,7 +131,7 @@ fn provided(compiler: &Compiler<'_>, provider: &written::Provider) -> Result<Sec
         (ProviderKind::Command, None, None, Some(words)) if !words.0.is_empty() => {
             Ok(SecretSource::Command(words.values().cloned().collect()))
         }
-        _ => Err("`env` takes `variable`, `file` takes `path`, and `command` takes `command`".to_owned()),
+        _ => Err("`env` takes `variable`, `file` takes `path`, and `command` takes `command`".into()),
     }
 }
 
@@ -143,7 +146,7 @@ pub(super) fn providers<'a>(compiler: &Compiler<'a>) -> Result<Vec<Provider<'a>>
     let mut providers = Vec::new();
     for layer in compiler.layers {
         for (name, written) in layer.document.providers.iter().flatten() {
-            let line = written.referenced.line();
+            let line = written.line;
             let source = provided(compiler, &written.value)
                 .map_err(|cause| layer.error(line, format!("provider {name}: {cause}")))?;
             providers.push(Provider { name, system: layer.system, source, origin: layer.origin(line) });
@@ -152,17 +155,17 @@ pub(super) fn providers<'a>(compiler: &Compiler<'a>) -> Result<Vec<Provider<'a>>
     Ok(providers)
 }
 
-fn injection(header: &written::InjectedHeader) -> Result<Injection, String> {
+fn injection(header: &written::InjectedHeader) -> Result<Injection, ValueError> {
     let name = header.name.to_ascii_lowercase();
     let is_token = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     if name.is_empty() || !is_token || RESERVED_HEADERS.contains(&name.as_str()) {
-        return Err(format!("a secret cannot go in the header `{}`", header.name));
+        return Err(ValueError::unusable("the header ", &header.name, "cannot carry a secret"));
     }
     match header.template.split_once(SLOT) {
         Some((before, after)) if !after.contains(SLOT) && !header.template.contains(char::is_control) => {
             Ok(Injection::Header { name, before: before.to_owned(), after: after.to_owned() })
         }
-        _ => Err(format!("`template` must be one line with one `{SLOT}`")),
+        _ => Err("`template` must be one line with one `{{secret}}`".into()),
     }
 }
 
@@ -172,22 +175,18 @@ pub(super) fn credential(
     providers: &[Provider<'_>],
     (layer, service): (&Layer, &written::HttpService),
     stem: &str,
-) -> Result<Option<Credential>, String> {
+) -> Result<Option<Credential>, ValueError> {
     let Some(secret) = &service.secret else {
         let is_used = service.inject.is_some() || service.scrub_response.is_some_and(|flag| flag.0.0);
-        return if is_used {
-            Err("`inject` and `scrub_response` need `secret`".to_owned())
-        } else {
-            Ok(None)
-        };
+        return if is_used { Err("`inject` and `scrub_response` need `secret`".into()) } else { Ok(None) };
     };
-    let here = layer.origin(service.name.referenced.line());
+    let here = layer.origin(service.name.line);
     // The reference is not repeated in an error, in case it is the secret itself.
     let (source, origin) = match secret.reference.split_once("://") {
         Some(("env", name)) => (SecretSource::Variable(check_variable(name)?), here),
         Some(("file", path)) => (file(compiler, path)?, here),
         Some((scheme, _)) => {
-            return Err(format!("this build has no provider of type `{scheme}`; use `env://` or `file://`"));
+            return Err(ValueError::unsupported("provider of type ", scheme, "; use `env://` or `file://`"));
         }
         // The operator's providers are not for a session's policy to borrow, nor to replace.
         None => providers

@@ -8,17 +8,20 @@ use std::str::FromStr;
 use ipnet::{IpNet, Ipv4Net};
 
 use crate::glob::Wildcard;
-use crate::yaml::keyword;
+use crate::{ValueError, keywords};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Cidr(pub IpNet);
 
-impl FromStr for Cidr {
-    type Err = String;
+crate::scalars!(Cidr, Ports, DomainPattern, Authority);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Cidr {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let parsed = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
-        let net = parsed.map_err(|_| format!("`{text}` is not an address or a range such as 10.0.0.0/8"))?;
+        let net =
+            parsed.map_err(|_| ValueError::malformed(text, "an address or a range such as 10.0.0.0/8"))?;
         // Addresses are judged in their IPv4 form, so a mapped range has to be one too.
         let unmapped = match (net.addr().to_canonical(), net) {
             (IpAddr::V4(address), IpNet::V6(v6)) => {
@@ -34,13 +37,13 @@ impl FromStr for Cidr {
 pub(crate) struct Ports(pub RangeInclusive<u16>);
 
 impl FromStr for Ports {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let (low, high) = text.split_once('-').unwrap_or((text, text));
         match (low.trim().parse(), high.trim().parse()) {
             (Ok(low), Ok(high)) if low <= high => Ok(Self(low..=high)),
-            _ => Err(format!("`{text}` is not a port from 0 to 65535, or a range such as 8000-8999")),
+            _ => Err(ValueError::malformed(text, "a port from 0 to 65535, or a range such as 8000-8999")),
         }
     }
 }
@@ -49,12 +52,12 @@ impl FromStr for Ports {
 pub(crate) struct DomainPattern(pub Vec<Wildcard>);
 
 impl FromStr for DomainPattern {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let name = text.trim().trim_end_matches('.').to_ascii_lowercase();
         if name.is_empty() || name.contains(['/', ' ']) {
-            return Err(format!("`{text}` is not a host name; leave out the scheme and the path"));
+            return Err(ValueError::malformed(text, "a host name; leave out the scheme and the path"));
         }
         Wildcard::parse_all(&name).map(Self)
     }
@@ -62,20 +65,9 @@ impl FromStr for DomainPattern {
 
 /// A package ecosystem, standing for the hosts that its client uses.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Registry(pub &'static str);
+pub struct Registry(pub &'static str);
 
-impl FromStr for Registry {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword(
-            "registry",
-            word,
-            &["npm", "pypi", "cargo", "go", "maven", "rubygems", "apt", "conda", "gradle", "toolchains"]
-                .map(|name| (name, Self(name))),
-        )
-    }
-}
+keywords!(Registry, "registry", super::ECOSYSTEMS.map(|name| (name, name)), Self);
 
 /// The address that a packet really goes to.
 pub fn destination(address: IpAddr) -> IpAddr {
@@ -153,15 +145,16 @@ pub struct Authority {
 }
 
 impl FromStr for Authority {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let text = text.trim();
         let with_port = || {
             let (host, port) = text.rsplit_once(':')?;
             Some(Self { host: Host::parse(host)?, port: Some(port.parse().ok().filter(|&port| port > 0)?) })
         };
         let parsed = Host::parse(text).map(|host| Self { host, port: None }).or_else(with_port);
-        parsed.ok_or_else(|| format!("`{text}` is not a host, or a host and port such as mirror.test:8443"))
+        parsed
+            .ok_or_else(|| ValueError::malformed(text, "a host, or a host and port such as mirror.test:8443"))
     }
 }

@@ -10,7 +10,7 @@ use super::{NetworkRules, written};
 use crate::document::Written;
 use crate::load::{Compiler, Layer};
 use crate::rule::{Decision, Notice, Rule};
-use crate::yaml::LoadError;
+use crate::{LoadError, ValueError};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServiceUrl {
@@ -20,6 +20,8 @@ pub struct ServiceUrl {
     /// Empty, or a path with no slash at its end.
     pub base: String,
 }
+
+crate::scalars!(ServiceUrl);
 
 impl FromStr for ServiceUrl {
     type Err = &'static str;
@@ -121,8 +123,8 @@ pub(super) fn compile(compiler: &mut Compiler<'_>) -> Result<Vec<Vec<Arc<Service
     for layer in compiler.layers {
         let mut own: Vec<Arc<Service>> = Vec::new();
         for written in layer.document.http_services.iter().flat_map(|services| &services.0) {
-            let (name, line) = (&written.name.value, written.name.referenced.line());
-            let error = |cause: String| layer.error(line, format!("service {name}: {cause}"));
+            let (name, line) = (&written.name.value, written.name.line);
+            let error = |cause| layer.error(line, format!("service {name}: {cause}"));
             let service = compile_service(compiler, &providers, layer, written).map_err(error)?;
             if layers.iter().flatten().any(|nearer| nearer.name == *name) {
                 let text = format!("an earlier policy has a service named {name}, so this one is not used");
@@ -135,16 +137,20 @@ pub(super) fn compile(compiler: &mut Compiler<'_>) -> Result<Vec<Vec<Arc<Service
                 service.hosts().any(|host| other.lives_at(host, service.upstream.port))
             };
             if !layer.system && operators.any(shares_host) {
-                return Err(error("its host is that of a service in the system policy".to_owned()));
+                return Err(error("its host is that of a service in the system policy".into()));
             }
             if own.iter().any(|other| other.name == *name) {
-                return Err(error("its name is taken".to_owned()));
+                return Err(error("its name is taken".into()));
             }
             let taken = layers.iter().flatten().chain(&own).flat_map(|other| variables(other));
             let mut taken: Vec<&str> = taken.collect();
             for variable in variables(&service) {
                 if taken.contains(&variable) {
-                    return Err(error(format!("{variable} is taken; choose another with `expose_as`")));
+                    return Err(error(ValueError::unusable(
+                        "",
+                        variable,
+                        "is taken; choose another with `expose_as`",
+                    )));
                 }
                 taken.push(variable);
             }
@@ -163,10 +169,10 @@ fn variables(service: &Service) -> impl Iterator<Item = &str> {
         .chain([service.variable.as_str()])
 }
 
-fn plain(decision: Decision) -> Result<Decision, String> {
+fn plain(decision: Decision) -> Result<Decision, ValueError> {
     match decision {
         Decision::Allow | Decision::Deny | Decision::Audit | Decision::Approve => Ok(decision),
-        _ => Err(format!("this build has no `{}` for http_services", decision.as_str())),
+        _ => Err(ValueError::unsupported("", decision.as_str(), " for http_services")),
     }
 }
 
@@ -175,16 +181,16 @@ fn compile_service(
     providers: &[Provider<'_>],
     layer: &Layer,
     written: &written::HttpService,
-) -> Result<Service, String> {
+) -> Result<Service, ValueError> {
     let (name, upstream) = (&written.name.value, written.upstream.0.clone());
     if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)) {
-        return Err("a name is letters, digits, `-` and `_`".to_owned());
+        return Err("a name is letters, digits, `-` and `_`".into());
     }
     let stem = name.to_ascii_uppercase().replace('-', "_");
     let variable = check_variable(written.expose_as.as_ref().unwrap_or(&format!("{stem}_API_URL")))?;
     let credential = secrets::credential(compiler, providers, (layer, written), &stem)?;
     let own = |decision, message: &str| Rule {
-        origin: layer.origin(written.name.referenced.line()),
+        origin: layer.origin(written.name.line),
         ..Rule::built_in(&format!("http-service:{name}"), decision, message)
     };
 
@@ -193,7 +199,7 @@ fn compile_service(
         let header = route.header();
         let rule = Rule {
             name: header.name.map_or_else(|| format!("{name}.rules[{index}]"), |name| name.value.clone()),
-            origin: layer.origin(header.name.map_or(header.decision.referenced, |it| it.referenced).line()),
+            origin: layer.origin(header.line()),
             approval: crate::Approval { timeout: header.timeout, answer: None },
             ..own(plain(header.decision.value.0)?, header.message.unwrap_or_default().trim())
         };
@@ -208,7 +214,9 @@ fn compile_service(
     let usual =
         if credential.is_some() && written.rules.is_none() { Decision::Allow } else { Decision::Deny };
     let default = plain(written.default.map_or(usual, |word| word.0))?;
-    let alias = |text: &String| Host::parse(text).ok_or_else(|| format!("the alias `{text}` is not a host"));
+    let alias = |text: &String| {
+        Host::parse(text).ok_or_else(|| ValueError::unusable("the alias ", text, "is not a host"))
+    };
     Ok(Service {
         aliases: written.aliases.values().map(alias).collect::<Result<_, _>>()?,
         admission: own(Decision::Allow, ""),

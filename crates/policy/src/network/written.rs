@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::requests::{Method, PathGlob};
 use super::secrets::{Format, ProviderKind};
@@ -12,7 +12,7 @@ use super::services::ServiceUrl;
 use super::{Authority, Cidr, DomainPattern, Expression, OnFailure, Ports, Registry, TlsMode, Visibility};
 use crate::document::{Header, Written, rule};
 use crate::rule::Decision;
-use crate::yaml::{Flag, List, Span, Spanned, Word, Words, present};
+use crate::yaml::{Flag, Ignored, List, Span, Spanned, Word, Words, present};
 
 pub type HttpServices = Option<List<HttpService>>;
 pub type Providers = Option<BTreeMap<String, Spanned<Provider>>>;
@@ -44,12 +44,12 @@ rule!(Route {
     pub paths: Option<Words<PathGlob>>,
 });
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HttpService {
     pub name: Spanned<String>,
     #[serde(rename = "description")]
-    _description: Option<IgnoredAny>,
+    _description: Option<Ignored>,
     pub upstream: Word<ServiceUrl>,
     pub expose_as: Option<String>,
     #[serde(default)]
@@ -64,7 +64,7 @@ pub struct HttpService {
     pub scrub_response: Option<Word<Flag>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
     #[serde(rename = "ref")]
@@ -73,13 +73,13 @@ pub struct Secret {
     pub expose_as: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Inject {
     pub header: InjectedHeader,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct InjectedHeader {
     pub name: String,
@@ -88,7 +88,7 @@ pub struct InjectedHeader {
 
 /// Unknown keys are collected, so that a provider of another type is refused for its type,
 /// whichever key comes first.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 pub struct Provider {
     #[serde(rename = "type")]
     pub kind: Word<ProviderKind>,
@@ -96,10 +96,10 @@ pub struct Provider {
     pub path: Option<String>,
     pub command: Option<Words<String>>,
     #[serde(flatten)]
-    pub unknown: BTreeMap<String, IgnoredAny>,
+    pub unknown: BTreeMap<String, Ignored>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DnsRedirect {
     pub name: Option<String>,
@@ -113,7 +113,7 @@ pub struct DnsRedirect {
     _on_failure: Option<Word<OnFailure>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ConnectRedirect {
     pub name: Option<String>,
@@ -127,7 +127,7 @@ pub struct ConnectRedirect {
     pub on_failure: Option<Word<OnFailure>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RedirectTls {
     pub mode: Option<Word<TlsMode>>,

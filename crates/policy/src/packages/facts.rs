@@ -1,11 +1,10 @@
 //! What can be known about a package, and the words that rules use for it.
 
 use std::fmt::{self, Display};
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::yaml::keyword;
+use crate::keywords;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -35,15 +34,11 @@ impl Ecosystem {
     }
 }
 
-impl FromStr for Ecosystem {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let table =
-            [("npm", Self::Npm), ("pypi", Self::Pypi), ("cargo", Self::Cargo), ("crates", Self::Cargo)];
-        keyword("ecosystem", word, &table)
-    }
-}
+keywords!(
+    Ecosystem,
+    "ecosystem",
+    [("npm", Self::Npm), ("pypi", Self::Pypi), ("cargo", Self::Cargo), ("crates", Self::Cargo)]
+);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,13 +60,7 @@ const SEVERITIES: [(&str, Severity); 6] = [
     ("moderate", Severity::Medium),
 ];
 
-impl FromStr for Severity {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("severity", word, &SEVERITIES)
-    }
-}
+keywords!(Severity, "severity", SEVERITIES);
 
 /// A published report of a vulnerability, or of malware.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,13 +112,7 @@ const KINDS: [(&str, Kind); 6] = [
     ("typosquat", Kind::Typosquat),
 ];
 
-impl FromStr for Kind {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("finding type", word, &KINDS)
-    }
-}
+keywords!(Kind, "finding type", KINDS);
 
 pub(super) const REASONS: [&str; 6] =
     ["typosquat", "new_package", "package_too_new", "low_scorecard", "license_unknown", "no_provenance"];

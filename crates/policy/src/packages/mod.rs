@@ -6,18 +6,17 @@ mod selector;
 #[cfg(test)]
 mod tests;
 
-use std::str::FromStr;
-
-use serde::de::IgnoredAny;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::facts::Kind;
 pub use self::facts::{Advisory, Ecosystem, Fact, Severity};
 use self::selector::{Fit, Selector};
 use crate::environment::NamePattern;
+use crate::keywords;
 use crate::load::{BASELINE, Compiler};
 use crate::rule::{Decision, Notice, Rule};
-use crate::yaml::{Flag, Span, Spanned, Word, Words, keyword};
+use crate::yaml::{Flag, Ignored, Span, Spanned, Word, Words};
 
 /// The one argument that makes our own binary work out what an install would bring.
 pub const RESOLVER_ARGUMENT: &str = "--resolve-packages";
@@ -50,16 +49,10 @@ impl Action {
     }
 }
 
-impl FromStr for Action {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("action", word, &ACTIONS)
-    }
-}
+keywords!(Action, "action", ACTIONS);
 
 /// Globs over package names.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 pub struct NamePatterns(Words<NamePattern>);
 
 impl NamePatterns {
@@ -68,12 +61,13 @@ impl NamePatterns {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(extend("patternProperties" = { "^message$": {} }))]
 pub(crate) struct PackageRule {
     name: Option<Spanned<String>>,
     #[serde(rename = "description")]
-    _description: Option<IgnoredAny>,
+    _description: Option<Ignored>,
     #[serde(rename = "match")]
     selector: Option<Selector>,
     action: Spanned<Word<Action>>,
@@ -122,7 +116,7 @@ impl PackageRules {
             let section = layer.document.package_rules.iter().flat_map(|section| &section.value.0);
             for (index, written) in section.enumerate().filter(|(_, it)| it.enabled.is_none_or(|it| it.0.0)) {
                 let (action, name) = (written.action.value.0, written.name.as_ref());
-                let line = name.map_or(written.action.referenced, |name| name.referenced).line();
+                let line = name.map_or(written.action.line, |name| name.line);
                 let name = name.map_or_else(|| format!("package_rules[{index}]"), |name| name.value.clone());
                 let message = written.reason.as_deref().unwrap_or_default().trim();
                 let mut rule = Rule::built_in(&name, action.decision(), message);

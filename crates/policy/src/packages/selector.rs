@@ -1,16 +1,18 @@
 //! A package rule's `match`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::facts::{Ecosystem, Fact, Kind, REASONS, Severity};
 use super::{Subject, licences};
+use crate::ValueError;
 use crate::environment::NamePattern;
-use crate::yaml::{Count, Word, Words, present, unknown};
+use crate::yaml::{Count, Word, Words, present};
 
 const RECENT_DAYS: u32 = 7;
 const LOW_SCORE: f32 = 4.0;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Selector {
     #[serde(default, deserialize_with = "present")]
@@ -28,7 +30,7 @@ pub(super) struct Selector {
     options: Options,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Licences {
     #[serde(default, deserialize_with = "present")]
@@ -37,7 +39,7 @@ struct Licences {
     deny: Words<String>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Options {
     /// A version is too new while it is younger than this.
@@ -74,7 +76,7 @@ impl Selector {
     pub fn unknown_reasons(&self) -> impl Iterator<Item = String> {
         let reasons = self.reasons.iter().flat_map(Words::values);
         let odd = reasons.filter(|reason| !reason.contains('-') && !REASONS.contains(&reason.as_str()));
-        odd.map(|reason| unknown("reason", reason, &REASONS))
+        odd.map(|reason| ValueError::unknown("reason", reason, &REASONS).to_string())
     }
 
     pub fn fit(&self, subject: Subject<'_>, fact: &Fact, allows: bool) -> Fit {

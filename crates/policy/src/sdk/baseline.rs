@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::number;
+use crate::LoadError;
 use crate::document::{Stage, Written};
 use crate::load::{BASELINE, Layer, Source};
-use crate::yaml::{self, List, LoadError};
+use crate::yaml::{self, List};
 
 const TEXT: &[u8] = include_bytes!("../../../../policy/baseline.yml");
 

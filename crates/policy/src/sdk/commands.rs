@@ -4,10 +4,10 @@ use super::closing::Section;
 use super::idle::{ADVICE, defeats};
 use super::{Remarks, allows, decision, denies, words};
 use crate::commands::{Entry, FETCH};
-use crate::document::{CommandRule, Either, RedirectTarget, Stage, Written};
+use crate::document::{CommandRule, RedirectTarget, Stage, Written};
 use crate::load::Context;
 use crate::rule::Decision;
-use crate::yaml::{Flag, Word};
+use crate::yaml::{Either, Flag, Word};
 
 const WGET: &str = "wget";
 

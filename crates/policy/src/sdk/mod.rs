@@ -14,11 +14,12 @@ mod network;
 use self::baseline::Baseline;
 pub use self::guards::PARTS;
 pub use self::network::registries;
+use crate::LoadError;
 use crate::document::{Document, Stage, Written};
 use crate::load::{Context, Layer};
 use crate::message::abridged;
 use crate::rule::{Decision, Notice};
-use crate::yaml::{List, LoadError, Word, Words};
+use crate::yaml::{List, Word, Words};
 
 /// The name that both SDKs give to every policy.
 pub const NAME: &str = "secure-sandbox-policy";

@@ -4,13 +4,14 @@ use std::net::IpAddr;
 
 use super::closing::Section;
 use super::{allows, decision, denies};
+use crate::LoadError;
 use crate::document::{Document, Stage, Written};
 use crate::glob::Wildcard;
 use crate::load::Source;
 use crate::network::Cidr;
 use crate::network::written::NetworkRule;
 use crate::rule::Decision;
-use crate::yaml::{self, List, LoadError, Word};
+use crate::yaml::{self, List, Word};
 
 pub(super) fn domains(rule: &NetworkRule) -> impl Iterator<Item = &Wildcard> {
     rule.domains.iter().flat_map(|list| list.values()).flat_map(|pattern| &pattern.0)

@@ -4,14 +4,12 @@ mod dotenv;
 mod netrc;
 mod settings;
 
-use std::str::FromStr;
-
 use agentsh_base::path::basename;
 
 pub use self::dotenv::{EXAMPLES, dotenv};
 pub use self::netrc::netrc;
 pub use self::settings::{settings, shell_secrets};
-use crate::yaml::keyword;
+use crate::keywords;
 
 pub const PLACEHOLDER: &str = "agentsh-placeholder";
 /// The first line of the stand-in for a `.env` file.
@@ -40,17 +38,7 @@ pub enum Format {
     Netrc,
 }
 
-impl FromStr for Format {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword(
-            "format",
-            word,
-            &[("dotenv", Self::Dotenv), ("settings", Self::Settings), ("netrc", Self::Netrc)],
-        )
-    }
-}
+keywords!(Format, "format", [("dotenv", Self::Dotenv), ("settings", Self::Settings), ("netrc", Self::Netrc)]);
 
 /// A file without its secrets.
 #[derive(Default)]

@@ -31,7 +31,7 @@ fn an_oversized_environment_is_an_error() {
     let policy = policy("env_policy: {max_keys: 1}");
     assert!(policy.environment.filter(words("A=1")).is_ok());
     assert_eq!(
-        policy.environment.filter(words("A=1 B=1")).unwrap_err(),
+        policy.environment.filter(words("A=1 B=1")).unwrap_err().to_string(),
         "the environment has 2 variables, and the policy allows 1"
     );
 }

@@ -26,7 +26,7 @@ fn bad_values_name_their_line_and_cause() {
         ("file_rules:\n  - {paths: /a, decision: absorb}\n", ":4: rule file_rules[0]: this build has no"),
         ("file_rules:\n  - {paths: /a, decision: redirect}\n", ":4: rule file_rules[0]: `redirect` needs"),
         ("file_rules: []\nfile_rules: []\n", ":4: duplicate"),
-        ("extends: nowhere\n", ":3: no policy nowhere"),
+        ("extends: nowhere\n", ":3: unknown policy `nowhere`"),
     ] {
         let text = error(body);
         assert!(text.contains(expected), "{text}");

@@ -19,9 +19,10 @@ use agentsh_policy::{Context, Host, LoadError, Policy, Protected, Source};
 struct Imagined<'a>(&'a [(&'a str, &'a str)]);
 
 impl Host for Imagined<'_> {
-    fn find(&self, name: &str, _: &Source) -> Result<Source, String> {
+    fn find(&self, name: &str, _: &Source) -> Result<Source, agentsh_policy::ValueError> {
         let file = self.0.iter().find(|(known, _)| *known == name).map(|(name, body)| source(name, body));
-        file.or_else(|| agentsh_policy::presets::find(name)).ok_or_else(|| format!("no policy {name}"))
+        file.or_else(|| agentsh_policy::presets::find(name))
+            .ok_or_else(|| agentsh_policy::ValueError::unknown("policy", name, &[]))
     }
 
     fn resolve(&self, path: &[u8]) -> Vec<u8> {

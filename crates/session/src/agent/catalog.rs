@@ -2,10 +2,9 @@
 
 use agentsh_base::path::{basename, bytes, path};
 use agentsh_broker::{find_program, is_executable};
-use agentsh_policy::Source;
 use agentsh_policy::agents::{self, Profile};
 use agentsh_policy::environment::Variables;
-use agentsh_policy::yaml::unknown;
+use agentsh_policy::{Source, ValueError};
 
 use crate::places::{self};
 use crate::{Error, policies};
@@ -85,7 +84,7 @@ pub fn recognise(
             Some(profiles.iter().find(|(it, _)| it.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
                 let known: Vec<&str> =
                     profiles.iter().map(|(it, _)| it.name.as_str()).chain(["none"]).collect();
-                Error::Invalid(unknown("agent", name, &known))
+                ValueError::unknown("agent", name, &known)
             })?)
         }
         None => profiles.iter().find(|(profile, _)| starts(profile)),

@@ -14,7 +14,7 @@ use agentsh_broker::{AgentSpec, find_program, is_executable};
 use agentsh_egress::{Endpoint, Key};
 use agentsh_policy::agents::{Circumstances, Profile, Sandbox};
 use agentsh_policy::environment::{self, Variables};
-use agentsh_policy::{Context, LoadError, Source, presets};
+use agentsh_policy::{Context, LoadError, Source, ValueError, presets};
 
 pub use self::catalog::names;
 use self::catalog::{Recognised, recognise};
@@ -83,7 +83,7 @@ impl AgentRun {
         context: &Context<'_>,
     ) -> Result<Self, Error> {
         let profile = Profile::parse(&source)?;
-        let failed = |cause: String| Error::from(LoadError::new(&source.label, None, cause));
+        let failed = |cause| Error::from(LoadError::new(&source.label, None, cause));
         let arguments = at.map_or(Vec::new(), |at| argv.split_off((at + 1).min(argv.len())));
         let mut settings = Settings { arguments, variables, context };
         let (mut found, mut keys, mut key_variables) = (Circumstances::default(), Vec::new(), Vec::new());
@@ -191,7 +191,7 @@ impl AgentRun {
 }
 
 /// Changes the arguments so that the agent's own sandbox is off. Returns what it would have been.
-fn turn_off(sandbox: &Sandbox, settings: &mut Settings<'_>) -> Result<Option<String>, String> {
+fn turn_off(sandbox: &Sandbox, settings: &mut Settings<'_>) -> Result<Option<String>, ValueError> {
     let chosen = settings.all(&sandbox.chosen_by)?.into_iter().next();
     let chosen = chosen.map_or(sandbox.default.clone(), |(_, value)| value);
     // A flag has no value, and is one that turns the sandbox off.

@@ -9,7 +9,7 @@ use agentsh_policy::agents::Setting;
 use agentsh_policy::environment::{self, Variables};
 use agentsh_policy::glob::{Wildcard, escape};
 use agentsh_policy::yaml::{self, List, Words};
-use agentsh_policy::{Context, paths};
+use agentsh_policy::{Context, ValueError, paths};
 use serde_json::Value;
 
 /// An agent's state file grows with its history.
@@ -23,7 +23,7 @@ pub struct Settings<'a> {
 }
 
 /// The files that a path of a profile names, up to its first wildcard.
-pub fn locate(text: &str, context: &Context<'_>) -> Result<Vec<PathBuf>, String> {
+pub fn locate(text: &str, context: &Context<'_>) -> Result<Vec<PathBuf>, ValueError> {
     let patterns = paths::compile_place(text, context)?;
     Ok(patterns.iter().map(|pattern| path(&pattern.split().0).to_owned()).collect())
 }
@@ -67,12 +67,12 @@ fn is_key(pattern: &str, keys: &[impl AsRef<str>]) -> bool {
 }
 
 impl Settings<'_> {
-    pub fn locate(&self, text: &str) -> Result<Vec<PathBuf>, String> {
+    pub fn locate(&self, text: &str) -> Result<Vec<PathBuf>, ValueError> {
         locate(text, self.context)
     }
 
     /// Each value that one of `settings` has, in their order, after where it was set. A flag's is empty.
-    pub fn all(&self, settings: &List<Setting>) -> Result<Vec<(String, String)>, String> {
+    pub fn all(&self, settings: &List<Setting>) -> Result<Vec<(String, String)>, ValueError> {
         let mut found = Vec::new();
         for setting in &settings.0 {
             for name in setting.variable.values() {

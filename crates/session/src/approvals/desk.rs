@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_broker::Record;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -24,9 +24,9 @@ pub struct Pending {
     pub source: String,
     pub message: String,
     pub program: String,
-    pub(crate) owner: u32,
+    pub owner: u32,
     /// An operator's rule holds it, so its owner may only say no.
-    pub(crate) is_operators: bool,
+    pub is_operators: bool,
     matter: Matter,
     pid: Option<i32>,
     session_id: String,
@@ -42,7 +42,7 @@ impl Pending {
         owner: u32,
         timeout: Duration,
     ) -> Self {
-        let (redactor, asked) = (recorder.redactor(), recorder.event(""));
+        let (redactor, asked) = (recorder.redactor(), recorder.event(EventKind::ApprovalRequested));
         let shown = |text: &str| redactor.redact_str(text).into_owned();
         let message = record.rule.message.split_whitespace().collect::<Vec<_>>().join(" ");
         let now = SystemTime::now();
@@ -66,7 +66,7 @@ impl Pending {
         }
     }
 
-    pub(crate) fn to_json(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         json!({
             "id": self.id,
             "created_at": self.created_at,

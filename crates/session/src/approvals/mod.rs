@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use agentsh_audit::EventKind;
 use agentsh_broker::{Asking, Record, Subject};
 use agentsh_policy::{Answer, Policy, Rule};
 use parking_lot::Mutex;
@@ -45,7 +46,7 @@ impl Matter {
         };
         let target = match record.invocation {
             Some((argv, _)) => command_line(record.target, argv),
-            None => spelt(record.target),
+            None => spelt(&record.shown()),
         };
         let Rule { name, origin, .. } = record.rule;
         Self {
@@ -245,7 +246,7 @@ impl Hearing {
                 recorder.event(kind).with("approval_id", pending.id.as_str()).with("kind", pending.kind);
             event.with("target", pending.target.as_str()).with("rule", pending.rule.as_str())
         };
-        recorder.record(event("approval_requested"));
+        recorder.record(event(EventKind::ApprovalRequested));
         let abandoned = async {
             loop {
                 waiting.closed().await;
@@ -275,7 +276,7 @@ impl Hearing {
                 (Answer::TimedOut, format!("It needs approval, and nobody answered within {waited}."))
             }
         };
-        let ended = event("approval_resolved");
+        let ended = event(EventKind::ApprovalResolved);
         recorder.record(match &resolution {
             Some(Resolution { allow, for_session, reason, by }) => ended
                 .with("outcome", if *allow { "approved" } else { "denied" })

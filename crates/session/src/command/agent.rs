@@ -7,7 +7,7 @@ use agentsh_broker::{Observer, Record, Subject};
 use agentsh_egress::{PinStore, Pins};
 use agentsh_policy::agents::GRANT;
 use agentsh_policy::environment::Variables;
-use agentsh_policy::files::{Anyone, Ops};
+use agentsh_policy::files::{Anyone, FileTarget, Ops};
 use agentsh_policy::{Decision, Policy, Rule};
 
 use crate::agent::{AgentRun, Logins};
@@ -67,10 +67,9 @@ impl Agent {
         lines.lines().for_each(|line| self.gateway.note(line));
     }
 
-    /// The agent's own process has changed `target`, which for a rename is both of its names.
-    pub fn has_changed(&self, op: Ops, target: &[u8]) {
-        let arrow = target.windows(5).position(|window| window == b" -> /").filter(|_| op == Ops::RENAME);
-        let file = arrow.map_or(target, |at| &target[at + 4..]);
+    /// The agent's own process has changed `target`.
+    pub fn has_changed(&self, op: Ops, target: FileTarget<'_>) {
+        let file = target.to.unwrap_or(target.path);
         if !Ops::DELETE.contains(op)
             && self.policy.files.decide(file, Ops::OPEN, &Anyone).name != "agent-private"
         {
@@ -81,18 +80,8 @@ impl Agent {
     pub fn erase_copies_of_login(&self, root: &OwnedFd, observer: &dyn Observer) {
         let message = "The agent's login cannot be copied, so it was overwritten in this file.";
         for target in &self.logins.erase_copies(root) {
-            observer.record(Record {
-                subject: Subject::File,
-                operation: "write",
-                target,
-                domain: None,
-                rule: &Rule::built_in("agent-login", Decision::Deny, message),
-                pid: None,
-                program: &[],
-                invocation: None,
-                starter: None,
-                probe: false,
-            });
+            let rule = Rule::built_in("agent-login", Decision::Deny, message);
+            observer.record(Record::new(Subject::File, "write", target, &rule));
         }
     }
 }

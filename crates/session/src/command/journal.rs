@@ -7,16 +7,15 @@ use agentsh_audit::Event;
 use agentsh_base::text::lossy;
 use agentsh_broker::{Asking, LivePolicy, Observer, Record, Subject};
 use agentsh_policy::agents::{TELEMETRY_RULE, UPDATES_RULE};
-use agentsh_policy::files::Ops;
+use agentsh_policy::files::{FileTarget, Ops};
 use agentsh_policy::{Answer, Decision};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::explanation;
 use super::probes::is_harmless;
+use super::{Denial, EventCounts, explanation};
 use crate::approvals::Approvals;
 use crate::events::Recorder;
-use crate::proto::{Denial, EventCounts};
 
 const MAX_DENIALS: usize = 100;
 const MAX_EVENTS: usize = 1000;
@@ -142,7 +141,7 @@ impl Journal {
         if is_quiet && !may_matter {
             return None;
         }
-        let target = match (record.domain, lossy(record.target)) {
+        let target = match (record.domain, lossy(&record.shown())) {
             (Some(name), address) if address.is_empty() => name.to_owned(),
             (Some(name), address) if !address.starts_with(name) => format!("{name} at {address}"),
             (_, target) => target,
@@ -192,7 +191,7 @@ impl Observer for Journal {
         self.enter(&record, None);
     }
 
-    fn changed(&self, op: Ops, target: &[u8]) {
+    fn changed(&self, op: Ops, target: FileTarget<'_>) {
         self.recorder.changed(op, target);
     }
 

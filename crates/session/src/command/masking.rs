@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use agentsh_broker::{Observer, Record, Subject};
+use agentsh_broker::{Observer, Record};
 use agentsh_dlp::{ARCHIVE_HEAD, Secrets, Stream, Unrestorable, is_archive};
 use agentsh_policy::{Decision, Rule};
 use agentsh_supervisor::launch::Spawn;
@@ -98,18 +98,8 @@ pub fn restore(
     journal: &Journal,
 ) -> Option<String> {
     let refuse = |cause: &Unrestorable, spawn: &Spawn| {
-        journal.record(Record {
-            subject: Subject::Command,
-            operation: "exec",
-            target: &spawn.program,
-            rule: &Rule::built_in("dlp-marker", Decision::Deny, &format!("{cause}.")),
-            domain: None,
-            pid: None,
-            program: &spawn.program,
-            invocation: Some((&spawn.argv, 0)),
-            starter: None,
-            probe: false,
-        });
+        let rule = Rule::built_in("dlp-marker", Decision::Deny, &format!("{cause}."));
+        journal.record(Record::of_command(&spawn.program, &spawn.argv, &rule));
     };
     restore_all(secrets, spawn, stdin).inspect_err(|cause| refuse(cause, spawn)).ok()
 }

@@ -6,6 +6,7 @@ mod background;
 mod explanation;
 mod journal;
 mod masking;
+mod messages;
 mod probes;
 mod pump;
 mod reader;
@@ -21,17 +22,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::lossy;
 use agentsh_broker::CommandSpec;
 use agentsh_quarantine::Label;
 use agentsh_supervisor::launch::Report;
 use tokio::sync::mpsc;
 use tokio_stream::Stream;
-use tonic::Status;
 
 use self::agent::Agent;
 use self::journal::{Journal, printable};
+pub use self::messages::*;
 pub use self::screen::{Screen, hold_screen};
 use self::steps::StepLog;
 use self::streams::Streams;
@@ -39,8 +40,6 @@ pub use self::streams::open_slave;
 use self::watch::Watch;
 use crate::engine::{Engine, Peer};
 use crate::limits::{self, Allowance, Mark};
-use crate::proto::exec_output::Output;
-use crate::proto::{self, Exit, Outcome};
 use crate::redaction::abridge;
 use crate::session::{CommandHandle, Session};
 
@@ -52,8 +51,8 @@ const NOT_STARTED: u32 = 127;
 const LAST_OUTPUT_WAIT: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 
-pub type Inputs = Pin<Box<dyn Stream<Item = Result<proto::ExecInput, Status>> + Send>>;
-pub type Outputs = mpsc::Sender<Result<proto::ExecOutput, Status>>;
+pub type Inputs = Pin<Box<dyn Stream<Item = CommandInput> + Send>>;
+pub type Outputs = mpsc::Sender<CommandOutput>;
 
 pub struct Client {
     pub peer: Peer,
@@ -63,24 +62,28 @@ pub struct Client {
     pub outputs: Outputs,
 }
 
-async fn send(outputs: &Outputs, output: Output) {
-    let _ = outputs.send(Ok(proto::ExecOutput { output: Some(output) })).await;
+async fn send(outputs: &Outputs, output: CommandOutput) {
+    let _ = outputs.send(output).await;
 }
 
-fn failure(outcome: Outcome, code: u32, error: impl std::fmt::Display) -> Exit {
-    Exit { outcome: outcome.into(), code, error: format!("agentsh: {error}\n"), ..Exit::default() }
+fn failure(outcome: CommandOutcome, code: u32, error: impl std::fmt::Display) -> CommandResult {
+    CommandResult { outcome, code, error: format!("agentsh: {error}\n"), ..CommandResult::default() }
 }
 
-pub async fn run(engine: Arc<Engine>, mut client: Client, start: proto::Start, files: Vec<OwnedFd>) {
+pub async fn run(engine: Arc<Engine>, mut client: Client, start: CommandRequest, files: Vec<OwnedFd>) {
     let (session, is_new) = match engine.session_for(&client.peer, &start).await {
         Ok(found) => found,
         Err(error) => {
-            return send(&client.outputs, Output::Exit(failure(Outcome::NoSession, REFUSED, error))).await;
+            return send(
+                &client.outputs,
+                CommandOutput::Exit(failure(CommandOutcome::NoSession, REFUSED, error).into()),
+            )
+            .await;
         }
     };
     if is_new {
         for notice in session.describe().notices.into_iter().filter(|notice| !notice.routine) {
-            send(&client.outputs, Output::Note(format!("agentsh: warning: {}\n", notice.text))).await;
+            send(&client.outputs, CommandOutput::Note(format!("agentsh: warning: {}\n", notice.text))).await;
         }
     }
     let journal = Arc::new(Journal::new(
@@ -107,8 +110,8 @@ pub async fn run(engine: Arc<Engine>, mut client: Client, start: proto::Start, f
     let exit = command.conclude(exit).await;
 
     // What it left in the background is still its own, and must be watched whether or not the
-    // client ever reads the Exit.
-    let report = async move { send(&client.outputs, Output::Exit(exit)).await };
+    // client ever reads the CommandResult.
+    let report = async move { send(&client.outputs, CommandOutput::Exit(exit.into())).await };
     let linger = async {
         if let Some(watch) = &mut command.watch {
             watch.until_empty().await;
@@ -130,7 +133,7 @@ struct Command<'a> {
     engine: &'a Engine,
     session: &'a Arc<Session>,
     journal: Arc<Journal>,
-    start: proto::Start,
+    start: CommandRequest,
     began: Instant,
     mark: Mark,
     watch: Option<Watch>,
@@ -160,7 +163,7 @@ impl Command<'_> {
         let event = self
             .journal
             .recorder
-            .event("command_started")
+            .event(EventKind::CommandStarted)
             .with("command", words.concat())
             .with("args", arguments);
         self.journal.recorder.record(Event { truncated, filename: lossy(&self.start.program), ..event });
@@ -168,9 +171,13 @@ impl Command<'_> {
     }
 
     /// Either way the result says how the command ended; an error says that it never ran.
-    async fn execute(&mut self, client: &mut Client, files: Vec<OwnedFd>) -> Result<Exit, Box<Exit>> {
+    async fn execute(
+        &mut self,
+        client: &mut Client,
+        files: Vec<OwnedFd>,
+    ) -> Result<CommandResult, Box<CommandResult>> {
         let (session, start) = (self.session, &self.start);
-        let bad_request = |error| failure(Outcome::NotStarted, BAD_REQUEST, error);
+        let bad_request = |error| failure(CommandOutcome::NotStarted, BAD_REQUEST, error);
         // What a session starts for itself writes back into the session.
         let nested = client.peer.user().is_err();
         let agent = self.engine.config.agent.as_ref().filter(|_| !nested).map(|run| {
@@ -183,16 +190,19 @@ impl Command<'_> {
         if let Some(outcome) = client.peer.user().ok().and_then(|_| request::builtin(session, start)) {
             outcome.map_err(bad_request)?;
             self.engine.store_state(session).await.map_err(bad_request)?;
-            return Ok(Exit::default());
+            return Ok(CommandResult::default());
         }
         let request::Prepared { mut spawn, hidden, secrets } = prepared.map_err(bad_request)?;
         let is_attached = start.caller.as_ref().is_some_and(|caller| caller.descriptors.is_some());
         match variables::notice(&session.way_out.unannounced(secrets)) {
-            notice if is_attached && !notice.is_empty() => send(&client.outputs, Output::Note(notice)).await,
+            notice if is_attached && !notice.is_empty() => {
+                send(&client.outputs, CommandOutput::Note(notice)).await
+            }
             notice => self.notices += &notice,
         }
-        let agent = agent.transpose().map_err(|error| failure(Outcome::NotStarted, REFUSED, error))?;
-        let denied = || Exit { outcome: Outcome::Denied.into(), code: REFUSED, ..Exit::default() };
+        let agent = agent.transpose().map_err(|error| failure(CommandOutcome::NotStarted, REFUSED, error))?;
+        let denied =
+            || CommandResult { outcome: CommandOutcome::Denied, code: REFUSED, ..CommandResult::default() };
         let masked = Some(session.way_out.output_secrets()).filter(|it| !nested && !it.current().is_off());
         let mut stdin = start.stdin.clone();
         if let Some(secrets) = masked {
@@ -203,8 +213,9 @@ impl Command<'_> {
             return Err(denied().into());
         }
 
-        let broken =
-            |cause| failure(Outcome::NotStarted, REFUSED, format!("cannot start the command: {cause}"));
+        let broken = |cause| {
+            failure(CommandOutcome::NotStarted, REFUSED, format!("cannot start the command: {cause}"))
+        };
         let output_limit = session.limits.values.output_mb.filter(|_| !nested);
         let streams = Streams::new(masked.cloned(), Allowance::new(output_limit));
         let allowance = Arc::clone(&streams.allowance);
@@ -244,7 +255,7 @@ impl Command<'_> {
                 let cause = std::io::Error::from_raw_os_error(errno);
                 return Err(Box::new(match errno {
                     _ if bad_directory => failure(
-                        Outcome::NotStarted,
+                        CommandOutcome::NotStarted,
                         BAD_REQUEST,
                         format!("cannot enter {directory}: {cause}"),
                     ),
@@ -258,11 +269,11 @@ impl Command<'_> {
         };
         send(
             &client.outputs,
-            Output::Started(proto::Started {
+            CommandOutput::Started {
                 command_id: id,
                 session_id: session.id.clone(),
                 pid: pid.cast_unsigned(),
-            }),
+            },
         )
         .await;
 
@@ -283,7 +294,7 @@ impl Command<'_> {
         };
         for (stream, found) in [("stdout", &stdout.redactions), ("stderr", &stderr.redactions)] {
             for (kind, &count) in found {
-                let event = self.journal.recorder.event("dlp_redacted").with("stream", stream);
+                let event = self.journal.recorder.event(EventKind::DlpRedacted).with("stream", stream);
                 self.journal.recorder.record(event.with("kind", kind.as_str()).with("count", count));
             }
         }
@@ -292,42 +303,45 @@ impl Command<'_> {
             self.notices += &masking::notice(&stdout.captured);
         }
         let Some(ended) = ended else { return Ok(session_ended()) };
-        let own = Exit {
+        let own = CommandResult {
             code: ended.code.cast_unsigned(),
             signal: ended.signal.unwrap_or(0).cast_unsigned(),
-            ..Exit::default()
+            ..CommandResult::default()
         };
         // It may have handled the signal and exited with 0, but it did not finish.
-        let ended_by_us = |cause, error: &str| Exit {
+        let ended_by_us = |cause, error: &str| CommandResult {
             signal: own.signal,
             ..failure(cause, if own.code == 0 { 128 + 15 } else { own.code }, error)
         };
         let exit = match (watch.cause, timeout, output_limit.filter(|_| allowance.is_exceeded())) {
-            (Some(Outcome::TimedOut), Some((limit, key)), _) => {
+            (Some(CommandOutcome::TimedOut), Some((limit, key)), _) => {
                 let limit = limits::spell(limit);
                 limits::record(&self.journal.recorder, key, limit.as_str());
                 failure(
-                    Outcome::TimedOut,
+                    CommandOutcome::TimedOut,
                     TIMED_OUT,
                     format!("command timed out after {limit} (limit={key})"),
                 )
             }
             (_, _, Some(limit)) => {
                 limits::record(&self.journal.recorder, "max_output_mb", limit);
-                ended_by_us(Outcome::Killed, &format!("the command reached its limit max_output_mb: {limit}"))
+                ended_by_us(
+                    CommandOutcome::Killed,
+                    &format!("the command reached its limit max_output_mb: {limit}"),
+                )
             }
             (Some(cause), ..) => ended_by_us(cause, "command killed"),
             (None, ..) => match stdout.failure.or(stderr.failure) {
                 // The command's own write went into our pipe, so it could not know.
                 Some(cause) => failure(
-                    Outcome::Finished,
+                    CommandOutcome::Finished,
                     own.code.max(1),
                     format!("cannot write the command's output: {cause}"),
                 ),
                 None => own,
             },
         };
-        Ok(Exit {
+        Ok(CommandResult {
             stdout_total_bytes: stdout.bytes,
             stderr_total_bytes: stderr.bytes,
             cpu_user_ms: ended.user_ms,
@@ -338,28 +352,29 @@ impl Command<'_> {
     }
 
     /// Records how the command ended, and adds what the journal knows.
-    async fn conclude(&self, mut exit: Exit) -> Exit {
+    async fn conclude(&self, mut exit: CommandResult) -> CommandResult {
         let recorder = &self.journal.recorder;
         if let Some(handle) = self.session.state.lock().commands.get_mut(self.id()) {
             handle.has_exited = true;
         }
         exit.duration_ms = self.began.elapsed().as_millis() as u64;
-        if matches!(exit.outcome(), Outcome::TimedOut | Outcome::Killed) {
+        if matches!(exit.outcome, CommandOutcome::TimedOut | CommandOutcome::Killed) {
             recorder.record(
                 recorder
-                    .event("command_killed")
+                    .event(EventKind::CommandKilled)
                     .with("reason", exit.error.trim_start_matches("agentsh: ").trim_end()),
             );
         }
         recorder.record_changes();
         let finished = recorder
-            .event("command_finished")
+            .event(EventKind::CommandFinished)
             .with("exit_code", exit.code)
             .with("duration_ms", exit.duration_ms);
         let finished =
             finished.with("cpu_user_ms", exit.cpu_user_ms).with("cpu_system_ms", exit.cpu_system_ms);
         recorder.record(finished.with("memory_peak_kb", exit.memory_peak_kb));
 
+        tracing::debug!(session = self.session.id, command = self.id(), code = exit.code, "command ended");
         exit.error += &self.session.limits.reached_since(self.mark, recorder);
 
         let mut entries = self.journal.take();
@@ -385,7 +400,7 @@ impl Command<'_> {
         } else if self.session.owner.uid == 0 && entries.denials.is_empty() {
             note.extend(explanation::missing_capability(said));
         }
-        Exit {
+        CommandResult {
             command_id: self.id().to_owned(),
             session_id: self.session.id.clone(),
             note,
@@ -406,10 +421,15 @@ async fn tend_trash(session: &Arc<Session>) {
     }
 }
 
-fn not_started(error: String) -> Exit {
-    Exit { outcome: Outcome::NotStarted.into(), code: NOT_STARTED, error, ..Exit::default() }
+fn not_started(error: String) -> CommandResult {
+    CommandResult {
+        outcome: CommandOutcome::NotStarted,
+        code: NOT_STARTED,
+        error,
+        ..CommandResult::default()
+    }
 }
 
-fn session_ended() -> Exit {
-    failure(Outcome::Killed, 128 + 9, "the session has ended, and this command with it")
+fn session_ended() -> CommandResult {
+    failure(CommandOutcome::Killed, 128 + 9, "the session has ended, and this command with it")
 }

@@ -2,8 +2,8 @@
 
 use agentsh_broker::{Record, Subject};
 
+use super::Denial;
 use super::explanation::USER_CHANGERS;
-use crate::proto::Denial;
 use agentsh_base::text::lossy;
 
 /// They look into every process, and list it just as well without.

@@ -16,12 +16,10 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::Outputs;
 use super::masking::{IsData, Masking};
 use super::screen::hold_screen;
+use super::{CommandOutput, Outputs};
 use crate::limits::Allowance;
-use crate::proto::exec_output::Output;
-use crate::proto::{self};
 
 const CHUNK: usize = 64 << 10;
 /// Enough for the error with which a command ends.
@@ -53,7 +51,7 @@ pub enum Sink {
     /// rights and not ours, so it gets a thread, though only once there is something to write.
     File { file: Arc<OwnedFd>, owner: Identity, writer: Option<std::sync::mpsc::Sender<Job>> },
     /// `Output` messages, up to `room` bytes. It must not keep the call open after the `Exit`.
-    Messages { outputs: mpsc::WeakSender<Result<proto::ExecOutput, tonic::Status>>, stream: u32, room: u64 },
+    Messages { outputs: mpsc::WeakSender<CommandOutput>, stream: u32, room: u64 },
 }
 
 impl Sink {
@@ -80,7 +78,7 @@ impl Sink {
                 let data = bytes[..bytes.len().min(usize::try_from(*room).unwrap_or(usize::MAX))].to_vec();
                 *room -= data.len() as u64;
                 if let Some(outputs) = outputs.upgrade().filter(|_| !data.is_empty()) {
-                    super::send(&outputs, Output::Data(proto::Output { stream: *stream, data })).await;
+                    super::send(&outputs, CommandOutput::Data { stream: *stream, data }).await;
                 }
                 Ok(bytes)
             }

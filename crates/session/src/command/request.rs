@@ -3,23 +3,24 @@
 use std::time::Duration;
 
 use agentsh_base::path::{bytes, path};
-use agentsh_broker::{Observer, Record, Subject, find_program, is_executable};
+use agentsh_broker::{Observer, Record, find_program, is_executable};
 use agentsh_policy::commands::Invocation;
 use agentsh_policy::environment::{self, Variables, is_named_secret};
 use agentsh_supervisor::launch::Spawn;
 
+use super::CommandRequest;
 use super::journal::Journal;
 use super::variables::has_secret_value;
+use crate::Error;
 use crate::config::Config;
 use crate::engine::Peer;
 use crate::session::Session;
-use crate::{Error, proto};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 const DEFAULT_UMASK: u32 = 0o022;
 
 /// How long the command may run, and the name of that limit.
-pub fn timeout(session: &Session, start: &proto::Start) -> Option<(Duration, &'static str)> {
+pub fn timeout(session: &Session, start: &CommandRequest) -> Option<(Duration, &'static str)> {
     const A_CENTURY_MS: u64 = 100 * 365 * 24 * 3_600_000;
     let asked = (start.timeout_ms > 0).then(|| Duration::from_millis(start.timeout_ms.min(A_CENTURY_MS)));
     let limits = [(asked, "timeout"), (session.policy.command_timeout, "command_timeout")];
@@ -40,7 +41,7 @@ pub fn prepare(
     session: &Session,
     config: &Config,
     peer: &Peer,
-    start: &proto::Start,
+    start: &CommandRequest,
 ) -> Result<Prepared, Error> {
     let caller = start.caller.as_ref();
     // Root may run a command in anyone's session, but its own environment has no place there.
@@ -56,7 +57,7 @@ pub fn prepare(
     session.way_out.withhold(&mut variables);
     // What a session hands on to itself, it has already.
     let is_secret = |entry: &[u8]| peer.user().is_ok() && (is_named_secret(entry) || has_secret_value(entry));
-    let mut filtered = session.policy.environment.filter_by(variables, is_secret).map_err(Error::Invalid)?;
+    let mut filtered = session.policy.environment.filter_by(variables, is_secret)?;
     config.env_inject.iter().for_each(|entry| environment::set(&mut filtered.visible, entry.clone()));
 
     // A shell that named no session learns which it got. The SDKs' `running` strategy asks it.
@@ -131,18 +132,7 @@ pub fn judge_if_missing(session: &Session, spawn: &mut Spawn, journal: &Journal)
     {
         return true;
     }
-    journal.record(Record {
-        subject: Subject::Command,
-        operation: "exec",
-        target: &spawn.program,
-        rule: &verdict.rule,
-        domain: None,
-        pid: None,
-        program: &spawn.program,
-        invocation: Some((&spawn.argv, 0)),
-        starter: None,
-        probe: false,
-    });
+    journal.record(Record::of_command(&spawn.program, &spawn.argv, &verdict.rule));
     let Some(redirect) = &verdict.redirect else { return false };
     spawn.argv = redirect.argv(invocation.args);
     spawn.program = spawn.argv[0].clone();
@@ -151,7 +141,7 @@ pub fn judge_if_missing(session: &Session, spawn: &mut Spawn, journal: &Journal)
 }
 
 /// A shell that reads commands as they come, and so has no one end at which to report refusals.
-pub fn is_open_ended(start: &proto::Start) -> bool {
+pub fn is_open_ended(start: &CommandRequest) -> bool {
     let program = if start.program.is_empty() { start.argv.first() } else { Some(&start.program) };
     let name = program.and_then(|program| program.rsplit(|&byte| byte == b'/').next()).unwrap_or_default();
     let is_plain_option =
@@ -161,7 +151,7 @@ pub fn is_open_ended(start: &proto::Start) -> bool {
 }
 
 /// Carries out `cd`, `export` or `unset`, which last for the session. `None` for any other command.
-pub fn builtin(session: &Session, start: &proto::Start) -> Option<Result<(), Error>> {
+pub fn builtin(session: &Session, start: &CommandRequest) -> Option<Result<(), Error>> {
     let (name, arguments) =
         start.argv.split_first().filter(|_| !start.in_place && start.program.is_empty())?;
     match (name.as_slice(), arguments) {

@@ -8,9 +8,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_broker::{Asking, Identity, Observer, Record, StepStart, Steps, Subject};
-use agentsh_policy::files::Ops;
+use agentsh_policy::files::{FileTarget, Ops};
 use agentsh_quarantine::Label;
 use agentsh_sys::watch;
 use parking_lot::Mutex;
@@ -20,9 +20,9 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use super::Denial;
 use super::agent::Agent;
 use super::journal::{self, Journal};
-use crate::proto::Denial;
 use crate::redaction::abridge;
 use crate::session::Session;
 
@@ -107,13 +107,15 @@ impl StepLog {
             deserted: Notify::new(),
         };
         let arguments = words.split_off(words.len().min(1));
-        let event =
-            self.event(&step, "command_started").with("command", words.concat()).with("args", arguments);
+        let event = self
+            .event(&step, EventKind::CommandStarted)
+            .with("command", words.concat())
+            .with("args", arguments);
         step.journal.recorder.record(Event { truncated, ..event });
         Arc::new(step)
     }
 
-    fn event(&self, step: &Step, kind: &str) -> Event {
+    fn event(&self, step: &Step, kind: EventKind) -> Event {
         let event = step.journal.recorder.event(kind).with("parent_command", self.label.command.as_str());
         event.with("step", step.number).with("kind", step.kind)
     }
@@ -137,7 +139,7 @@ impl StepLog {
         ended: impl FnOnce() + Send + 'static,
     ) {
         let (Some(runtime), Some(session)) = (&state.runtime, self.session.upgrade()) else { return };
-        let (finished, agent) = (self.event(&step, "command_finished"), self.agent.clone());
+        let (finished, agent) = (self.event(&step, EventKind::CommandFinished), self.agent.clone());
         let task = async move {
             let (recorder, deserted) = (&step.journal.recorder, step.deserted.notified());
             let process = process.and_then(|process| watch(process, Interest::READABLE).ok());
@@ -152,7 +154,7 @@ impl StepLog {
             let notes = session.finish_batch(&recorder.command_id, is_deserted).await;
             step.journal.pass_on(&notes);
             agent.iter().for_each(|agent| agent.tell_model(&notes));
-            let now = Event { fields: finished.fields, ..recorder.event("command_finished") };
+            let now = Event { fields: finished.fields, ..recorder.event(EventKind::CommandFinished) };
             recorder.record(now.with("duration_ms", step.began.elapsed().as_millis() as u64));
             ended();
             if !is_deserted {
@@ -247,9 +249,9 @@ impl Observer for StepLog {
         });
     }
 
-    fn changed(&self, op: Ops, target: &[u8]) {
+    fn changed(&self, op: Ops, target: FileTarget<'_>) {
         self.agent.iter().for_each(|agent| agent.has_changed(op, target));
-        self.with_journal(self.is_in_workspace(target), |journal| journal.changed(op, target));
+        self.with_journal(self.is_in_workspace(target.path), |journal| journal.changed(op, target));
     }
 
     fn kept(&self, record: Record<'_>, token: &str) {
@@ -291,7 +293,7 @@ impl Observer for StepObserver {
         self.agent.iter().zip(denial).for_each(|(agent, denial)| self.tell(denial, agent));
     }
 
-    fn changed(&self, op: Ops, target: &[u8]) {
+    fn changed(&self, op: Ops, target: FileTarget<'_>) {
         self.step.journal.changed(op, target);
     }
 

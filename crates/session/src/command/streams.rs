@@ -15,14 +15,13 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
 use tokio::io::{AsyncReadExt, Interest};
 
-use super::Outputs;
 use super::masking::Masking;
 use super::pump::{Delivered, Pump, Sink};
 use super::reader::Destination;
 use super::screen::hold_screen;
+use super::{CommandRequest, Outputs, PassedDescriptors};
 use crate::limits::Allowance;
 use crate::policies::as_user;
-use crate::proto;
 
 const MAX_DESCRIPTOR_NUMBER: u32 = 65_535;
 const NULL_DEVICE: (u32, u32) = (1, 3);
@@ -58,7 +57,7 @@ impl Streams {
     /// For a caller that sent no descriptors.
     pub fn over_messages(
         self,
-        start: &proto::Start,
+        start: &CommandRequest,
         stdin: &[u8],
         owner: &Identity,
         outputs: &Outputs,
@@ -84,7 +83,7 @@ impl Streams {
     /// `caller` is the process that sent them, if that is known.
     pub fn over_descriptors(
         self,
-        described: &proto::Descriptors,
+        described: &PassedDescriptors,
         mut sent: Vec<OwnedFd>,
         caller: Option<u32>,
         owner: &Identity,

@@ -9,12 +9,9 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::StreamExt;
 
-use super::Client;
 use super::journal::{self, Journal};
 use super::streams::Streams;
-use crate::proto::exec_input::Input;
-use crate::proto::exec_output::Output;
-use crate::proto::{self, Outcome};
+use super::{Client, CommandInput, CommandOutcome, CommandOutput};
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -29,7 +26,7 @@ pub struct Watch {
     running: Running,
     pub kill: Arc<Notify>,
     /// Why we ended it, if we did.
-    pub cause: Option<Outcome>,
+    pub cause: Option<CommandOutcome>,
     /// When to signal all that is left.
     next_kill: Option<Instant>,
     is_empty: bool,
@@ -57,7 +54,7 @@ impl Watch {
                     self.is_empty |= matches!(report, Ok(Report::Empty) | Err(_));
                     return report.ok();
                 }
-                () = self.kill.notified() => self.end(Some(Outcome::Killed)),
+                () = self.kill.notified() => self.end(Some(CommandOutcome::Killed)),
                 () = until(self.next_kill) => {
                     self.running.signal(libc::SIGKILL, Recipients::Tree);
                     self.next_kill = Some(Instant::now() + KILL_INTERVAL);
@@ -66,7 +63,7 @@ impl Watch {
         }
     }
 
-    fn end(&mut self, cause: Option<Outcome>) {
+    fn end(&mut self, cause: Option<CommandOutcome>) {
         if self.next_kill.is_none() {
             (self.cause, self.next_kill) = (cause, Some(Instant::now() + GRACE));
             self.running.signal(libc::SIGTERM, Recipients::Tree);
@@ -92,29 +89,29 @@ impl Watch {
                     Report::Stopped { signal } => {
                         // The caller is about to change its terminal's mode, or hand it to a shell.
                         let _ = tokio::time::timeout(FLUSH_WAIT, streams.flush()).await;
-                        try_send(client, Output::Stopped(proto::Stopped { signal: signal.cast_unsigned() }));
+                        try_send(client, CommandOutput::Stopped { signal: signal.cast_unsigned() });
                     }
                     Report::Seated => self.running.signal(libc::SIGCONT, Recipients::Group),
                     _ => {}
                 },
-                input = client.inputs.next(), if listening => match input.and_then(Result::ok) {
+                input = client.inputs.next(), if listening => match input {
                     Some(input) => cancelled = self.obey(input, streams).await.or(cancelled),
                     None => listening = false,
                 },
                 () = client.outputs.closed(), if connected => {
                     connected = false;
-                    self.end(Some(Outcome::Killed));
+                    self.end(Some(CommandOutcome::Killed));
                 }
-                () = streams.allowance.exceeded() => self.end(Some(Outcome::Killed)),
+                () = streams.allowance.exceeded() => self.end(Some(CommandOutcome::Killed)),
                 () = until(deadline) => {
                     deadline = None;
-                    self.end(Some(Outcome::TimedOut));
+                    self.end(Some(CommandOutcome::TimedOut));
                 }
                 Some(()) = async { notes?.0.refused.notified().await; Some(()) } => note_at = note_at.or(Some(Instant::now() + NOTE_DELAY)),
                 () = until(note_at) => {
                     note_at = None;
                     if let Some((journal, session_id)) = notes {
-                        try_send(client, Output::Note(journal::note(&journal.take_denials(), session_id)));
+                        try_send(client, CommandOutput::Note(journal::note(&journal.take_denials(), session_id)));
                     }
                 }
             }
@@ -132,20 +129,19 @@ impl Watch {
     }
 
     /// Returns the signal if it was one that asks the command to end.
-    async fn obey(&mut self, input: proto::ExecInput, streams: &Streams) -> Option<i32> {
-        match input.input? {
-            Input::Signal(proto::Signal { number, group }) => match number.cast_signed() {
+    async fn obey(&mut self, input: CommandInput, streams: &Streams) -> Option<i32> {
+        match input {
+            CommandInput::Signal { number, group } => match number.cast_signed() {
                 libc::SIGWINCH if streams.has_terminal() => streams.resize(),
                 signal => {
                     self.running.signal(signal, if group { Recipients::Group } else { Recipients::Process });
                     return CANCELS.contains(&signal).then_some(signal);
                 }
             },
-            Input::Resume(resume) if streams.has_terminal() => {
-                self.running.seat(resume.foreground).await.ok()?
+            CommandInput::Resume { foreground } if streams.has_terminal() => {
+                self.running.seat(foreground).await.ok()?
             }
-            Input::Resume(_) => self.running.signal(libc::SIGCONT, Recipients::Group),
-            Input::Start(_) => {}
+            CommandInput::Resume { .. } => self.running.signal(libc::SIGCONT, Recipients::Group),
         }
         None
     }
@@ -158,6 +154,6 @@ impl Watch {
 }
 
 /// A client that has stopped reading must not keep us from the command's timeout.
-fn try_send(client: &Client, output: Output) {
-    let _ = client.outputs.try_send(Ok(proto::ExecOutput { output: Some(output) }));
+fn try_send(client: &Client, output: CommandOutput) {
+    let _ = client.outputs.try_send(output);
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use agentsh_policy::ValueError;
 use agentsh_policy::yaml::{Word, keyword};
-use hyper::header::HeaderName;
+use http::header::HeaderName;
 
 use super::Fault;
 use super::document::{Document, line, set_to};
@@ -75,16 +76,13 @@ impl ApiConfig {
                 ));
             }
             (Some(false), Some(file)) => {
-                return Err((
-                    file.referenced.line(),
-                    "keys are listed, but `auth.type` is `none`".to_owned(),
-                ));
+                return Err((file.line, "keys are listed, but `auth.type` is `none`".to_owned()));
             }
             (_, None) => None,
         };
         let read_timeout = match &server.http.read_timeout {
             Some(span) if span.value.0.0.is_zero() => {
-                return Err((span.referenced.line(), "no request can be read in no time".to_owned()));
+                return Err((span.line, "no request can be read in no time".to_owned()));
             }
             given => given.as_ref().map_or(usual.read_timeout, |span| span.value.0.0),
         };
@@ -92,9 +90,7 @@ impl ApiConfig {
             Some(mode) => u32::from_str_radix(mode.value.trim_start_matches("0o"), 8)
                 .ok()
                 .filter(|mode| *mode <= 0o777)
-                .ok_or_else(|| {
-                    (mode.referenced.line(), format!("`{}` is not a mode such as 0660", mode.value))
-                })?,
+                .ok_or_else(|| (mode.line, format!("`{}` is not a mode such as 0660", mode.value)))?,
             None => usual.socket_mode,
         };
         Ok(Self {
@@ -126,18 +122,19 @@ impl ApiConfig {
     }
 
     /// Where to listen, once the environment has had its say.
-    pub fn addresses(&self) -> Result<Vec<Address>, String> {
+    pub fn addresses(&self) -> Result<Vec<Address>, ValueError> {
         let mut addresses: Vec<Address> = Vec::new();
         for (name, configured) in [("AGENTSH_HTTP_ADDR", self.http), ("AGENTSH_GRPC_ADDR", self.grpc)] {
             let Some(mut address) = configured else { continue };
             if let Some(text) = std::env::var(name).ok().filter(|text| !text.is_empty()) {
-                let Endpoint(at) = text.parse().map_err(|cause| format!("{name}: {cause}"))?;
+                let Endpoint(at) = text.parse().map_err(ValueError::within(name, &text))?;
                 address = Address { at, is_required: true };
             }
             if self.keys_file.is_none() && !address.at.ip().to_canonical().is_loopback() {
-                return Err(format!(
-                    "{} can be reached from other machines, so it needs `auth.type: api_key` (and no `development.disable_auth`)",
-                    address.at
+                return Err(ValueError::unusable(
+                    "",
+                    &address.at.to_string(),
+                    "can be reached from other machines, so it needs `auth.type: api_key` (and no `development.disable_auth`)",
                 ));
             }
             addresses.retain(|other| other.at != address.at);
@@ -150,10 +147,12 @@ impl ApiConfig {
 #[derive(Debug, Clone, Copy)]
 pub struct Endpoint(SocketAddr);
 
-impl FromStr for Endpoint {
-    type Err = String;
+agentsh_policy::scalars!(Endpoint, AuthType, Route, RequestSize);
 
-    fn from_str(word: &str) -> Result<Self, String> {
+impl FromStr for Endpoint {
+    type Err = ValueError;
+
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let spelled = match word.trim().rsplit_once(':') {
             Some(("", port)) => format!("0.0.0.0:{port}"),
             Some(("localhost", port)) => format!("127.0.0.1:{port}"),
@@ -162,7 +161,7 @@ impl FromStr for Endpoint {
         spelled
             .parse()
             .map(Self)
-            .map_err(|_| format!("`{word}` is not an address such as 127.0.0.1:{HTTP_PORT}"))
+            .map_err(|_| ValueError::malformed(word, "an address such as 127.0.0.1:18080"))
     }
 }
 
@@ -173,13 +172,17 @@ pub enum AuthType {
 }
 
 impl FromStr for AuthType {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let built = [("none", Some(Self::None)), ("api_key", Some(Self::ApiKey))];
         let lacking = ["oidc", "hybrid", "jwt", "mtls"].map(|name| (name, None));
         keyword("auth type", word, &[built.as_slice(), &lacking].concat())?.ok_or_else(|| {
-            format!("`auth.type: {word}` asks for a check other than an API key, which this build lacks")
+            ValueError::unusable(
+                "",
+                &format!("auth.type: {word}"),
+                "asks for a check other than an API key, which this build lacks",
+            )
         })
     }
 }
@@ -188,12 +191,12 @@ impl FromStr for AuthType {
 pub struct Route(String);
 
 impl FromStr for Route {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let is_path = word.starts_with('/') && !word.contains(['?', '#', ' ']);
         if !is_path || ["/api/", "/sessions/", "/agentsh."].iter().any(|taken| word.starts_with(taken)) {
-            return Err(format!("`{word}` is not a free path such as /health"));
+            return Err(ValueError::malformed(word, "a free path such as /health"));
         }
         Ok(Self(word.to_owned()))
     }
@@ -203,11 +206,11 @@ impl FromStr for Route {
 pub struct RequestSize(usize);
 
 impl FromStr for RequestSize {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         let bytes = agentsh_base::size::parse_size(word).ok().filter(|bytes| (1..=1 << 30).contains(bytes));
         let size = bytes.map(|bytes| Self(bytes as usize));
-        size.ok_or_else(|| format!("`{word}` is not a size such as 10MB, of at most 1GiB"))
+        size.ok_or_else(|| ValueError::malformed(word, "a size such as 10MB, of at most 1GiB"))
     }
 }

@@ -62,6 +62,7 @@ impl Config {
         let mut config = Self { notices: Vec::new(), ..self.clone() };
         if !rustix::process::geteuid().is_root() {
             config.events = places::data_dir().join(places::EVENTS_FILE);
+            config.logging.output = None;
             config.feeds.cache_dir = config.events.with_file_name("feeds");
             config.packages = super::packages::checker(self.package_section.clone(), &config.events);
         }

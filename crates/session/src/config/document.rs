@@ -6,22 +6,22 @@ use std::path::PathBuf;
 use agentsh_audit::export::{AuditConfig, Watchtower};
 use agentsh_broker::{BlockAction, Family, Syscall};
 use agentsh_egress::feeds::FeedsConfig;
-use agentsh_policy::yaml::{Count, Flag, List, Span, Spanned, Word, Words, present};
+use agentsh_policy::yaml::{Count, Flag, Ignored, List, Span, Spanned, Word, Words, present};
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::api::{AuthType, Endpoint, RequestSize, Route};
-use super::{FuseConfig, Mode, ModeChoice};
+use super::{FuseConfig, LogFormat, LogLevel, Mode, ModeChoice};
 
 /// A key that other agentsh daemons act on. It loads here, and is named at start-up.
-pub type Inert = Option<Spanned<IgnoredAny>>;
+pub type Inert = Option<Spanned<Ignored>>;
 pub type Switch = Option<Spanned<Word<Flag>>>;
 pub type Choice = Option<Spanned<String>>;
-pub type Entries = Option<Spanned<List<IgnoredAny>>>;
+pub type Entries = Option<Spanned<List<Ignored>>>;
 
 macro_rules! sections {
     ($($name:ident { $($(#[$how:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
-        #[derive(Debug, Default, Deserialize)]
+        #[derive(Debug, Default, Deserialize, JsonSchema)]
         #[serde(default, deny_unknown_fields)]
         #[allow(dead_code, reason = "some keys are only listed, so that a misspelt one is caught")]
         pub struct $name { $($(#[$how])* pub $field: $type),* }
@@ -46,7 +46,7 @@ sections! {
         dlp: agentsh_dlp::Config,
         package_checks: agentsh_packages::Config,
         approvals: Approvals,
-        logging: Inert,
+        logging: Logging,
         proxy: Inert,
         llm_storage: Inert,
         mount_profiles: Inert,
@@ -64,8 +64,9 @@ sections! {
     Grpc { enabled: Switch, addr: Option<Spanned<Word<Endpoint>>>, max_recv_msg_size: Inert, max_send_msg_size: Inert }
     Tls { enabled: Switch, cert_file: Inert, key_file: Inert, ca_file: Inert, client_auth: Inert }
     Auth { r#type: Option<Spanned<Word<AuthType>>>, api_key: ApiKey, jwt: Inert, oidc: Inert }
-    ApiKey { keys_file: Option<Spanned<PathBuf>>, header_name: Option<Word<hyper::header::HeaderName>> }
+    ApiKey { keys_file: Option<Spanned<PathBuf>>, header_name: Option<Word<http::header::HeaderName>> }
     Development { disable_auth: Word<Flag>, verbose_errors: Inert, pprof: Inert, debug: Inert, disable_policy: Inert }
+    Logging { level: Word<LogLevel>, format: Word<LogFormat>, output: Option<PathBuf>, rotation: Inert }
     Health { path: Option<Word<Route>>, readiness_path: Option<Word<Route>> }
     Metrics { enabled: Switch, path: Option<Word<Route>>, include_session_metrics: Inert, include_command_metrics: Inert }
     Approvals { enabled: Switch, mode: Choice, timeout: Option<Word<Span>>, notification: Inert, storage: Inert }
@@ -173,12 +174,12 @@ sections! {
 }
 
 /// Its other keys tune a mechanism that is not used.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 pub struct Ebpf {
     pub required: Switch,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BlockedFamily {
     pub family: Word<Family>,
@@ -188,7 +189,7 @@ pub struct BlockedFamily {
 
 /// The line of a key that is present.
 pub fn line<T>(key: &Option<Spanned<T>>) -> Option<u64> {
-    key.as_ref().map(|found| found.referenced.line())
+    key.as_ref().map(|found| found.line)
 }
 
 /// The line of a switch that is written as `value`.

@@ -5,6 +5,7 @@ mod approvals;
 mod company;
 mod document;
 mod expand;
+mod logging;
 mod packages;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ use agentsh_policy::{Limits, LoadError, presets};
 
 pub use self::api::{Address, ApiConfig};
 use self::document::{Document, Seccomp};
+pub use self::logging::{LogFormat, LogLevel, LoggingConfig};
 pub use crate::mode::{Mode, ModeChoice};
 use crate::places;
 use crate::signing::{self, Signing};
@@ -36,6 +38,7 @@ pub struct Config {
     pub file: Option<PathBuf>,
     pub socket: Option<PathBuf>,
     pub api: ApiConfig,
+    pub logging: LoggingConfig,
     pub events: PathBuf,
     /// Where events are copied to. Its store is `events`.
     pub audit: Settings,
@@ -94,6 +97,7 @@ impl Default for Config {
             file: None,
             socket: None,
             api: ApiConfig::default(),
+            logging: LoggingConfig::default(),
             audit: Settings::new(events.clone()),
             packages: packages::checker(Default::default(), &events),
             events,
@@ -168,6 +172,10 @@ impl Config {
         yaml::parse::<Option<Document>>(label, text).map(drop)
     }
 
+    pub fn schema() -> serde_json::Value {
+        agentsh_policy::schema::of::<Document>("agentsh config", true)
+    }
+
     /// The text of a config file with its `$VAR`s filled in, for a reader that wants only one section.
     pub fn expanded(label: &str, text: &[u8]) -> Result<Vec<u8>, LoadError> {
         yaml::check_size(label, text)?;
@@ -233,6 +241,10 @@ impl Config {
         let Document { server, policies, sessions, audit, sandbox, .. } = document;
 
         self.socket = place(server.unix_socket.path);
+        let is_stream = |output: &PathBuf| output == "stderr" || output == "stdout";
+        let output = document.logging.output.map(|it| if is_stream(&it) { it } else { folder.join(it) });
+        self.logging =
+            LoggingConfig { level: document.logging.level.0, format: document.logging.format.0, output };
         let (audit, inert) = audit.settle(document.watchtower, &folder, &self.events)?;
         inert.into_iter().for_each(|(line, key, why)| self.note_inert(line, key, why));
         (self.events, self.audit) = (audit.store.clone(), audit);
@@ -243,12 +255,12 @@ impl Config {
         self.policy_dirs = place(policies.dir).map_or(self.policy_dirs.clone(), |folder| vec![folder]);
         self.system_policy_dir = place(policies.system_dir);
         if let Some(name) = policies.default.filter(|_| std::env::var_os("AGENTSH_POLICY_NAME").is_none()) {
-            self.choose_default_policy(name.referenced.line(), name.value);
+            self.choose_default_policy(name.line, name.value);
         }
         self.literal_policies = policies.literal.0.0;
         self.detects_project_root = document::set_to(false, &policies.detect_project_root).is_none();
         if let Some(mode) = policies.signing.mode.filter(|mode| mode.value.0 != signing::Mode::Off) {
-            let (line, is_enforced) = (mode.referenced.line(), mode.value.0 == signing::Mode::Enforce);
+            let (line, is_enforced) = (mode.line, mode.value.0 == signing::Mode::Enforce);
             let cause = "`policies.signing` needs a `trust_store`, or no policy can be verified";
             match place(policies.signing.trust_store) {
                 Some(trust_store) => {
@@ -278,8 +290,8 @@ impl Config {
 
         self.allow_degraded = sandbox.allow_degraded.is_none_or(|flag| flag.0.0);
         if let Some(inject) = sandbox.env_inject {
-            let line = inject.referenced.line();
-            self.env_inject = check_names(&inject.value).map_err(|cause| (line, cause))?;
+            let line = inject.line;
+            self.env_inject = check_names(&inject.value).map_err(|cause| (line, cause.to_string()))?;
             let is_missing = |file: &[u8]| file.starts_with(b"/") && !agentsh_base::path::path(file).exists();
             if environment::get(&self.env_inject, "BASH_ENV").is_some_and(is_missing) {
                 self.note_inert(line, "sandbox.env_inject.BASH_ENV", "there is no such file");
@@ -298,7 +310,7 @@ impl Config {
                     best.name(),
                     minimum.value.0.name()
                 );
-                return Err((minimum.referenced.line(), cause));
+                return Err((minimum.line, cause));
             }
             self.minimum_mode = self.minimum_mode.max(minimum.value.0);
         }
@@ -339,7 +351,7 @@ impl Config {
         if let Some(action) =
             syscalls.default_action.filter(|action| !action.value.eq_ignore_ascii_case("allow"))
         {
-            return Err((action.referenced.line(), "`default_action` can only be `allow`".to_owned()));
+            return Err((action.line, "`default_action` can only be `allow`".to_owned()));
         }
         if let Some(blocked) = syscalls.block {
             list.syscalls = blocked.values().copied().collect();
@@ -348,7 +360,7 @@ impl Config {
         if let Some(allowed) = syscalls.allow {
             if let Some(fixed) = allowed.value.values().find(|call| !call.can_be_allowed()) {
                 return Err((
-                    allowed.referenced.line(),
+                    allowed.line,
                     format!("`{}` would lead around the policy and cannot be allowed", fixed.name()),
                 ));
             }

@@ -161,7 +161,7 @@ fn an_open_address_needs_keys() {
     let addresses =
         |more: &str| load(&format!("server: {{http: {{addr: ':80'}}}}\n{more}")).unwrap().api.addresses();
     let keys = "auth: {type: api_key, api_key: {keys_file: /keys.yml}}";
-    assert!(addresses("").unwrap_err().contains("0.0.0.0:80 can be reached from other machines"));
+    assert!(addresses("").unwrap_err().to_string().contains("0.0.0.0:80 can be reached from other machines"));
     assert!(addresses(&format!("{keys}\ndevelopment: {{disable_auth: true}}")).is_err());
     assert_eq!(addresses(keys).unwrap().len(), 1);
     assert!(load(keys).unwrap().private_files().contains(&"/keys.yml".into()));
@@ -217,7 +217,7 @@ fn variables_cannot_grow_a_config_past_the_limit() {
 fn a_config_past_the_limit_is_not_cut_to_fit() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let load = |padding: usize| {
-        let text = format!("logging: ${{UNSET_{}:-a}}\nsessions: {{max_sessions: 7}}\n", "X".repeat(padding));
+        let text = format!("proxy: ${{UNSET_{}:-a}}\nsessions: {{max_sessions: 7}}\n", "X".repeat(padding));
         std::fs::write(&file, text).unwrap();
         Config::load(Some(file.path())).map(|config| config.max_sessions).map_err(|error| error.cause)
     };

@@ -86,7 +86,7 @@ impl Document {
             (line(&network.max_connections_per_session), "sandbox.network.max_connections_per_session", NO_LIMITS),
             (line(&network.connection_timeout), "sandbox.network.connection_timeout", FIXED),
             (line(&self.development.verbose_errors), "development.verbose_errors", "errors always name their cause"),
-            (line(&self.logging), "logging", "the daemon writes only warnings and errors, to stderr"),
+            (line(&self.logging.rotation), "logging.rotation", "the diagnostic log is not rotated"),
             (line(&self.proxy), "proxy", "the model gateway needs no settings"),
             (line(&policies.db), "policies.db", "this build has no database proxy"),
             (line(&sessions.base_dir), "sessions.base_dir", "sessions keep no files there"),

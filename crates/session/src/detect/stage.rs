@@ -9,7 +9,7 @@ use agentsh_broker::{
     Api, Blocklist, BrokerSpec, Callers, CommandSpec, Departure, Egress, Identity, Interception, Observer,
     Record, Route,
 };
-use agentsh_policy::{Context, Host, Policy, Protected, Source};
+use agentsh_policy::{Context, Host, Policy, Protected, Source, ValueError};
 use agentsh_quarantine::{Batches, Label, Settings, Trash};
 use agentsh_supervisor::launch::{Exit, Report, Spawn};
 use agentsh_supervisor::{Helpers, Sandbox, SandboxSpec};
@@ -56,8 +56,8 @@ impl Egress for Bystander {
 }
 
 impl Host for Bystander {
-    fn find(&self, name: &str, _: &Source) -> Result<Source, String> {
-        Err(format!("no policy {name}"))
+    fn find(&self, name: &str, _: &Source) -> Result<Source, ValueError> {
+        Err(ValueError::unknown("policy", name, &[]))
     }
 
     fn resolve(&self, path: &[u8]) -> Vec<u8> {
@@ -73,7 +73,7 @@ impl Host for Bystander {
     }
 }
 
-pub fn policy() -> Result<Arc<Policy>, String> {
+pub fn policy() -> Result<Arc<Policy>, ValueError> {
     let source = Source { label: "trial".to_owned(), text: POLICY.as_bytes().into(), built_in: true };
     let root = || b"/".to_vec();
     let context = Context {
@@ -83,7 +83,7 @@ pub fn policy() -> Result<Arc<Policy>, String> {
         system: Vec::new(),
         host: &Bystander::default(),
     };
-    Policy::compile(source, &context).map(Arc::new).map_err(|error| error.to_string())
+    Policy::compile(source, &context).map(Arc::new).map_err(Into::into)
 }
 
 /// The trial's policy keeps nothing.

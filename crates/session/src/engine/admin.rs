@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agentsh_audit::export::Exporter;
-use agentsh_audit::{Event, Log};
+use agentsh_audit::{Event, EventKind, Log};
 use agentsh_dlp::{Redactor, Scope, Secrets};
 
 use crate::Error;
@@ -34,7 +34,7 @@ impl Config {
         let recorder = Recorder::new(Arc::clone(&log), 0, &id, secrets);
         let login = std::fs::read_to_string("/proc/self/loginuid").ok().and_then(|text| text.parse().ok());
         let event = recorder
-            .event("admin_command_started")
+            .event(EventKind::AdminCommandStarted)
             .with("directory", std::env::current_dir().unwrap_or_default().to_string_lossy())
             .with("login_uid", login.filter(|&uid: &u32| uid != NO_LOGIN))
             .with("sudo_user", std::env::var("SUDO_USER").ok());
@@ -47,7 +47,7 @@ impl Config {
 
 impl AdminLog {
     pub fn finish(self, exit_code: i32) -> Result<(), Error> {
-        let event = self.recorder.event("admin_command_finished").with("exit_code", exit_code);
+        let event = self.recorder.event(EventKind::AdminCommandFinished).with("exit_code", exit_code);
         self.recorder.record(event.with("duration_ms", self.began.elapsed().as_millis() as u64));
         self.flush().inspect(|()| self.exporter.stop(EXPORT_WAIT))
     }
@@ -55,7 +55,8 @@ impl AdminLog {
     fn flush(&self) -> Result<(), Error> {
         let (sender, receiver) = std::sync::mpsc::channel();
         self.log.flush(move |outcome| drop(sender.send(outcome)));
-        let outcome = receiver.recv().unwrap_or_else(|gone| Err(gone.to_string()));
-        outcome.map_err(std::io::Error::other).map_err(Error::io("write audit events"))
+        let outcome =
+            receiver.recv().map_err(std::io::Error::other).and_then(|it| it.map_err(std::io::Error::other));
+        outcome.map_err(Error::io("write audit events"))
     }
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agentsh_audit::EventKind;
+
 use super::Engine;
 use crate::limits::spell;
 use crate::session::Session;
@@ -37,7 +39,7 @@ impl Engine {
                 }
             };
             session.limits.hit(&session.recorder, key, spell(limit));
-            session.recorder.record(session.recorder.event("session_expired").with("reason", reason));
+            session.recorder.record(session.recorder.event(EventKind::SessionExpired).with("reason", reason));
             engine.suspend(session, reason, true).await;
         });
     }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use agentsh_audit::EventKind;
+
 use super::record::Bytes;
 use super::{Engine, Peer};
 use crate::Error;
@@ -28,7 +30,7 @@ async fn require_idle(session: &Session) -> Result<(), Error> {
 
 impl Engine {
     /// Returns the session as it then runs.
-    pub(crate) async fn add_folders(
+    pub async fn add_folders(
         self: &Arc<Self>,
         peer: &Peer,
         session: Arc<Session>,
@@ -49,7 +51,9 @@ impl Engine {
         let shown = Vec::from_iter(new.iter().map(|folder| folder.to_string_lossy().into_owned()));
         let new = Vec::from_iter(new.iter().map(|folder| Bytes::of_path(folder)));
         self.store_change(&session, move |record, _| record.added_folders.extend(new.clone())).await?;
-        session.recorder.record(session.recorder.event("session_updated").with("added_folders", shown));
+        session
+            .recorder
+            .record(session.recorder.event(EventKind::SessionUpdated).with("added_folders", shown));
         self.suspend(session, "it starts again with another folder", false).await;
         self.wake(peer, &id, true).await?;
         self.find(peer, &id)

@@ -3,7 +3,6 @@
 //! Some images start the daemon from a stub, and their provisioner writes the real config later and
 //! takes the running daemon for its own. So the file is read again before each session starts.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use agentsh_audit::export::Exporter;
@@ -13,7 +12,7 @@ use crate::Error;
 use crate::network::Network;
 
 impl Engine {
-    pub(crate) fn newest(self: &Arc<Self>) -> Arc<Self> {
+    pub fn newest(self: &Arc<Self>) -> Arc<Self> {
         self.shared.newest.lock().clone().unwrap_or_else(|| Arc::clone(self))
     }
 
@@ -37,13 +36,8 @@ impl Engine {
         let warnings = exporter.warnings.clone();
         let replaced = std::mem::replace(&mut *self.shared.exporter.lock(), exporter);
         drop(replaced);
-        let mut said = "agentsh: the config has changed, and new sessions follow it\n".to_owned();
-        config
-            .notices
-            .iter()
-            .chain(&warnings)
-            .for_each(|notice| said += &format!("agentsh: warning: {notice}\n"));
-        let _ = std::io::stderr().write_all(said.as_bytes());
+        tracing::info!("the config has changed, and new sessions follow it");
+        config.notices.iter().chain(&warnings).for_each(|notice| tracing::warn!("warning: {notice}"));
         let next =
             Arc::new(Self { config, network, log: Arc::clone(&self.log), shared: Arc::clone(&self.shared) });
         *self.shared.newest.lock() = Some(Arc::clone(&next));

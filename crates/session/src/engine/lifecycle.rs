@@ -1,9 +1,10 @@
 //! Starts and ends sessions, and keeps the store in step with them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Instant, SystemTime};
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_broker::Identity;
 use agentsh_policy::Notice;
 
@@ -14,7 +15,7 @@ use super::selection::is_generated;
 use super::store::{Stored, Writer};
 use super::{Engine, Peer, Running, SessionApi, Turn};
 use crate::session::{Session, Surroundings};
-use crate::{Error, proto};
+use crate::{Error, Reloaded, SessionInfo, SessionRequest};
 
 const MAX_ID_LENGTH: usize = 128;
 /// For each user, beyond `sessions.max_sessions`.
@@ -30,8 +31,8 @@ impl Engine {
     pub async fn create(
         self: &Arc<Self>,
         user: &Identity,
-        request: proto::CreateSessionRequest,
-    ) -> Result<proto::Session, Error> {
+        request: SessionRequest,
+    ) -> Result<SessionInfo, Error> {
         let turn = self.turn().await;
         let session =
             self.refreshed().await?.start(user, request, Beginning::New(Creation::Explicit), turn).await?;
@@ -41,7 +42,7 @@ impl Engine {
     pub(super) async fn start(
         self: &Arc<Self>,
         user: &Identity,
-        mut request: proto::CreateSessionRequest,
+        mut request: SessionRequest,
         beginning: Beginning,
         turn: Turn,
     ) -> Result<Arc<Session>, Error> {
@@ -66,7 +67,7 @@ impl Engine {
     fn start_blocking(
         self: Arc<Self>,
         owner: Identity,
-        request: &proto::CreateSessionRequest,
+        request: &SessionRequest,
         beginning: Beginning,
     ) -> Result<Arc<Session>, Error> {
         let (id, instance) = (request.id.clone(), uuid::Uuid::new_v4());
@@ -110,7 +111,13 @@ impl Engine {
             engine: Arc::clone(&self),
             last_used: Instant::now(),
         });
-        self.shared.metrics.sessions_created.add();
+        self.shared.sessions_started.fetch_add(1, Ordering::Relaxed);
+        tracing::debug!(
+            session = session.id,
+            policy = session.policy.name,
+            mode = session.mode.name(),
+            "session started"
+        );
         self.watch_timeouts(&session);
         let watched = Arc::downgrade(&session);
         tokio::spawn(async move {
@@ -127,7 +134,7 @@ impl Engine {
         &self,
         writer: &Writer<'_>,
         session: &Session,
-        request: &proto::CreateSessionRequest,
+        request: &SessionRequest,
         beginning: &Beginning,
     ) -> Result<Option<Notice>, Error> {
         let store = &self.shared.store;
@@ -153,7 +160,7 @@ impl Engine {
             outcome => outcome.map(|()| None)?,
         };
         if is_selected_now {
-            session.recorder.record(session.recorder.event("session_selected"));
+            session.recorder.record(session.recorder.event(EventKind::SessionSelected));
         }
         let variables = (request.environment.clone(), session.state.lock().exported.clone());
         writer.list(Stored { variables: Some(Arc::new(variables)), ..Stored::new(record) });
@@ -184,7 +191,7 @@ impl Engine {
 
     fn remove_suspended(&self, writer: &Writer<'_>, id: &str, owner: u32, reason: &str) -> Result<(), Error> {
         writer.remove(id)?;
-        self.log.record(owner, Event::new("session_destroyed", id).with("reason", reason));
+        self.log.record(owner, Event::new(EventKind::SessionDestroyed, id).with("reason", reason));
         Ok(())
     }
 
@@ -225,17 +232,17 @@ impl Engine {
     }
 
     /// Stores the session's working folder and variables.
-    pub(crate) async fn store_state(&self, session: &Arc<Session>) -> Result<(), Error> {
+    pub async fn store_state(&self, session: &Arc<Session>) -> Result<(), Error> {
         self.store_change(session, Record::follow).await
     }
 
     /// One that is not running starts under the whole of its policy as that is now.
-    pub(crate) async fn reload(self: &Arc<Self>, peer: &Peer, id: &str) -> Result<proto::Reloaded, Error> {
+    pub async fn reload(self: &Arc<Self>, peer: &Peer, id: &str) -> Result<Reloaded, Error> {
         let user = peer.user()?;
         let turn = self.turn().await;
         if let Some(stored) = self.stored(peer, id).filter(|_| self.find(peer, id).is_err()) {
             let notices = self.resume(user, stored, Occasion::Reload, turn).await?.describe().notices;
-            return Ok(proto::Reloaded { applied: vec!["all".to_owned()], notices, ..Default::default() });
+            return Ok(Reloaded { applied: vec!["all".to_owned()], notices, ..Default::default() });
         }
         drop(turn);
         let session = self.find(peer, id)?;
@@ -278,7 +285,7 @@ impl Engine {
     }
 
     /// Ends the session for good, whether or not it is running. Returns when its processes are gone.
-    pub(crate) async fn destroy(self: &Arc<Self>, peer: &Peer, id: &str) -> Result<(), Error> {
+    pub async fn destroy(self: &Arc<Self>, peer: &Peer, id: &str) -> Result<(), Error> {
         const REASON: &str = "it was asked for";
         peer.user()?;
         let turn = self.turn().await;
@@ -303,7 +310,7 @@ impl Engine {
     fn unlist(&self, session: &Arc<Session>) -> Option<Running> {
         let running =
             self.shared.sessions.lock().extract_if(.., |it| Arc::ptr_eq(&it.session, session)).next();
-        running.inspect(|_| self.shared.output.forget(session))
+        running.inspect(|_| self.frontend().iter().for_each(|frontend| frontend.session_ended(session)))
     }
 }
 
@@ -311,7 +318,8 @@ impl Running {
     /// Blocks until its processes are gone. Its engine keeps its proxy running until then.
     fn end(self, reason: &str, is_stored: bool) {
         self.session.end();
-        let event = self.session.recorder.event("session_destroyed").with("reason", reason);
+        tracing::debug!(session = self.session.id, reason, "session ended");
+        let event = self.session.recorder.event(EventKind::SessionDestroyed).with("reason", reason);
         self.session.recorder.record(event.with("stored", is_stored.then_some(true)));
     }
 }

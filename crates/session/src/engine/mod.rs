@@ -12,14 +12,15 @@ mod selection;
 mod shim_watch;
 mod store;
 
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use agentsh_audit::export::Exporter;
-use agentsh_audit::{Log, OnCorruption};
+use agentsh_audit::{Log, OnCorruption, Query, Stored};
 use agentsh_base::path::path;
 use agentsh_broker::{Api, Identity};
 use agentsh_policy::{Policy, environment};
@@ -30,16 +31,13 @@ pub use self::pinned::Resumption;
 use self::shim_watch::ShimWatch;
 use self::store::Store;
 pub(crate) use self::store::store_folders;
-use crate::access::Origin;
-pub use crate::access::Peer;
-use crate::api::{KeptOutput, Metrics};
+pub use crate::Peer;
 use crate::approvals::Desk;
 use crate::config::Config;
 use crate::network::Network;
 use crate::places::{self};
 use crate::session::{Session, Surroundings};
-use crate::transport::{Slot, Slots};
-use crate::{Error, events, proto, transport};
+use crate::{Error, events};
 
 /// How long the sinks get to deliver the last events. The caller of `run` is waiting.
 const DAEMON_EXPORT_WAIT: Duration = Duration::from_secs(3);
@@ -47,7 +45,7 @@ const RUN_EXPORT_WAIT: Duration = Duration::from_millis(500);
 
 /// The daemon under one version of its config.
 pub struct Engine {
-    pub(crate) config: Config,
+    pub config: Config,
     pub(crate) log: Arc<Log>,
     pub(crate) network: Arc<Network>,
     pub(crate) shared: Arc<Shared>,
@@ -56,13 +54,12 @@ pub struct Engine {
 /// What lasts when the config changes.
 #[derive(Default)]
 pub(crate) struct Shared {
-    pub output: KeptOutput,
-    pub metrics: Metrics,
+    frontend: OnceLock<Weak<dyn Frontend>>,
+    sessions_started: AtomicU64,
     pub desk: Arc<Desk>,
     pub exporter: Mutex<Exporter>,
     socket: Option<PathBuf>,
     ports: Mutex<Vec<SocketAddr>>,
-    slots: Slots,
     /// In the order they started.
     sessions: Mutex<Vec<Running>>,
     /// A daemon's sessions, running or not.
@@ -70,6 +67,14 @@ pub(crate) struct Shared {
     shim: ShimWatch,
     turns: Arc<tokio::sync::Mutex<()>>,
     newest: Mutex<Option<Arc<Engine>>>,
+}
+
+/// Serves the API. The engine hands it the connections that sessions make to the daemon.
+pub trait Frontend: Send + Sync {
+    fn serve(self: Arc<Self>, connection: UnixStream, peer: Peer);
+    /// Serves the one connection that a broker has made to `listener` from `client`.
+    fn serve_tcp(self: Arc<Self>, listener: TcpListener, client: SocketAddr, peer: Peer);
+    fn session_ended(&self, session: &Session);
 }
 
 /// Sessions start and end one at a time, so that shells which start together end up in the same
@@ -110,6 +115,32 @@ impl Engine {
         Ok(Arc::new(Self { network: Arc::new(Network::new(&config)?), config, log, shared }))
     }
 
+    /// Without one, sessions cannot call the API.
+    pub fn set_frontend(&self, frontend: Weak<dyn Frontend>) {
+        let _ = self.shared.frontend.set(frontend);
+    }
+
+    fn frontend(&self) -> Option<Arc<dyn Frontend>> {
+        self.shared.frontend.get()?.upgrade()
+    }
+
+    pub fn sessions_started(&self) -> u64 {
+        self.shared.sessions_started.load(Ordering::Relaxed)
+    }
+
+    pub fn feeds(&self) -> Vec<agentsh_egress::feeds::FeedStatus> {
+        self.network.egress.feeds().map(|feeds| feeds.status()).unwrap_or_default()
+    }
+
+    /// The sinks' figures, as Prometheus reads them.
+    pub fn sink_metrics(&self) -> String {
+        self.shared.exporter.lock().prometheus()
+    }
+
+    pub fn default_workspace(&self) -> &Path {
+        self.config.default_workspace.as_deref().unwrap_or(Path::new(crate::session::VIRTUAL_ROOT))
+    }
+
     pub fn log(&self) -> &Log {
         &self.log
     }
@@ -119,7 +150,7 @@ impl Engine {
         self.shared.exporter.lock().warnings.clone()
     }
 
-    pub(crate) fn is_anothers(&self, uid: u32, session: &str) -> bool {
+    pub fn is_anothers(&self, uid: u32, session: &str) -> bool {
         self.shared.store.get(session).is_some_and(|stored| stored.owner != uid)
     }
 
@@ -128,32 +159,24 @@ impl Engine {
     }
 
     /// Whether more commands than one can be expected.
-    pub(crate) fn is_daemon(&self) -> bool {
+    pub fn is_daemon(&self) -> bool {
         self.shared.socket.is_some()
     }
 
     /// Keeps the proxy from dialling this listener of ours.
-    pub(crate) fn shield(&self, address: SocketAddr) {
+    pub fn shield(&self, address: SocketAddr) {
         self.shared.ports.lock().push(address);
         self.network.egress.shield(address);
     }
 
     /// The audit key and the sinks' tokens may be in the environment of whoever starts a command.
-    pub(crate) fn withhold_secrets(&self, variables: &mut Vec<Vec<u8>>) {
+    pub fn withhold_secrets(&self, variables: &mut Vec<Vec<u8>>) {
         for name in self.config.audit.secret_variables() {
             variables.retain(|entry| environment::name_of(entry) != name.as_bytes());
         }
         for name in self.config.feeds.secret_variables() {
             variables.retain(|entry| environment::name_of(entry) != name.as_bytes());
         }
-    }
-
-    pub(crate) fn take_slot(&self, origin: &Origin, address: Option<IpAddr>) -> Option<Slot> {
-        let slot = self.shared.slots.take(origin, address);
-        if slot.is_none() {
-            self.shared.metrics.connections_refused.add();
-        }
-        slot
     }
 
     /// Compiles the default policy, so that a broken one stops the daemon and not its first user.
@@ -202,13 +225,13 @@ impl Engine {
     }
 
     /// Those that are running.
-    pub(crate) fn sessions(&self, wanted: impl Fn(&Session) -> bool) -> Vec<Arc<Session>> {
+    pub fn sessions(&self, wanted: impl Fn(&Session) -> bool) -> Vec<Arc<Session>> {
         let listed = self.shared.sessions.lock();
         listed.iter().map(|it| &it.session).filter(|session| wanted(session)).cloned().collect()
     }
 
     /// A session that is running.
-    pub(crate) fn find(&self, peer: &Peer, id: &str) -> Result<Arc<Session>, Error> {
+    pub fn find(&self, peer: &Peer, id: &str) -> Result<Arc<Session>, Error> {
         let found = self.sessions(|session| session.id == id && peer.may_use(session)).pop();
         found.ok_or_else(|| Error::NoSession(id.to_owned()))
     }
@@ -226,7 +249,7 @@ impl Engine {
         flushed
     }
 
-    pub(crate) fn kill(&self, peer: &Peer, session_id: &str, command_id: &str) -> Result<(), Error> {
+    pub fn kill(&self, peer: &Peer, session_id: &str, command_id: &str) -> Result<(), Error> {
         peer.user()?;
         let session = self.find(peer, session_id)?;
         let killed = session.state.lock().commands.get(command_id).map(|command| command.kill.notify_one());
@@ -234,11 +257,7 @@ impl Engine {
     }
 
     /// As much of what `query` selects as `peer` may see.
-    pub(crate) async fn events(
-        &self,
-        peer: &Peer,
-        mut query: proto::EventQuery,
-    ) -> Result<Vec<proto::StoredEvent>, Error> {
+    pub async fn events(&self, peer: &Peer, mut query: Query) -> Result<Vec<Stored>, Error> {
         let owner = match peer {
             Peer::Session(own, _) => {
                 if query.session_id.as_ref().is_some_and(|id| id != own)
@@ -254,15 +273,17 @@ impl Engine {
         // What is already stored can be read even when nothing more can be written.
         let _ = self.flush().await;
         let file = self.log.path().to_owned();
-        let reading = tokio::task::spawn_blocking(move || events::read_events(&file, query, owner));
+        let reading =
+            tokio::task::spawn_blocking(move || events::read_events(&file, Query { owner, ..query }));
         reading.await.map_err(Error::io("read events"))?
     }
 
-    pub(crate) async fn flush(&self) -> Result<(), Error> {
+    pub async fn flush(&self) -> Result<(), Error> {
         let (sender, receiver) = tokio::sync::oneshot::channel();
         self.log.flush(move |outcome| drop(sender.send(outcome)));
-        let outcome = receiver.await.unwrap_or_else(|gone| Err(gone.to_string()));
-        outcome.map_err(std::io::Error::other).map_err(Error::io("write audit events"))
+        let outcome =
+            receiver.await.map_err(std::io::Error::other).and_then(|it| it.map_err(std::io::Error::other));
+        outcome.map_err(Error::io("write audit events"))
     }
 }
 
@@ -279,24 +300,19 @@ impl Api for SessionApi {
     }
 
     fn serve(&self, connection: UnixStream) {
-        if let Some(engine) = self.engine.upgrade() {
-            self.runtime.spawn(transport::serve_connection(
-                engine,
-                connection,
-                Peer::Session(self.id.clone(), self.instance),
-            ));
-        }
+        self.with_frontend(|frontend, peer| frontend.serve(connection, peer));
     }
 
     fn serve_tcp(&self, listener: TcpListener, client: SocketAddr) {
-        if let Some(engine) = self.engine.upgrade() {
+        self.with_frontend(|frontend, peer| frontend.serve_tcp(listener, client, peer));
+    }
+}
+
+impl SessionApi {
+    fn with_frontend(&self, serve: impl FnOnce(Arc<dyn Frontend>, Peer)) {
+        if let Some(frontend) = self.engine.upgrade().and_then(|engine| engine.frontend()) {
             let _context = self.runtime.enter();
-            transport::serve_stand_in(
-                engine,
-                listener,
-                client,
-                Peer::Session(self.id.clone(), self.instance),
-            );
+            serve(frontend, Peer::Session(self.id.clone(), self.instance));
         }
     }
 }

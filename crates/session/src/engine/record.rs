@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::pinned::PinnedPolicy;
 use crate::config::Config;
 use crate::policies::as_user;
-use crate::proto;
 use crate::session::Session;
+use crate::{SessionInfo, SessionRequest};
 
 pub(super) const FORMAT_VERSION: u32 = 1;
 
@@ -131,12 +131,7 @@ fn spell(entries: &[Vec<u8>]) -> Vec<Bytes> {
 }
 
 impl Record {
-    pub fn new(
-        session: &Session,
-        request: &proto::CreateSessionRequest,
-        config: &Config,
-        creation: Creation,
-    ) -> Self {
+    pub fn new(session: &Session, request: &SessionRequest, config: &Config, creation: Creation) -> Self {
         let mut record = Self {
             format_version: FORMAT_VERSION,
             id: session.id.clone(),
@@ -187,8 +182,8 @@ impl Record {
         !self.policy.is_named() && !self.review
     }
 
-    pub fn request(&self) -> proto::CreateSessionRequest {
-        proto::CreateSessionRequest {
+    pub fn request(&self) -> SessionRequest {
+        SessionRequest {
             id: self.id.clone(),
             workspace: self.workspace.get().to_vec(),
             policy: self.policy.requested.clone(),
@@ -215,9 +210,9 @@ impl Record {
         set.chain(self.unset.iter().chain(&self.withheld).map(|name| (name.get().to_vec(), None))).collect()
     }
 
-    pub fn describe(&self) -> proto::Session {
+    pub fn describe(&self) -> SessionInfo {
         let text = |field: &Bytes| String::from_utf8_lossy(field.get()).into_owned();
-        proto::Session {
+        SessionInfo {
             id: self.id.clone(),
             state: if self.expired { "expired" } else { "suspended" }.to_owned(),
             created_at: Event::time(self.created),
@@ -228,7 +223,7 @@ impl Record {
             mode: self.mode.clone(),
             added_folders: self.added_folders.iter().map(text).collect(),
             project_root: text(&self.project_root),
-            ..proto::Session::default()
+            ..SessionInfo::default()
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use agentsh_audit::EventKind;
 use agentsh_broker::Identity;
 use agentsh_policy::{Notice, presets};
 
@@ -10,9 +11,10 @@ use super::pinned::Resumption;
 use super::record::{Creation, Exported, Record, config_path};
 use super::store::{Content, Stored};
 use super::{Beginning, Engine, Peer, Turn};
+use crate::command::CommandRequest;
 use crate::config::{Config, Mode, ModeChoice};
 use crate::session::Session;
-use crate::{Error, access, places, proto};
+use crate::{Error, places};
 
 /// What a session starts from when it is not new.
 pub(super) struct Resumed {
@@ -27,14 +29,14 @@ pub(super) struct Resumed {
 #[derive(Clone, Copy)]
 pub(super) enum Occasion<'a> {
     Call,
-    Command(&'a proto::Start),
+    Command(&'a CommandRequest),
     /// Its owner accepts the policy and the config as they are now.
     Reload,
 }
 
 /// Keeps a session in its mode, unless the config now asks for a stronger one.
 fn hold_to_mode(config: &mut Config, record: &Record) -> Result<(), Error> {
-    let own: Mode = record.mode.parse().map_err(Error::Conflict)?;
+    let own: Mode = record.mode.parse()?;
     // Nobody chose an implicit session's mode, and an image may carry it to another host. Every mode
     // with brokers enforces every rule.
     let least = if record.creation == Creation::Implicit { own.min(Mode::Landlock) } else { own };
@@ -111,7 +113,7 @@ impl Engine {
 
     /// Resumes the session if it is stored and not running. One that has expired is left alone unless
     /// the call `is_work`. Whether there is such a session is for the call to find out.
-    pub(crate) async fn wake(self: &Arc<Self>, peer: &Peer, id: &str, is_work: bool) -> Result<(), Error> {
+    pub async fn wake(self: &Arc<Self>, peer: &Peer, id: &str, is_work: bool) -> Result<(), Error> {
         let is_wanted = || self.stored(peer, id).filter(|stored| is_work || !stored.is_expired());
         if self.find(peer, id).is_ok() || is_wanted().is_none() {
             return Ok(());
@@ -135,7 +137,7 @@ impl Engine {
             // Nothing is wrong with the session.
             Error::TooManySessions(_) | Error::NoSession(_) => cause,
             _ => {
-                let event = agentsh_audit::Event::new("session_resume_failed", &stored.id);
+                let event = agentsh_audit::Event::new(EventKind::SessionResumeFailed, &stored.id);
                 self.log.record(stored.owner, event.with("reason", cause.to_string()));
                 Error::NotResumed { id: stored.id, cause: Box::new(cause) }
             }
@@ -162,7 +164,7 @@ impl Engine {
         hold_to_mode(&mut config, &record)?;
         let mut notices = Vec::from_iter(hold_to_default(&mut config, &record));
         // Groups are not stored, so that one which the owner has left does not come back.
-        let owner = if caller.uid == record.owner { caller.clone() } else { access::identity(record.owner) };
+        let owner = if caller.uid == record.owner { caller.clone() } else { crate::identity(record.owner) };
 
         let mut request = record.request();
         let exported = match stored.variables.as_deref() {

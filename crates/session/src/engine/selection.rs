@@ -7,14 +7,16 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use agentsh_audit::EventKind;
 use agentsh_broker::Identity;
 
 use super::record::{Creation, Record};
 use super::resume::Occasion;
 use super::store::{Store, Stored};
 use super::{Beginning, Engine, Peer};
+use crate::command::CommandRequest;
 use crate::session::{Session, implicit_request};
-use crate::{Error, proto};
+use crate::{Error, SessionInfo, SessionRequest};
 
 pub(super) fn is_generated(id: &str) -> bool {
     id.strip_prefix("session-").is_some_and(|rest| rest.parse::<uuid::Uuid>().is_ok())
@@ -37,10 +39,10 @@ enum Found {
 
 impl Engine {
     /// The session that a command is to run in, and whether it had to be started.
-    pub(crate) async fn session_for(
+    pub async fn session_for(
         self: &Arc<Self>,
         peer: &Peer,
-        start: &proto::Start,
+        start: &CommandRequest,
     ) -> Result<(Arc<Session>, bool), Error> {
         let id = start.session_id.as_str();
         let user = match peer {
@@ -63,7 +65,7 @@ impl Engine {
             _ if id.is_empty() => (engine.unnamed_request(user, start), Creation::Implicit),
             // An id that a daemon made up stood for a policy, which the default must not replace.
             Some(request) if !is_generated(id) => {
-                (proto::CreateSessionRequest { id: id.to_owned(), ..request.clone() }, Creation::OnDemand)
+                (SessionRequest { id: id.to_owned(), ..request.clone() }, Creation::OnDemand)
             }
             _ => return Err(Error::NoSession(id.to_owned())),
         };
@@ -71,19 +73,15 @@ impl Engine {
     }
 
     /// The request for a session that a command needs and has not named.
-    pub(super) fn unnamed_request(
-        &self,
-        user: &Identity,
-        start: &proto::Start,
-    ) -> proto::CreateSessionRequest {
+    pub(super) fn unnamed_request(&self, user: &Identity, start: &CommandRequest) -> SessionRequest {
         let caller = start.caller.clone().unwrap_or_default();
         match &start.create {
-            Some(request) => proto::CreateSessionRequest { id: String::new(), ..request.clone() },
+            Some(request) => SessionRequest { id: String::new(), ..request.clone() },
             None => implicit_request(user, &self.config, &caller.directory, &caller.environment),
         }
     }
 
-    fn look_up(&self, peer: &Peer, user: &Identity, start: &proto::Start) -> Found {
+    fn look_up(&self, peer: &Peer, user: &Identity, start: &CommandRequest) -> Found {
         let store = &self.shared.store;
         let stored = match start.session_id.as_str() {
             "" if start.in_place => store.selected(user.uid),
@@ -101,7 +99,7 @@ impl Engine {
     }
 
     /// Sends the shells of the session's owner to it.
-    pub(crate) async fn select(self: &Arc<Self>, peer: &Peer, id: &str) -> Result<proto::Session, Error> {
+    pub async fn select(self: &Arc<Self>, peer: &Peer, id: &str) -> Result<SessionInfo, Error> {
         peer.user()?;
         self.wake(peer, id, true).await?;
         let (engine, session) = (Arc::clone(self), self.find(peer, id)?);
@@ -110,31 +108,29 @@ impl Engine {
             if let Some(writer) = store.writer() {
                 let now = store.next_selection(session.owner.uid);
                 writer.update(&session.id, |record| record.selected = Some(now))?;
-                session.recorder.record(session.recorder.event("session_selected"));
+                session.recorder.record(session.recorder.event(EventKind::SessionSelected));
             }
             Ok(engine.describe(&session))
         });
         selecting.await.map_err(Error::io("select the session"))?
     }
 
-    pub(crate) fn describe(&self, session: &Session) -> proto::Session {
+    pub fn describe(&self, session: &Session) -> SessionInfo {
         self.mark_selected(session.describe())
     }
 
-    fn mark_selected(&self, session: proto::Session) -> proto::Session {
+    fn mark_selected(&self, session: SessionInfo) -> SessionInfo {
         let selected = self.shared.store.selected(session.owner).is_some_and(|it| it.id == session.id);
-        proto::Session { selected, ..session }
+        SessionInfo { selected, ..session }
     }
 
     /// The sessions that `peer` may see, running or not, oldest first.
-    pub(crate) fn list(&self, peer: &Peer) -> proto::SessionList {
+    pub fn list(&self, peer: &Peer) -> Vec<SessionInfo> {
         let mut all: Vec<_> = self.sessions(|it| peer.may_use(it)).iter().map(|it| it.describe()).collect();
         let is_running = |id: &str| all.iter().any(|session| session.id == id);
         let stored = self.shared.store.all(|it| peer.may_use_stored(it.owner) && !is_running(&it.id));
         all.extend(stored.iter().map(Stored::describe));
         all.sort_by(|a, b| a.created_at.cmp(&b.created_at));
-        let (expired, sessions) =
-            all.into_iter().map(|it| self.mark_selected(it)).partition(|it| it.state == "expired");
-        proto::SessionList { sessions, expired }
+        all.into_iter().map(|it| self.mark_selected(it)).collect()
     }
 }

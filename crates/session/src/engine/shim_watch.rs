@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use parking_lot::Mutex;
 
 use super::Engine;
@@ -32,12 +32,15 @@ impl Engine {
     }
 
     /// Looks now, and logs what has changed.
-    pub(crate) fn lost_shims(&self) -> Vec<PathBuf> {
+    pub fn lost_shims(&self) -> Vec<PathBuf> {
         let now = self.shared.shim.find_lost.get().map(|find| find()).unwrap_or_default();
         let before = std::mem::replace(&mut *self.shared.shim.lost.lock(), now.clone());
-        for (kind, these, others) in [("shim_lost", &now, &before), ("shim_mended", &before, &now)] {
+        for (kind, these, others) in
+            [(EventKind::ShimLost, &now, &before), (EventKind::ShimMended, &before, &now)]
+        {
             for shell in these.iter().filter(|shell| !others.contains(shell)) {
-                let event = Event { path: shell.to_string_lossy().into_owned(), ..Event::new(kind, "") };
+                let event =
+                    Event { path: shell.to_string_lossy().into_owned(), ..Event::new(kind.clone(), "") };
                 self.log.record(rustix::process::geteuid().as_raw(), event);
             }
         }

@@ -14,14 +14,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use agentsh_base::path::{bytes, path};
+use agentsh_policy::Notice;
 use agentsh_policy::environment::Variables;
 use parking_lot::{Mutex, MutexGuard};
 use serde::Deserialize;
 
 use super::record::{Creation, Exported, FORMAT_VERSION, Record};
-use crate::places::{self};
-use crate::transport::lock_path;
-use crate::{Error, proto};
+use crate::places::{self, lock_path};
+use crate::{Error, SessionInfo};
 
 /// Not `sessions`, which the SDKs make readable to all.
 const FOLDER: &str = "stored-sessions";
@@ -94,15 +94,15 @@ impl Stored {
         self.record().is_some_and(|record| record.expired)
     }
 
-    pub fn describe(&self) -> proto::Session {
+    pub fn describe(&self) -> SessionInfo {
         match &self.content {
             Content::Whole(record) => record.describe(),
-            Content::Damaged(damage, _) => proto::Session {
+            Content::Damaged(damage, _) => SessionInfo {
                 id: self.id.clone(),
                 owner: self.owner,
                 state: "damaged".to_owned(),
-                notices: vec![proto::Notice { text: damage.to_string(), routine: false }],
-                ..proto::Session::default()
+                notices: vec![Notice::warning(damage.to_string())],
+                ..SessionInfo::default()
             },
         }
     }

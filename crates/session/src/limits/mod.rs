@@ -10,6 +10,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use agentsh_audit::EventKind;
 use agentsh_policy::{Limits, Notice};
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -49,7 +50,7 @@ impl Hits {
 }
 
 pub fn record(recorder: &Recorder, key: &str, value: impl Into<Value>) {
-    recorder.record(recorder.event("limit_reached").with("limit", key).with("value", value.into()));
+    recorder.record(recorder.event(EventKind::LimitReached).with("limit", key).with("value", value.into()));
 }
 
 pub fn spell(limit: Duration) -> String {

@@ -165,8 +165,10 @@ impl Terms<'_> {
         let wants_fanotify =
             !has_setuid && config.uses_fanotify && config.rehearsal.is_none() && Version::proved()?.is_ok();
         let (files, Prepared { helpers, mount, top, shows_trash }) = if mode == Mode::Full {
-            let mounting = Mounting::begin(tenant, &trash, wants_fanotify).map_err(Miss::NoOverlay)?;
-            let (overlay, prepared) = mounting.finish().map_err(Miss::NoOverlay)?;
+            let mounting = Mounting::begin(tenant, &trash, wants_fanotify)
+                .map_err(|cause| Miss::NoOverlay(cause.to_string()))?;
+            let (overlay, prepared) =
+                mounting.finish().map_err(|cause| Miss::NoOverlay(cause.to_string()))?;
             (Workspace::new(config, tenant, Some(overlay))?, prepared)
         } else {
             let files = Workspace::new(config, tenant, None)?;

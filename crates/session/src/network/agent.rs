@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use agentsh_audit::EventKind;
 use agentsh_base::path::path;
 use agentsh_dlp::Scope;
 use agentsh_egress::tls::{CODEX_TRUST_VARIABLE, TRUST_VARIABLES, certificates_in};
@@ -66,7 +67,7 @@ impl WayOut {
 
 fn log(recorder: &Recorder, call: &ModelCall) {
     let mut event = recorder
-        .event("model_call")
+        .event(EventKind::ModelCall)
         .with("api", call.api)
         .with("model", call.model.as_deref())
         .with("status", call.status)

@@ -11,8 +11,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use agentsh_broker::{Departure, Identity, LivePolicy, Route};
+use agentsh_broker::{Departure, Route};
 use agentsh_egress::{Egress, EgressConfig, Transport, Upstream};
+use agentsh_packages::registries::Registries;
 use agentsh_supervisor::past_the_shim;
 
 use self::sources::Operator;
@@ -24,6 +25,7 @@ use crate::{Error, places};
 /// The daemon's way out.
 pub struct Network {
     pub egress: Arc<Egress>,
+    pub registries: Arc<Registries>,
     registries_file: PathBuf,
     /// A company proxy lies beyond ours.
     is_chained: bool,
@@ -41,16 +43,13 @@ impl Network {
         };
         let is_chained = upstream.is_set();
         let registries_file = places::registries_file(config.file.as_deref());
-        let egress = Egress::new(EgressConfig {
-            feeds: config.feeds.clone(),
-            registries_file: registries_file.clone(),
-            upstream,
-            resolv_conf: "/etc/resolv.conf".into(),
-            hosts_file: "/etc/hosts".into(),
-        });
-        egress.registries().check()?;
+        let registries = Arc::new(Registries::new(registries_file.clone()));
+        registries.check()?;
+        let egress =
+            Egress::new(EgressConfig::of_this_machine(config.feeds.clone(), registries.clone(), upstream));
         Ok(Self {
             egress,
+            registries,
             registries_file,
             is_chained,
             dlp: config.dlp.clone(),
@@ -61,17 +60,13 @@ impl Network {
 
     /// Asks the package clients that have never been asked, and returns what went wrong with them.
     pub fn learn_registries(&self, ecosystems: &[&str]) -> Result<Vec<String>, Error> {
-        let registries = self.egress.registries();
+        let registries = &self.registries;
         if ecosystems.iter().all(|ecosystem| registries.is_settled(ecosystem)) {
             return Ok(Vec::new());
         }
         // If this fails, so does recording them, which says why.
         let _ = self.registries_file.parent().map(|folder| places::make_own_dir(folder, 0o755));
         past_the_shim(|| registries.settle(ecosystems)).map_err(Error::io("ask the package clients"))
-    }
-
-    pub fn way_out(&self, _session_id: &str, owner: &Identity, policy: &LivePolicy) -> Result<WayOut, Error> {
-        WayOut::new(self, owner, policy)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use agentsh_base::path::bytes;
 use agentsh_broker::Identity;
-use agentsh_egress::registries::Machine;
+use agentsh_packages::registries::Machine;
 use agentsh_policy::files::{Luckiest, Ops};
 use agentsh_policy::network::{Credential, SecretSource, Service};
 use agentsh_policy::{Notice, Origin, Policy};
@@ -50,19 +50,17 @@ pub struct Sources<'a> {
 
 impl Sources<'_> {
     /// An error never quotes what a source gave.
-    pub fn fetch(&self, service: &Service, credential: &Credential) -> Result<Vec<u8>, String> {
+    pub fn fetch(&self, service: &Service, credential: &Credential) -> Result<Vec<u8>, SourceError> {
         let lends_rights = self.is_daemons_user()
             || [&service.admission.origin, &credential.origin].iter().all(|it| self.operator.wrote(it));
         let secret = match &credential.source {
             SecretSource::File(file) => self.read(Path::new(file), lends_rights)?,
             SecretSource::HomeFile(file) => self.read(Path::new(file), false)?,
             _ if !lends_rights => {
-                return Err("only a policy in the daemon's policy folders can use its environment or \
-                            have it run a command for another user"
-                    .to_owned());
+                return Err(SourceError::Untrusted);
             }
             SecretSource::Variable(name) => std::env::var_os(name)
-                .ok_or("it is not set in the daemon's environment")?
+                .ok_or(SourceError::Unusable("it is not set in the daemon's environment"))?
                 .into_encoded_bytes(),
             SecretSource::Command(words) => self.run(words)?,
         };
@@ -90,44 +88,40 @@ impl Sources<'_> {
         self.owner.uid == rustix::process::geteuid().as_raw()
     }
 
-    fn read(&self, file: &Path, lends_rights: bool) -> Result<Vec<u8>, String> {
+    fn read(&self, file: &Path, lends_rights: bool) -> Result<Vec<u8>, SourceError> {
         let read = || file.canonicalize().and_then(|real| Ok((read_text(&real)?, real)));
-        let (text, real) = if lends_rights { read() } else { as_user(self.owner, read) }
-            .map_err(|cause| cause.to_string())?;
+        let (text, real) = if lends_rights { read() } else { as_user(self.owner, read) }?;
         if self.permits(&real, Ops::OPEN) && self.owner_may(&real, Access::READ_OK) {
-            return Err("the session could read it; add a file rule that denies it".to_owned());
+            return Err(SourceError::Exposed("read it".to_owned()));
         }
         if self.can_change(file) {
-            return Err("the session could replace it; add a file rule that denies it".to_owned());
+            return Err(SourceError::Exposed("replace it".to_owned()));
         }
         Ok(text)
     }
 
     /// It runs outside the sandbox, so nothing that it is made of may be the session's to write.
-    fn run(&self, words: &[String]) -> Result<Vec<u8>, String> {
+    fn run(&self, words: &[String]) -> Result<Vec<u8>, SourceError> {
         let search_path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
         let folders =
             std::env::split_paths(&search_path).filter(|folder| !self.can_change(&folder.join("x")));
-        let search_path = std::env::join_paths(folders).map_err(|cause| cause.to_string())?;
+        let search_path = std::env::join_paths(folders).map_err(std::io::Error::other)?;
         let machine = Machine::new(std::env::vars_os().chain([(OsString::from("PATH"), search_path)]));
         let words: Vec<&str> = words.iter().map(String::as_str).collect();
-        let (&name, arguments) = words.split_first().ok_or("it is empty")?;
+        let (&name, arguments) = words.split_first().ok_or(SourceError::Unusable("it is empty"))?;
         let program = match name {
             _ if name.starts_with('/') => PathBuf::from(name),
-            _ if name.contains('/') => return Err("its path must start with `/`".to_owned()),
-            _ => {
-                machine.find(&[name]).ok_or("it is not in a folder of PATH that the session cannot write")?
-            }
+            _ if name.contains('/') => return Err(SourceError::Unusable("its path must start with `/`")),
+            _ => machine.find(&[name]).ok_or(SourceError::Unusable(
+                "it is not in a folder of PATH that the session cannot write",
+            ))?,
         };
         let named = arguments.iter().map(Path::new).filter(|path| path.is_absolute() && path.is_file());
         if let Some(file) = named.chain([program.as_path()]).find(|file| self.can_change(file)) {
-            return Err(format!(
-                "the session could change {}; add a file rule that denies it",
-                file.display()
-            ));
+            return Err(SourceError::Exposed(format!("change {}", file.display())));
         }
         let output = past_the_shim(|| machine.run(&program, arguments)).and_then(|output| output);
-        output.map(String::into_bytes).map_err(|cause| cause.to_string())
+        Ok(output?.into_bytes())
     }
 
     /// Whether the session could write the file, or put something else at a step on the way to it.
@@ -158,4 +152,19 @@ impl Sources<'_> {
         };
         as_user(self.owner, check).unwrap_or(true)
     }
+}
+
+/// Why a credential cannot be fetched.
+#[derive(Debug, thiserror::Error)]
+pub enum SourceError {
+    #[error(
+        "only a policy in the daemon's policy folders can use its environment or have it run a command for another user"
+    )]
+    Untrusted,
+    #[error("the session could {0}; add a file rule that denies it")]
+    Exposed(String),
+    #[error("{0}")]
+    Unusable(&'static str),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
 }

@@ -44,17 +44,12 @@ impl Traveller {
             Kind::HttpRequest => (Subject::Network, "request"),
         };
         Record {
-            subject,
-            operation,
-            target: target.as_bytes(),
             domain: name,
-            rule,
             pid: Some(self.sender.pid),
             program: &self.sender.program,
-            invocation: None,
-            starter: None,
             // git and others look the machine itself up, and do as well without an answer.
             probe: kind == Kind::Dns && rule.refuses() && name.is_some_and(is_own_name),
+            ..Record::new(subject, operation, target.as_bytes(), rule)
         }
     }
 

@@ -48,7 +48,7 @@ struct State {
 }
 
 impl WayOut {
-    pub(super) fn new(network: &Network, owner: &Identity, live: &LivePolicy) -> Result<Self, Error> {
+    pub fn new(network: &Network, owner: &Identity, live: &LivePolicy) -> Result<Self, Error> {
         let output_secrets = Arc::new(Secrets::new(Redactor::new(&network.dlp, Scope::Output)));
         let outbound_secrets = Arc::new(output_secrets.in_scope(Scope::Outbound));
         let scanner = (network.dlp.mode != Mode::Disabled)
@@ -145,7 +145,7 @@ impl WayOut {
             let cause = format!("service {}: cannot take its secret from {source}: {cause}", service.name);
             LoadError::new(&origin.file, origin.line, cause)
         };
-        let secret = sources.fetch(service, credential).map_err(failed)?;
+        let secret = sources.fetch(service, credential).map_err(|cause| failed(cause.to_string()))?;
         // The name tells the redactor that this is no mere setting.
         self.output_secrets.learn_credential(&format!("{}-secret", service.name), &secret);
         // Running commands keep the placeholder that they have.

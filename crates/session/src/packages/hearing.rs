@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::Arc;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::lossy;
 use agentsh_broker::{Candidate, Record, Subject, Vetted};
 use agentsh_packages::resolve::{News, Order, Resolution};
@@ -212,7 +212,7 @@ impl Hearing {
                 && !self.candidate.observer.has_approver();
             match objection.action {
                 Action::Block => {
-                    self.record("package_blocked", &objection, &objection.rule);
+                    self.record(EventKind::PackageBlocked, &objection, &objection.rule);
                     outcome = outcome.and(Err(Box::new(objection.rule)));
                 }
                 _ if outcome.is_err() || stage == Stage::Named => {}
@@ -244,20 +244,13 @@ impl Hearing {
             target += &format!(" and {} more ({:x})", rest.len(), hasher.finish());
         }
         let asking = self.candidate.observer.ask(Record {
-            subject: Subject::Command,
-            operation: "install",
-            target: target.as_bytes(),
-            domain: None,
-            rule: &objection.rule,
             pid: Some(self.candidate.pid),
             program: &self.candidate.program,
-            invocation: None,
-            starter: None,
-            probe: false,
+            ..Record::new(Subject::Command, "install", target.as_bytes(), &objection.rule)
         });
         let answered = asking.await;
         self.record(
-            if answered.permits() { "package_approved" } else { "package_blocked" },
+            if answered.permits() { EventKind::PackageApproved } else { EventKind::PackageBlocked },
             objection,
             &answered,
         );
@@ -272,11 +265,11 @@ impl Hearing {
             self.warnings += &self.recorder.redactor().redact_str(&line);
             let mut rule = objection.rule.clone();
             rule.decision = Decision::Audit;
-            self.record("package_warning", objection, &rule);
+            self.record(EventKind::PackageWarning, objection, &rule);
         }
     }
 
-    fn event(&self, kind: &str) -> Event {
+    fn event(&self, kind: EventKind) -> Event {
         let event = self.recorder.event(kind).with("client", self.install.client());
         let (pid, filename) = (Some(self.candidate.pid), lossy(&self.candidate.program));
         Event {
@@ -293,14 +286,14 @@ impl Hearing {
         serde_json::from_str(&self.recorder.redactor().redact_str(&text)).unwrap_or_default()
     }
 
-    fn record(&self, kind: &str, objection: &Objection, rule: &Rule) {
+    fn record(&self, kind: EventKind, objection: &Objection, rule: &Rule) {
         let event = self.event(kind).with("findings", self.masked(objection.details.iter().cloned()));
         self.recorder
             .record(Event { policy: Some(verdict(rule)), ..event.with("count", objection.details.len()) });
     }
 
     fn conclude(&self, report: &Report, has_passed: bool) {
-        let event = self.event("package_check_completed").with("packages", report.packages);
+        let event = self.event(EventKind::PackageCheckCompleted).with("packages", report.packages);
         let event = event.with("findings", report.findings.len()).with("action", report.action().as_str());
         let unchecked = self.masked(report.unchecked.iter().map(|it| it.to_json()));
         self.recorder.record(event.with("unchecked", unchecked).with("passed", has_passed));

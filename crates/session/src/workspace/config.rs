@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use agentsh_base::size::parse_size;
-use agentsh_policy::yaml::{Flag, Span, Spanned, Word, keyword};
+use agentsh_policy::ValueError;
+use agentsh_policy::yaml::{Flag, Ignored, Span, Spanned, Word, keyword};
 use agentsh_quarantine::{Settings, state_dir};
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-type Inert = Option<Spanned<IgnoredAny>>;
+type Inert = Option<Spanned<Ignored>>;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FuseConfig {
     /// Unset, the overlay is mounted only for a session that needs it.
@@ -32,7 +33,7 @@ pub struct FuseConfig {
     event_batch_delay: Inert,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct TrashConfig {
     trash_path: Option<Spanned<PathBuf>>,
@@ -47,6 +48,8 @@ struct TrashConfig {
 
 #[derive(Debug, Clone, Copy)]
 struct Size(u64);
+
+agentsh_policy::scalars!(Size, DeleteMode);
 
 impl FromStr for Size {
     type Err = agentsh_base::size::SizeError;
@@ -63,11 +66,11 @@ enum DeleteMode {
 }
 
 impl FromStr for DeleteMode {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, ValueError> {
         if ["soft_block", "strict"].contains(&word) {
-            return Err(format!("this build has no `{word}` mode; deny deletes with a file rule instead"));
+            return Err(ValueError::unsupported("", word, " mode; deny deletes with a file rule instead"));
         }
         keyword("mode", word, &[("monitor", Self::Monitor), ("soft_delete", Self::SoftDelete)])
     }
@@ -79,9 +82,10 @@ impl FuseConfig {
         const LATE: &str = "each new session tries to mount";
         const FIXED: &str = "the overlay sets its own caches";
         let audit = &mut self.audit;
-        let relative = audit.trash_path.take_if(|path| path.value.is_relative()).map(|path| {
-            (path.referenced.line(), "sandbox.fuse.audit.trash_path", "only an absolute path is used")
-        });
+        let relative = audit
+            .trash_path
+            .take_if(|path| path.value.is_relative())
+            .map(|path| (path.line, "sandbox.fuse.audit.trash_path", "only an absolute path is used"));
         let keys = [
             (
                 "sandbox.fuse.mount_base_dir",
@@ -111,9 +115,7 @@ impl FuseConfig {
                 "files are moved, not hashed",
             ),
         ];
-        let set = keys
-            .into_iter()
-            .filter_map(|(key, value, why)| Some((value.as_ref()?.referenced.line(), key, why)));
+        let set = keys.into_iter().filter_map(|(key, value, why)| Some((value.as_ref()?.line, key, why)));
         set.chain(relative).collect()
     }
 

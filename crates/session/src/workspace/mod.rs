@@ -20,7 +20,7 @@ use agentsh_supervisor::Helpers;
 
 pub use self::config::FuseConfig;
 pub(crate) use self::mount::{Mounting, may_mount, start_with_view};
-pub(crate) use self::trash::{list_trash, restore};
+pub use self::trash::{list_trash, restore};
 use crate::Error;
 use crate::config::Config;
 

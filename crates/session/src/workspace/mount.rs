@@ -10,7 +10,7 @@ use agentsh_base::path::bytes;
 use agentsh_broker::{Callers, Mount, Process};
 use agentsh_overlay::{Overlay, Requester, Requesters, Review, Spec};
 use agentsh_policy::Rule;
-use agentsh_policy::files::Actor;
+use agentsh_policy::files::{Actor, FileTarget};
 use agentsh_quarantine::{Label, Settings, state_dir};
 use agentsh_supervisor::launch::{MountPlan, OverlayPlan};
 use agentsh_supervisor::{Helpers, suits_fanotify};
@@ -29,8 +29,22 @@ const DEADLINE: Duration = Duration::from_secs(5);
 /// Alive while an attempt that we gave up on is still stuck.
 static STUCK: Mutex<Weak<()>> = Mutex::new(Weak::new());
 
-/// The error says what could not be done.
-type Outcome = Result<(Arc<Overlay>, Prepared), String>;
+#[derive(Debug, thiserror::Error)]
+pub enum MountError {
+    #[error("an earlier mount still hangs")]
+    StillHanging,
+    #[error("the mount hung for {} seconds", DEADLINE.as_secs())]
+    Hung,
+    #[error("the workspace overlaps {0}")]
+    Overlaps(&'static str),
+    #[error("the launcher did not mount it")]
+    NotMounted,
+    #[error("cannot {0}: {1}")]
+    Step(&'static str, std::io::Error),
+    #[error(transparent)]
+    Launch(#[from] agentsh_supervisor::Error),
+}
+type Outcome = Result<(Arc<Overlay>, Prepared), MountError>;
 
 /// A mount under way, on a thread that can be left behind. That thread undoes what it finishes too late.
 pub struct Mounting {
@@ -39,21 +53,21 @@ pub struct Mounting {
 }
 
 impl Mounting {
-    pub fn begin(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Result<Self, String> {
+    pub fn begin(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Result<Self, MountError> {
         if STUCK.lock().strong_count() > 0 {
-            return Err("an earlier mount still hangs".to_owned());
+            return Err(MountError::StillHanging);
         }
         let ((sender, outcome), alive) = (channel(), Arc::new(()));
         let (thread, tenant, trash) = (Arc::downgrade(&alive), tenant.clone(), trash.clone());
         let work = move || drop((sender.send(mount(&tenant, &trash, wants_fanotify)), alive));
         let spawned = std::thread::Builder::new().name("mount".to_owned()).spawn(work);
-        spawned.map(|_| Self { outcome, thread }).map_err(|cause| format!("cannot start a thread: {cause}"))
+        spawned.map(|_| Self { outcome, thread }).map_err(|cause| MountError::Step("start a thread", cause))
     }
 
     pub fn finish(self) -> Outcome {
         self.outcome.recv_timeout(DEADLINE).unwrap_or_else(|_| {
             *STUCK.lock() = self.thread;
-            Err(format!("the mount hung for {} seconds", DEADLINE.as_secs()))
+            Err(MountError::Hung)
         })
     }
 }
@@ -96,7 +110,7 @@ pub fn start_with_view(tenant: &Tenant, wants_fanotify: bool) -> Result<Helpers,
 fn mount(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Outcome {
     let overlaps = |own: &&str| tenant.folder.starts_with(own) || Path::new(own).starts_with(&tenant.folder);
     if let Some(own) = UNSERVABLE.into_iter().find(overlaps) {
-        return Err(format!("the workspace overlaps {own}"));
+        return Err(MountError::Overlaps(own));
     }
     // A root that stays root may do anything to files, so the kernel is spared asking for their modes.
     let (path, kernel_checks_access) =
@@ -111,14 +125,14 @@ fn mount(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Outcome {
         && is_privileged()
         && suits_fanotify(&tenant.policy.files, &tenant.folder, &tenant.owner);
     let started = start(marks).or_else(|error| if marks { start(false) } else { Err(error) });
-    let (helpers, device) = started.map_err(|error| error.to_string())?;
-    let (device, root) = device.zip(helpers.root()).ok_or("the launcher did not mount it")?;
+    let (helpers, device) = started?;
+    let (device, root) = device.zip(helpers.root()).ok_or(MountError::NotMounted)?;
     let owner = tenant.owner.clone();
     let spec = Spec {
         folder: tenant.folder.clone(),
         policy: Arc::clone(&tenant.policy),
         requesters: Arc::new(
-            Session::start(&tenant.callers).map_err(|cause| format!("cannot serve it: {cause}"))?,
+            Session::start(&tenant.callers).map_err(|cause| MountError::Step("serve it", cause))?,
         ),
         trash: trash.clone(),
         review: tenant
@@ -128,10 +142,10 @@ fn mount(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Outcome {
         become_user: Box::new(move || Ok(owner.serve_files_as()?)),
     };
     let overlay =
-        Arc::new(Overlay::start(device, spec).map_err(|cause| format!("cannot serve it: {cause}"))?);
+        Arc::new(Overlay::start(device, spec).map_err(|cause| MountError::Step("serve it", cause))?);
     let (stat, top) = fs::openat(root, &path[1..], OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
         .and_then(|top| Ok((fs::fstat(&top)?, top)))
-        .map_err(|cause| format!("cannot use the mount: {cause}"))?;
+        .map_err(|cause| MountError::Step("use the mount", cause.into()))?;
     let mount =
         Mount { stat, path, holds_changes: tenant.review, overlay: Arc::new(Mounted(Arc::clone(&overlay))) };
     Ok((overlay, Prepared { helpers, mount: Some(mount), top: Some(top), shows_trash: None }))
@@ -165,7 +179,8 @@ impl agentsh_broker::Overlay for Mounted {
 struct Report {
     thread: i32,
     operation: String,
-    target: Vec<u8>,
+    path: Vec<u8>,
+    to: Option<Vec<u8>>,
     rule: Rule,
     token: Option<String>,
     done: SyncSender<()>,
@@ -182,8 +197,9 @@ impl Session {
     fn start(callers: &Arc<Callers>) -> std::io::Result<Self> {
         let ((reports, inbox), known) = (channel(), Arc::clone(callers));
         std::thread::Builder::new().name("overlay-events".to_owned()).spawn(move || {
-            for Report { thread, operation, target, rule, token, done } in inbox {
-                known.identify(thread).report(&operation, &target, &rule, token.as_deref());
+            for Report { thread, operation, path, to, rule, token, done } in inbox {
+                let target = FileTarget { path: &path, to: to.as_deref() };
+                known.identify(thread).report(&operation, target, &rule, token.as_deref());
                 let _ = done.send(());
             }
         })?;
@@ -223,12 +239,13 @@ impl Requester for Member<'_> {
     }
 
     /// It waits, so that the process is still there to be looked at.
-    fn report(&self, operation: &str, target: &[u8], rule: &Rule, token: Option<&str>) {
+    fn report(&self, operation: &str, target: FileTarget<'_>, rule: &Rule, token: Option<&str>) {
         let (done, recorded) = sync_channel(1);
         let _ = self.reports.send(Report {
             thread: self.thread,
             operation: operation.to_owned(),
-            target: target.to_vec(),
+            path: target.path.to_vec(),
+            to: target.to.map(<[u8]>::to_vec),
             rule: rule.clone(),
             token: token.map(str::to_owned),
             done,

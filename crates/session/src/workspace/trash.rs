@@ -3,16 +3,16 @@
 
 use std::sync::Arc;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::path::path;
 use agentsh_base::text::{lossy, printable_name};
 use agentsh_policy::files::{Anyone, Ops};
 use agentsh_quarantine::{Entry, Eviction, Filter, Kind, Missed, Reason, Restore, Summary, short_id};
 
+use crate::Error;
 use crate::events::verdict;
 use crate::policies::as_user;
 use crate::session::Session;
-use crate::{Error, proto};
 
 /// A command hears of this many files, or evicted steps. The log has more.
 const TOLD: usize = 3;
@@ -49,7 +49,8 @@ impl Session {
                 whole.evictions.extend(share.evictions);
             }
             for Missed { path, why } in whole.missed.iter().take(LOGGED) {
-                let event = session.recorder.event("trash_missed").with("reason", serde_json::json!(why));
+                let event =
+                    session.recorder.event(EventKind::TrashMissed).with("reason", serde_json::json!(why));
                 session.recorder.record(Event { path: lossy(path), command_id: command.clone(), ..event });
             }
             session.record_evictions(&whole.evictions);
@@ -62,7 +63,7 @@ impl Session {
     /// Evicts what is past the TTL or the quota, or fills a disk, and records that.
     pub fn sweep_trash(&self) -> Vec<Eviction> {
         let evictions = self.in_trash(|| self.files.trash.sweep()).unwrap_or_else(|error| {
-            self.recorder.record(self.recorder.event("trash_error").with("error", error.to_string()));
+            self.recorder.record(self.recorder.event(EventKind::TrashError).with("error", error.to_string()));
             Vec::new()
         });
         self.record_evictions(&evictions);
@@ -71,7 +72,7 @@ impl Session {
 
     fn record_evictions(&self, evictions: &[Eviction]) {
         for it in evictions {
-            let event = self.recorder.event("trash_evicted").with("reason", it.reason.to_string());
+            let event = self.recorder.event(EventKind::TrashEvicted).with("reason", it.reason.to_string());
             let event = event.with("session", it.session.as_str()).with("command", it.command.as_str());
             self.recorder.record(event.with("entries", it.entries).with("bytes", it.bytes));
         }
@@ -103,7 +104,7 @@ impl Session {
         let event = Event {
             path: lossy(target),
             policy: Some(verdict(&rule.unredirected())),
-            ..self.recorder.event("file_restored")
+            ..self.recorder.event(EventKind::FileRestored)
         };
         self.recorder.record(event);
         Err(Error::Invalid(format!(
@@ -144,18 +145,7 @@ fn tell(Summary { cost, missed, evictions, .. }: &Summary, quota: u64) -> String
     lines.iter().map(|line| format!("agentsh: {line}\n")).collect()
 }
 
-fn describe(entries: Vec<Entry>) -> proto::TrashList {
-    let describe = |entry: Entry| proto::TrashEntry {
-        token: entry.token.to_string(),
-        path: entry.path,
-        size: entry.size,
-        kept_at: Event::time(entry.kept_at),
-        command_id: entry.command,
-    };
-    proto::TrashList { entries: entries.into_iter().map(describe).collect() }
-}
-
-pub fn list_trash(session: &Session) -> Result<proto::TrashList, Error> {
+pub fn list_trash(session: &Session) -> Result<Vec<Entry>, Error> {
     let filter = Filter {
         session: Some(session.id.clone()),
         workspace: Some(session.workspace.clone()),
@@ -163,12 +153,12 @@ pub fn list_trash(session: &Session) -> Result<proto::TrashList, Error> {
     };
     let mut entries = session.in_trash(|| session.files.trash.list(filter))?;
     entries.retain(|entry| session.has_deleted(entry));
-    Ok(describe(entries))
+    Ok(entries)
 }
 
-pub fn restore(session: &Session, request: &proto::RestoreRequest) -> Result<proto::TrashList, Error> {
+pub fn restore(session: &Session, token: &str, force: bool) -> Result<Vec<Entry>, Error> {
     let trash = &session.files.trash;
-    let entry = session.in_trash(|| trash.entry(&request.token))?;
+    let entry = session.in_trash(|| trash.entry(token))?;
     if !session.has_deleted(&entry) {
         return Err(Error::Forbidden("a session may restore only what it has deleted itself"));
     }
@@ -176,10 +166,9 @@ pub fn restore(session: &Session, request: &proto::RestoreRequest) -> Result<pro
         .in_trash(|| trash.plan_restore(&entry))?
         .iter()
         .try_for_each(|entry| session.judge_restore(entry))?;
-    let restored =
-        session.in_trash(|| trash.restore(&entry, Restore { dest: None, force: request.force }))?;
+    let restored = session.in_trash(|| trash.restore(&entry, Restore { dest: None, force }))?;
     session.files.overlay.iter().for_each(|overlay| overlay.refresh());
-    let event = session.recorder.event("file_restored").with("token", entry.token.to_string());
+    let event = session.recorder.event(EventKind::FileRestored).with("token", entry.token.to_string());
     session.recorder.record(Event { path: lossy(&entry.path), ..event.with("entries", restored.len()) });
-    Ok(describe(restored))
+    Ok(restored)
 }

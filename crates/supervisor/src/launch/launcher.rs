@@ -21,7 +21,9 @@ pub fn run(control: UnixStream, warden: UnixStream) -> io::Result<()> {
                 let files: Vec<_> = made.files.iter().map(AsFd::as_fd).collect();
                 channel::send(&control, &LauncherReport::Ok(made.mounted), &files)?
             }
-            Err(cause) => return channel::send(&control, &LauncherReport::<()>::Err(cause.into()), &[]),
+            Err(cause) => {
+                return channel::send(&control, &LauncherReport::<()>::Err(cause.to_string().into()), &[]);
+            }
         }
     }
     drop(warden);

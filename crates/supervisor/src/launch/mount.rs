@@ -15,8 +15,15 @@ use rustix::process::{self, DumpableBehavior, set_dumpable_behavior};
 use super::{MountPlan, Mounted, OverlayPlan, channel};
 use crate::fanotify::{self, mounts};
 
-fn step<E: std::fmt::Display>(name: &'static str) -> impl Fn(E) -> String {
-    move |cause| format!("cannot {name}: {cause}")
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {step}: {cause}")]
+pub struct MountStepError {
+    step: &'static str,
+    cause: std::io::Error,
+}
+
+fn step<E: Into<std::io::Error>>(step: &'static str) -> impl Fn(E) -> MountStepError {
+    move |cause| MountStepError { step, cause: cause.into() }
 }
 
 pub struct Made {
@@ -28,7 +35,7 @@ pub struct Made {
 }
 
 /// `warden` is a socket whose queue lasts as long as the warden.
-pub fn mount(plan: &MountPlan, warden: &UnixStream) -> Result<Made, String> {
+pub fn mount(plan: &MountPlan, warden: &UnixStream) -> Result<Made, MountStepError> {
     let marking = plan.marks.then(prepare_marks).flatten();
     if marking.is_none() && plan.overlay.is_none() && plan.alias.is_none() {
         return Ok(Made { mounted: Mounted::Nothing, files: Vec::new(), holder: None });
@@ -78,7 +85,7 @@ fn prepare_marks() -> Option<(Group, [File; 2])> {
 }
 
 /// Returns `/dev/fuse`.
-fn mount_overlay(path: &[u8], plan: &OverlayPlan, (uid, gid): (u32, u32)) -> Result<OwnedFd, String> {
+fn mount_overlay(path: &[u8], plan: &OverlayPlan, (uid, gid): (u32, u32)) -> Result<OwnedFd, MountStepError> {
     // The kernel wants it opened in the user namespace that mounts it.
     let device = fs::open("/dev/fuse", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
         .map_err(step("open /dev/fuse"))?;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::printable;
 use agentsh_policy::files::Ops;
 use agentsh_policy::network::destination;
@@ -83,7 +83,7 @@ impl Record {
         self.overflowed |=
             sizes.iter().sum::<usize>() + self.sockets.len() + self.refused.len() > MAX_ENTRIES;
         let rule = event.policy.as_ref().map_or("", |verdict| &verdict.rule);
-        match event.kind.as_str() {
+        match event.kind {
             _ if self.overflowed => {}
             _ if event.is_refusal() && event.is_probe() => {}
             _ if event.is_refusal() => {
@@ -94,26 +94,30 @@ impl Record {
                     printable(rule)
                 ));
             }
-            "session_created" => {
+            EventKind::SessionCreated => {
                 self.session.clone_from(&event.session_id);
                 (self.workspace, self.home) =
                     (event.field("workspace").to_owned(), event.field("home").to_owned());
                 self.is_complete = event.field("rehearsal") == "learn";
             }
-            "command_started" => {
+            EventKind::CommandStarted => {
                 if self.commands == 0 {
                     self.first_command = target(event);
                 }
                 self.commands += 1;
             }
-            "execve" => self.add_program(event),
-            "net_connect" | "net_http_request" => self.add_peer(event),
-            "dns_query" if rule != "allow-known-address" => drop(self.lookups.insert(event.domain.clone())),
-            "unix_socket_op" if matches!(event.operation.as_str(), "connect" | "sendto") => {
+            EventKind::Execve => self.add_program(event),
+            EventKind::NetConnect | EventKind::NetHttpRequest => self.add_peer(event),
+            EventKind::DnsQuery if rule != "allow-known-address" => {
+                drop(self.lookups.insert(event.domain.clone()))
+            }
+            EventKind::UnixSocketOp if matches!(event.operation.as_str(), "connect" | "sendto") => {
                 self.sockets.insert(event.path.clone());
             }
             // Of an ordinary session's files, only what its policy did not allow is news.
-            kind if is_about_a_file(kind) && (self.is_complete || event.is_waived()) => self.add_file(event),
+            _ if is_about_a_file(&event.kind.to_string()) && (self.is_complete || event.is_waived()) => {
+                self.add_file(event)
+            }
             _ => {}
         }
     }
@@ -146,8 +150,7 @@ impl Record {
     fn add_file(&mut self, event: &Event) {
         let op = Ops::all().iter().find(|op| op.name() == event.operation);
         let Some(op) = op.filter(|_| event.path.starts_with('/')) else { return };
-        let arrow = event.path.find(" -> /").filter(|_| matches!(op, Ops::RENAME | Ops::LINK));
-        if let Some((from, to)) = arrow.map(|at| (&event.path[..at], &event.path[at + 4..])) {
+        if let Some((from, to)) = event.paths() {
             // A link would let the file be written under its new name, so that is what it needs.
             let source = self.used(from);
             source.ops |= if op == Ops::LINK { Ops::MODIFY } else { op };

@@ -200,9 +200,9 @@ fn of_hir(hir: &Hir) -> Vec<Vec<u8>> {
     let mut examples: Vec<Vec<u8>> = match hir.kind() {
         HirKind::Empty | HirKind::Look(_) => vec![Vec::new()],
         HirKind::Literal(literal) => vec![literal.0.to_vec()],
-        HirKind::Class(Class::Unicode(class)) => {
-            members(&|byte| class.iter().any(|range| (range.start()..=range.end()).contains(&byte.into())))
-        }
+        HirKind::Class(Class::Unicode(class)) => members(&|byte| {
+            class.iter().any(|range| (range.start()..=range.end()).contains(&char::from(byte)))
+        }),
         HirKind::Class(Class::Bytes(class)) => {
             members(&|byte| class.iter().any(|range| (range.start()..=range.end()).contains(&byte)))
         }

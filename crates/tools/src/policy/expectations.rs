@@ -2,12 +2,12 @@
 
 use agentsh_policy::expectations::Expectation;
 use agentsh_policy::yaml::{self, List};
-use agentsh_policy::{Context, Decision, LoadError, Origin, presets};
+use agentsh_policy::{Context, Decision, LoadError, Origin, ValueError, presets};
 use serde::Deserialize;
 
 use crate::policy::Opened;
-use crate::policy::question::{Answer, Oracle, Question, file_op};
 use crate::policy::text::{abbreviate, expand};
+use agentsh_policy::question::{Answer, Oracle, Question, file_op};
 
 /// One operation of one test.
 pub struct Case {
@@ -47,7 +47,7 @@ fn question(
     test: &Expectation,
     (key, target): (&str, &str),
     context: &Context<'_>,
-) -> Result<Question, String> {
+) -> Result<Question, ValueError> {
     // A relative path is one in the workspace, wherever the tests are run from.
     let path = |text: &[u8]| match expand(text, context) {
         path if path.starts_with(b"/") => path,

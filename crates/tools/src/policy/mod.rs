@@ -1,7 +1,7 @@
 //! Tools for whoever writes a policy. Only the command line uses them.
 //!
 //! Nothing here decides anything. This crate thinks up examples, and the compiled policy judges them.
-//! It does no I/O: the machine comes in as a [`Context`], and the brokers as an [`question::Oracle`].
+//! It does no I/O: the machine comes in as a [`Context`], and the brokers as an [`agentsh_policy::question::Oracle`].
 
 pub mod check;
 pub mod diagnostic;
@@ -10,15 +10,12 @@ mod examples;
 pub mod expectations;
 pub mod import;
 mod outline;
-pub mod question;
 pub mod remedy;
 mod risks;
 pub mod scaffold;
-pub mod schema;
 mod sections;
 mod shadows;
 pub mod text;
-pub mod wrappers;
 
 use std::sync::Arc;
 

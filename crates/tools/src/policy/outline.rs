@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use agentsh_policy::yaml::{self, Spanned};
+use agentsh_policy::yaml::{
+    Spanned, {self},
+};
 use agentsh_policy::{LoadError, Source};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
@@ -85,8 +87,8 @@ impl Node {
 
 impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Spanned { value, referenced, .. } = Spanned::deserialize(deserializer)?;
-        Ok(Self { line: referenced.line(), column: referenced.column(), content: value })
+        let Spanned { value, line, column } = Spanned::deserialize(deserializer)?;
+        Ok(Self { line, column, content: value })
     }
 }
 

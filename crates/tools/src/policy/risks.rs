@@ -4,11 +4,12 @@ use std::net::Ipv4Addr;
 
 use agentsh_policy::Rule;
 use agentsh_policy::files::{Ops, Unjudged};
+use agentsh_policy::question::STAND_INS;
 use agentsh_policy::sockets::SocketOps;
 
 use crate::policy::Opened;
 use crate::policy::diagnostic::{Diagnostic, Label, Level};
-use crate::policy::sections::{Destination, Files, Network, Passage, STAND_INS, Section, Signals, Sockets};
+use crate::policy::sections::{Destination, Files, Network, Passage, Section, Signals, Sockets};
 use crate::policy::text::expand;
 
 const SECRETS: [&str; 7] = [

@@ -71,10 +71,8 @@ pub fn scaffold(name: &str, preset: &str, file: &str, has: &dyn Fn(&str) -> bool
         );
         tests += &format!("  - {{exec: {}, expect: deny}}\n", entries[0]);
     }
-    let (name, file) = (
-        scalar(name),
-        agentsh_base::text::replace_active(&crate::policy::text::command_line(&[file.into()])),
-    );
+    let (name, file) =
+        (scalar(name), agentsh_base::text::replace_active(&agentsh_base::text::command_line([file])));
     format!(
         "\
 # Use it:    agentsh run --policy {file} -- COMMAND

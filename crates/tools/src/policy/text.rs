@@ -32,16 +32,6 @@ pub fn literal(text: &str) -> String {
     pattern
 }
 
-/// Words as a shell would take them.
-pub fn command_line(argv: &[Vec<u8>]) -> String {
-    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-=:,+@%".contains(byte);
-    let word = |word: &Vec<u8>| match lossy(word) {
-        text if !word.is_empty() && word.iter().all(is_plain) => text,
-        text => format!("'{}'", text.replace('\'', r"'\''")),
-    };
-    argv.iter().map(word).collect::<Vec<_>>().join(" ")
-}
-
 fn abbreviations<'a>(context: &'a Context<'_>) -> [(&'static [u8], &'a [u8]); 2] {
     [(b"/workspace", &context.workspace), (b"~", &context.homes[0])]
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use agentsh_audit::{Change, Changed, Event};
+use agentsh_audit::{Change, Changed, Event, EventKind};
 use agentsh_base::text::printable;
 use serde::{Deserialize, Serialize};
 
@@ -85,8 +85,10 @@ impl Report {
         let shown: BTreeSet<&str> =
             chosen.iter().flat_map(|event| [&event.command_id, parent_of(&event.command_id)]).collect();
         let is_framed = |event: &&Event| {
-            let frames =
-                matches!(event.kind.as_str(), "command_started" | "command_finished" | "command_killed");
+            let frames = matches!(
+                event.kind,
+                EventKind::CommandStarted | EventKind::CommandFinished | EventKind::CommandKilled
+            );
             if frames {
                 shown.contains(event.command_id.as_str())
             } else {
@@ -102,7 +104,7 @@ impl Report {
             steps: commands.iter().flat_map(|it| &it.steps).filter(|it| !it.is_routine).count(),
             usage: Usage::of(chosen.iter().copied()),
             failed: commands.iter().filter(|it| it.exit_code.is_some_and(|code| code != 0)).count(),
-            programs: chosen.iter().filter(|it| it.kind == "execve" && !it.is_refusal()).count(),
+            programs: chosen.iter().filter(|it| it.kind == EventKind::Execve && !it.is_refusal()).count(),
             denied: total(Outcome::Denied),
             would_deny: total(Outcome::WouldDeny),
             hosts: hosts.len(),
@@ -131,10 +133,10 @@ impl Report {
 
 fn session(events: &[Event], clock: Clock) -> Session {
     let Some((first, last)) = events.first().zip(events.last()) else { return Session::default() };
-    let created = events.iter().find(|event| event.kind == "session_created");
+    let created = events.iter().find(|event| event.kind == EventKind::SessionCreated);
     let field = |name| printable(created.map_or("", |event| event.field(name)));
     let latest =
-        events.iter().rfind(|it| matches!(it.kind.as_str(), "session_created" | "session_destroyed"));
+        events.iter().rfind(|it| matches!(it.kind, EventKind::SessionCreated | EventKind::SessionDestroyed));
     Session {
         id: printable(&first.session_id),
         policy: field("policy"),
@@ -143,7 +145,7 @@ fn session(events: &[Event], clock: Clock) -> Session {
         rehearsal: field("rehearsal"),
         started: printable(&first.timestamp),
         duration_ms: clock.at(last),
-        ended: latest.is_some_and(|event| event.kind == "session_destroyed"),
+        ended: latest.is_some_and(|event| event.kind == EventKind::SessionDestroyed),
     }
 }
 
@@ -181,9 +183,9 @@ pub fn denials<'a>(events: impl Iterator<Item = &'a Event>) -> Vec<Denials> {
 pub(crate) fn hosts(events: &[&Event]) -> Vec<Host> {
     let mut hosts = BTreeMap::<&str, Host>::new();
     for event in events.iter().filter(|event| !event.is_probe()) {
-        let is_lookup = match event.kind.as_str() {
-            "dns_query" => true,
-            "net_connect" | "net_http_request" => false,
+        let is_lookup = match event.kind {
+            EventKind::DnsQuery => true,
+            EventKind::NetConnect | EventKind::NetHttpRequest => false,
             _ => continue,
         };
         let peer = event.remote.rsplit_once(':').filter(|_| !is_lookup);
@@ -212,7 +214,8 @@ pub(crate) fn hosts(events: &[&Event]) -> Vec<Host> {
 /// What the commands' changes come to, one after the other.
 pub(crate) fn changed(events: &[&Event]) -> Vec<File> {
     let mut by_path = BTreeMap::<String, Change>::new();
-    let lists = events.iter().filter(|it| it.kind == "files_changed").filter_map(|it| it.fields.get("files"));
+    let lists =
+        events.iter().filter(|it| it.kind == EventKind::FilesChanged).filter_map(|it| it.fields.get("files"));
     for Changed { path, change } in lists.flat_map(|list| Vec::deserialize(list).unwrap_or_default()) {
         let sum = match (by_path.remove(&path), change) {
             (Some(Change::Created), Change::Deleted) => continue,
@@ -240,7 +243,9 @@ pub(crate) fn changed(events: &[&Event]) -> Vec<File> {
 
 fn actions(events: &[&Event]) -> Vec<Action> {
     let mut counts = BTreeMap::<_, usize>::new();
-    for event in events.iter().filter(|it| matches!(it.kind.as_str(), "git_push" | "mcp_offer" | "mcp_call"))
+    for event in events
+        .iter()
+        .filter(|it| matches!(it.kind, EventKind::GitPush | EventKind::McpOffer | EventKind::McpCall))
     {
         let key = (Outcome::of(event), printable(&event.operation), target(event), rule_of(event));
         *counts.entry(key).or_default() += times(event);
@@ -256,12 +261,12 @@ fn quarantined(events: &[&Event]) -> Vec<Kept> {
         operation: printable(&event.operation),
         token: printable(event.field("trash_token")),
     };
-    events.iter().filter(|event| event.kind == "file_soft_deleted").map(describe).collect()
+    events.iter().filter(|event| event.kind == EventKind::FileSoftDeleted).map(describe).collect()
 }
 
 fn redactions(events: &[&Event]) -> Vec<Redaction> {
     let mut counts = BTreeMap::<_, u64>::new();
-    for event in events.iter().filter(|event| event.kind == "dlp_redacted") {
+    for event in events.iter().filter(|event| event.kind == EventKind::DlpRedacted) {
         *counts.entry((event.field("kind"), event.field("stream"))).or_default() +=
             number(event, "count").unwrap_or(1);
     }

@@ -2,22 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::{plural, printable};
 
 use crate::report::row::number;
 
-pub const TRIMMED: &str = "audit_store_trimmed";
-pub const LOST: &str = "audit_events_lost";
-
 /// Takes the records of loss out of one session's events, and says what they mean.
 pub fn take(events: &mut Vec<Event>) -> Vec<String> {
-    let trims: Vec<Event> = events.extract_if(.., |event| event.kind == TRIMMED).collect();
-    let losses: Vec<Event> = events.extract_if(.., |event| event.kind == LOST).collect();
+    let trims: Vec<Event> =
+        events.extract_if(.., |event| event.kind == EventKind::AuditStoreTrimmed).collect();
+    let losses: Vec<Event> =
+        events.extract_if(.., |event| event.kind == EventKind::AuditEventsLost).collect();
     let sum =
         |records: &[Event], field| records.iter().filter_map(|it| number(it, field)).sum::<u64>() as usize;
     let mut gaps = Vec::new();
-    let is_start = |event: &Event| event.kind == "session_created" && !event.fields.contains_key("resumed");
+    let is_start =
+        |event: &Event| event.kind == EventKind::SessionCreated && !event.fields.contains_key("resumed");
     if !events.is_empty() && !events.iter().any(is_start) {
         gaps.push("the start of the session has been trimmed from the log".to_owned());
     }

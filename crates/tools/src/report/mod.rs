@@ -19,7 +19,7 @@ pub use row::{Outcome, Row};
 use serde::Serialize;
 pub use timeline::{Command, Process, Step, parent_of};
 pub use usage::Usage;
-pub use words::{command_line, target};
+pub use words::target;
 
 pub const FORMAT_VERSION: u32 = 1;
 

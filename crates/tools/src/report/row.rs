@@ -75,7 +75,7 @@ impl Row {
     pub(crate) fn new(event: &Event, clock: Clock, command: Option<usize>) -> Self {
         Self {
             at_ms: clock.at(event),
-            kind: printable(&event.kind),
+            kind: printable(&event.kind.to_string()),
             outcome: Outcome::of(event),
             target: target(event),
             times: times(event),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::printable;
 use serde::Serialize;
 
@@ -123,7 +123,7 @@ impl Forest {
 }
 
 pub(crate) fn is_start(event: &Event) -> bool {
-    matches!(event.kind.as_str(), "execve" | "command_redirected")
+    matches!(event.kind, EventKind::Execve | EventKind::CommandRedirected)
 }
 
 fn split(id: &str) -> (&str, Option<u64>) {
@@ -144,15 +144,17 @@ fn describe(id: &str, events: &[&Event], at_ms: u64, clock: Clock) -> Command {
         let is_denied = event.is_refusal() && !event.is_probe();
         command.denied += usize::from(is_denied) * times(event);
         command.would_deny += usize::from(event.is_waived() && !event.is_probe()) * times(event);
-        match event.kind.as_str() {
-            "command_started" => command.line = target(event),
-            "command_finished" => {
+        match event.kind {
+            EventKind::CommandStarted => command.line = target(event),
+            EventKind::CommandFinished => {
                 (command.exit_code, command.duration_ms) =
                     (number(event, "exit_code"), number(event, "duration_ms"));
             }
-            "command_killed" => command.notes.push(printable(event.field("reason"))),
-            "limit_reached" => command.notes.push(format!("reached {}", printable(event.field("limit")))),
-            "file_soft_deleted" => command.quarantined += 1,
+            EventKind::CommandKilled => command.notes.push(printable(event.field("reason"))),
+            EventKind::LimitReached => {
+                command.notes.push(format!("reached {}", printable(event.field("limit"))))
+            }
+            EventKind::FileSoftDeleted => command.quarantined += 1,
             _ if is_start(event) => forest.add(event, clock),
             _ if is_denied => forest.blame(event),
             _ => {}

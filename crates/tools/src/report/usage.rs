@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::{plural, printable};
 use serde::Serialize;
 
@@ -18,7 +18,7 @@ pub struct Usage {
 }
 
 pub(crate) fn is_model_call(event: &Event) -> bool {
-    event.kind == "model_call"
+    event.kind == EventKind::ModelCall
 }
 
 impl Usage {

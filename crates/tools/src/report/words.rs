@@ -1,22 +1,16 @@
 //! A session's text, made safe to show.
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::printable;
 
-/// Quoted as for a shell, so that the borders of the words show.
-pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    let is_plain = |it: char| it.is_alphanumeric() || "-_./=:,+@%".contains(it);
-    let quote = |word: &str| match word {
-        _ if !word.is_empty() && word.chars().all(is_plain) => word.to_owned(),
-        _ => format!("'{}'", word.replace('\'', r"'\''")),
-    };
-    printable(&words.into_iter().map(quote).collect::<Vec<_>>().join(" "))
+fn command_line(words: impl IntoIterator<Item: AsRef<[u8]>>) -> String {
+    printable(&agentsh_base::text::command_line(words))
 }
 
 /// What an event is about.
 pub fn target(event: &Event) -> String {
     let cut = if event.truncated { " …" } else { "" };
-    if event.kind == "command_started" {
+    if event.kind == EventKind::CommandStarted {
         let arguments = event.fields.get("args").and_then(|it| it.as_array()).into_iter().flatten();
         let words = [event.field("command")].into_iter().chain(arguments.filter_map(|it| it.as_str()));
         // A tool call's script, or the title of a step that is no command, is one word.
@@ -32,7 +26,10 @@ pub fn target(event: &Event) -> String {
     if !event.argv.is_empty() {
         return command_line(event.argv.iter().map(String::as_str)) + cut;
     }
-    let port = event.remote.rsplit_once(':').filter(|_| !event.kind.starts_with("dns_"));
+    let port = event
+        .remote
+        .rsplit_once(':')
+        .filter(|_| !matches!(event.kind, EventKind::DnsQuery | EventKind::DnsRedirect));
     match [event.domain.as_str(), &event.remote, &event.path, event.field("target")] {
         ["", "", "", ""] => {
             let describe = |(name, value): (&String, &serde_json::Value)| match value {

@@ -3,10 +3,9 @@
 mod environment;
 mod wire;
 
-use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
-use agentsh_policy::yaml::keyword;
+use agentsh_policy::keywords;
 use prost::Message;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -31,13 +30,7 @@ pub enum Encoding {
     Json,
 }
 
-impl FromStr for Encoding {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("protocol", word, &[("http/protobuf", Self::Protobuf), ("http/json", Self::Json)])
-    }
-}
+keywords!(Encoding, "protocol", [("http/protobuf", Self::Protobuf), ("http/json", Self::Json)]);
 
 pub struct Otlp {
     encoding: Encoding,
@@ -136,7 +129,7 @@ fn record(stored: &Stored) -> LogRecord {
         time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos().try_into().ok());
     let is_denial = event.policy.as_ref().is_some_and(|verdict| verdict.effective_decision == "deny");
     let (number, severity) =
-        if is_denial || event.kind.starts_with("audit_") { (13, "WARN") } else { (9, "INFO") };
+        if is_denial || event.kind.to_string().starts_with("audit_") { (13, "WARN") } else { (9, "INFO") };
     let trace = event.fields.get("traceparent").and_then(Value::as_str).and_then(trace_context);
     let (trace_id, span_id, flags) = trace.unwrap_or_default();
     let mut attributes = vec![KeyValue::new("log.record.uid", event.id.as_str())];

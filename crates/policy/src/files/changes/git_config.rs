@@ -3,6 +3,8 @@
 //! Git gives up at the first bad line, and we go on with the next. So this finds every key that git
 //! would, and a file of another kind that happens to be called `config` has none that matter.
 
+use crate::ValueError;
+
 const MAX_BYTES: usize = 4 << 20;
 /// Each entry holds a copy of its section's name.
 const MAX_KEY_BYTES: usize = 32 << 20;
@@ -136,8 +138,8 @@ impl Reader<'_> {
     }
 }
 
-pub fn entries(text: &[u8]) -> Result<Vec<Entry>, String> {
-    let too_large = || "it is too large for a git config".to_owned();
+pub fn entries(text: &[u8]) -> Result<Vec<Entry>, ValueError> {
+    let too_large = || ValueError::Constraint("it is too large for a git config");
     if text.len() > MAX_BYTES {
         return Err(too_large());
     }

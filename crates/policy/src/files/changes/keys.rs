@@ -1,14 +1,15 @@
 //! Which keys of a JSON, TOML or git file a change touches.
 
 use std::collections::BTreeSet;
-use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{git_config, quoted};
 use crate::glob::Wildcard;
-use crate::yaml::{Word, Words, keyword};
+use crate::yaml::{Word, Words};
+use crate::{ValueError, keywords};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -17,15 +18,9 @@ pub(crate) enum Format {
     Git,
 }
 
-impl FromStr for Format {
-    type Err = String;
+keywords!(Format, "format", [("json", Self::Json), ("toml", Self::Toml), ("git", Self::Git)]);
 
-    fn from_str(word: &str) -> Result<Self, String> {
-        keyword("format", word, &[("json", Self::Json), ("toml", Self::Toml), ("git", Self::Git)])
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct WrittenKeys {
     format: Word<Format>,
@@ -47,12 +42,12 @@ pub(in crate::files) struct Keys {
 }
 
 impl Keys {
-    pub fn compile(written: &WrittenKeys) -> Result<Self, String> {
+    pub fn compile(written: &WrittenKeys) -> Result<Self, ValueError> {
         let format = written.format.0;
-        let compile = |list: &Words<String>| -> Result<Vec<_>, String> {
+        let compile = |list: &Words<String>| -> Result<Vec<_>, ValueError> {
             let one = |key: &String| {
                 let text = if format == Format::Git { key.to_ascii_lowercase() } else { key.clone() };
-                names(&text).map_err(|cause| format!("bad key `{key}`: {cause}"))
+                names(&text).map_err(ValueError::within("key", key))
             };
             list.values().map(one).collect()
         };
@@ -87,7 +82,7 @@ fn slices(keys: &[Vec<Name>]) -> Vec<&[Name]> {
 }
 
 /// Splits at each dot that has no backslash before it.
-fn names(key: &str) -> Result<Vec<Name>, String> {
+fn names(key: &str) -> Result<Vec<Name>, ValueError> {
     let mut is_escaped = false;
     let is_separator = |letter: char| {
         let separates = letter == '.' && !is_escaped;
@@ -95,21 +90,21 @@ fn names(key: &str) -> Result<Vec<Name>, String> {
         separates
     };
     let compile = |name: &str| match name {
-        "" => Err("one of its names is empty".to_owned()),
+        "" => Err("one of its names is empty".into()),
         _ => Wildcard::parse_all(name),
     };
     key.split(is_separator).map(compile).collect()
 }
 
 impl Format {
-    fn parse(self, bytes: &[u8]) -> Result<Value, String> {
+    fn parse(self, bytes: &[u8]) -> Result<Value, ValueError> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         match self {
             _ if bytes.trim_ascii().is_empty() => Ok(Value::Null),
             Self::Json => serde_json::from_slice(bytes)
                 .or_else(|_| serde_json::from_slice(&without_surrogates(bytes)))
-                .map_err(|cause| format!("it is not JSON ({cause})")),
-            Self::Toml => toml::from_slice(bytes).map_err(|_| "it is not TOML".to_owned()),
+                .map_err(|cause| ValueError::syntax(format_args!("it is not JSON ({cause})"))),
+            Self::Toml => toml::from_slice(bytes).map_err(|_| "it is not TOML".into()),
             Self::Git => git_tree(bytes),
         }
     }
@@ -141,7 +136,7 @@ fn without_surrogates(json: &[u8]) -> Vec<u8> {
 }
 
 /// A key's values lie under the empty name, since it may also be the name of a subsection.
-fn git_tree(bytes: &[u8]) -> Result<Value, String> {
+fn git_tree(bytes: &[u8]) -> Result<Value, ValueError> {
     let mut tree = Value::Object(Map::new());
     for entry in git_config::entries(bytes)? {
         let (section, subsection, name) = entry.parts();

@@ -9,17 +9,16 @@ mod husky;
 mod keys;
 mod startup;
 
-use std::str::FromStr;
 use std::sync::Arc;
 
 use self::keys::Keys;
 pub(crate) use self::keys::WrittenKeys;
 use super::{Actor, FileRules, Ops, Sight};
-use crate::document::Either;
 use crate::load::Context;
 use crate::paths::{GIT_CONFIGS, PATH_FOLDERS};
 use crate::rule::{Decision, Rule};
-use crate::yaml::{Word, keyword};
+use crate::yaml::{Either, Word};
+use crate::{ValueError, keywords};
 
 /// Whatever can give a name another content.
 pub(super) const CHANGING: Ops = Ops::MODIFY
@@ -51,21 +50,18 @@ pub(crate) enum Named {
     Programs,
 }
 
-impl FromStr for Named {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let words = [
-            ("git_commands", Self::GitCommands),
-            ("git_hooks", Self::GitHooks),
-            ("git_links", Self::GitLinks),
-            ("python_imports", Self::PythonImports),
-            ("shadowing", Self::Shadowing),
-            ("programs", Self::Programs),
-        ];
-        keyword("kind of change", word, &words)
-    }
-}
+keywords!(
+    Named,
+    "kind of change",
+    [
+        ("git_commands", Self::GitCommands),
+        ("git_hooks", Self::GitHooks),
+        ("git_links", Self::GitLinks),
+        ("python_imports", Self::PythonImports),
+        ("shadowing", Self::Shadowing),
+        ("programs", Self::Programs),
+    ]
+);
 
 #[derive(Debug)]
 pub(super) enum Changes {
@@ -91,9 +87,9 @@ impl Changes {
         written: &Either<Word<Named>, WrittenKeys>,
         rule: &Rule,
         context: &Context<'_>,
-    ) -> Result<Arc<Self>, String> {
+    ) -> Result<Arc<Self>, ValueError> {
         if !matches!(rule.decision, Decision::Deny | Decision::Approve | Decision::Audit) {
-            return Err("`changes` needs the decision `deny`, `approve` or `audit`".to_owned());
+            return Err("`changes` needs the decision `deny`, `approve` or `audit`".into());
         }
         let workspace = context.workspace.clone();
         Ok(Arc::new(match written {

@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::refusal::Refused;
 use crate::policy::Opened;
-use crate::policy::question::Oracle;
 use crate::policy::sections::distinct;
 use crate::policy::text::{abbreviate, list, literal, scalar};
+use agentsh_policy::question::Oracle;
 
 const MAX_NAME_CHARS: usize = 32;
 

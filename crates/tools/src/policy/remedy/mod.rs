@@ -7,7 +7,7 @@ mod refusal;
 
 use std::sync::Arc;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_base::path::basename;
 use agentsh_base::text::printable_json;
 use agentsh_policy::files::Ops;
@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 pub use self::candidates::Addition;
 use self::refusal::Refused;
 use crate::policy::Opened;
-use crate::policy::question::Oracle;
+use agentsh_policy::question::Oracle;
 
 const SELF_PROTECTION: &str = "self-protection";
 const PROTECTED: &str = "this is agentsh's own protection, which no rule can lift";
@@ -79,7 +79,7 @@ pub fn find(event: &Event, opened: &Opened<'_>, oracle: Oracle<'_>) -> Remedy {
     if event.policy.as_ref().is_some_and(|verdict| verdict.rule == agentsh_policy::git::TRANSPORT_RULE) {
         return Remedy::none("git_rules cover this host, and can judge only HTTP and HTTPS");
     }
-    if event.kind.starts_with("mcp_") {
+    if matches!(event.kind, EventKind::McpOffer | EventKind::McpCall) {
         return Remedy::none(match event.policy.as_ref().map(|verdict| verdict.rule.as_str()) {
             Some(agentsh_policy::mcp::PINNING_RULE) => {
                 "`agentsh mcp pins trust` accepts the tool as it is now"
@@ -94,8 +94,8 @@ pub fn find(event: &Event, opened: &Opened<'_>, oracle: Oracle<'_>) -> Remedy {
     };
     if !now.refuses() {
         let source = event.policy.as_ref().map_or("", |verdict| &verdict.source);
-        return Remedy::none(match event.kind.as_str() {
-            "net_http_request" => {
+        return Remedy::none(match event.kind {
+            EventKind::NetHttpRequest => {
                 "the host is allowed; the rule is about the request, of which the log has too little"
             }
             _ if !opened.files.iter().any(|file| source.starts_with(&file.label)) => NOT_A_RULE,

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use agentsh_audit::Event;
+use agentsh_audit::{Event, EventKind};
 use agentsh_policy::files::{Kind, Move, Ops};
 use agentsh_policy::git::RefChange;
 use agentsh_policy::network::{Host, RegistryHosts};
@@ -11,8 +11,8 @@ use agentsh_policy::signals::{Target, signal_name};
 use agentsh_policy::sockets::{SocketName, SocketOps};
 use agentsh_policy::{Policy, Rule};
 
-use crate::policy::question::{Oracle, Question, file_op};
 use crate::policy::sections::Touch;
+use agentsh_policy::question::{Oracle, Question, file_op};
 
 pub enum Refused {
     File { op: Ops, path: String, program: String },
@@ -37,17 +37,19 @@ impl Refused {
     /// `None` if it is of a kind that no plain rule allows.
     pub fn of(event: &Event) -> Option<Self> {
         let (path, program) = (event.path.clone(), event.filename.clone());
-        Some(match event.kind.as_str() {
-            "execve" => Self::Exec { path, argv: event.argv.clone(), depth: event.depth.unwrap_or(0) },
-            "dns_query" => Self::Lookup(event.domain.clone()),
-            "net_connect" | "net_http_request" => Self::Connect {
+        Some(match event.kind {
+            EventKind::Execve => {
+                Self::Exec { path, argv: event.argv.clone(), depth: event.depth.unwrap_or(0) }
+            }
+            EventKind::DnsQuery => Self::Lookup(event.domain.clone()),
+            EventKind::NetConnect | EventKind::NetHttpRequest => Self::Connect {
                 name: Some(event.domain.clone()).filter(|name| !name.is_empty()),
                 address: event.remote.parse::<SocketAddr>().ok().map(|peer| peer.ip()),
                 port: event.remote.rsplit_once(':')?.1.parse().ok()?,
             },
-            "git_push" => Self::Push(event.field("target").parse().ok()?),
-            "unix_socket_op" => Self::Socket(event.operation.parse().ok()?, path),
-            "signal_blocked" => {
+            EventKind::GitPush => Self::Push(event.field("target").parse().ok()?),
+            EventKind::UnixSocketOp => Self::Socket(event.operation.parse().ok()?, path),
+            EventKind::SignalBlocked => {
                 let (signal, rest) = event.fields.get("target")?.as_str()?.split_once(" to ")?;
                 let (pid, name) = rest.strip_suffix(')')?.split_once(" (")?;
                 let target = Target {
@@ -58,12 +60,9 @@ impl Refused {
                 };
                 Self::Signal((1..=64).find(|&number| signal_name(number) == signal)?, target)
             }
-            _ => match (
-                file_op(&event.operation).filter(|_| path.starts_with('/'))?,
-                event.path.split_once(" -> /"),
-            ) {
+            _ => match (file_op(&event.operation).filter(|_| path.starts_with('/'))?, event.paths()) {
                 (op @ (Ops::RENAME | Ops::LINK), Some((from, to))) => {
-                    Self::Move { op, from: from.to_owned(), to: format!("/{to}"), program }
+                    Self::Move { op, from: from.to_owned(), to: to.to_owned(), program }
                 }
                 (op, _) => Self::File { op, path, program },
             },

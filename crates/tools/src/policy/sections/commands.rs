@@ -1,5 +1,6 @@
 //! `command_rules`, and `env_rules`, which name programs in the same way.
 
+use agentsh_base::text::command_line;
 use agentsh_policy::commands::Invocation;
 use agentsh_policy::glob::{Token, expand_braces};
 use agentsh_policy::{Context, Policy, Rule};
@@ -8,7 +9,6 @@ use super::files::{patterns, shared_paths};
 use super::{Section, distinct};
 use crate::policy::examples::{self, Path, choices};
 use crate::policy::outline::Node;
-use crate::policy::text::command_line;
 
 type Words = Vec<Vec<u8>>;
 

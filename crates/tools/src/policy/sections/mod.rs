@@ -16,7 +16,7 @@ use agentsh_policy::{Decision, Policy, Rule};
 
 pub use self::commands::Commands;
 pub use self::files::{Files, Sockets, Touch};
-pub use self::network::{Destination, Network, Passage, STAND_INS};
+pub use self::network::{Destination, Network, Passage};
 pub use self::signals::Signals;
 use crate::policy::Opened;
 use crate::policy::outline::{Node, Outline};

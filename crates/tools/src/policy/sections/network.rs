@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use agentsh_base::text::lossy;
 use agentsh_policy::glob::{Token, expand_braces};
 use agentsh_policy::network::{Host, Query, RegistryHosts, Request, Traffic, destination, normalize};
+use agentsh_policy::question::STAND_INS;
 use agentsh_policy::{Policy, Rule};
 use ipnet::IpNet;
 
@@ -12,9 +13,6 @@ use super::{Section, distinct};
 use crate::policy::examples::{self, Name, Path, overlaps};
 use crate::policy::outline::Node;
 
-/// Addresses that are kept for documentation, and count as public. One stands for a name's address.
-pub const STAND_INS: [Ipv4Addr; 3] =
-    [Ipv4Addr::new(203, 0, 113, 77), Ipv4Addr::new(198, 51, 100, 77), Ipv4Addr::new(192, 0, 2, 77)];
 const STAND_IN_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0x77, 0, 0, 0, 0, 0x77);
 const LANDMARKS: [&str; 4] = ["127.0.0.1", "10.0.0.1", "169.254.169.254", "::1"];
 

@@ -1,0 +1,185 @@
+//! The unix socket, and connections on which descriptors can ride.
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use agentsh_session::places::{self, lock_path};
+use agentsh_session::{Error, Peer};
+use agentsh_supervisor::launch::channel::receive_some;
+use agentsh_sys::sockets::MAX_DESCRIPTORS;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+
+use super::RETRY;
+use crate::access::Origin;
+use crate::server::Server;
+
+/// The descriptors that have come in on a connection, for the next command to take.
+pub type Files = Arc<Mutex<Vec<OwnedFd>>>;
+
+/// The right to listen at a path. Of several daemons that start at once, only one gets it.
+pub struct Claim {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Claim {
+    pub fn take(path: &Path) -> Result<Self, Error> {
+        let failed = || Error::io::<io::Error>(format!("listen at {path:?}"));
+        let is_root = rustix::process::geteuid().is_root();
+        let path = std::path::absolute(path).map_err(failed())?;
+        let (folder, name) = path
+            .parent()
+            .zip(path.file_name())
+            .ok_or_else(|| failed()(io::ErrorKind::InvalidFilename.into()))?;
+        places::make_own_dir(folder, if is_root { 0o755 } else { 0o700 })?;
+        let path = folder.canonicalize().map_err(failed())?.join(name);
+        let mut options = File::options();
+        options.write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let lock = options.open(lock_path(&path)).map_err(failed())?;
+        lock.try_lock().map_err(|_| Error::AlreadyServing(path.clone()))?;
+        Ok(Self { path, _lock: lock })
+    }
+
+    /// Resolved.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+/// Dropping it removes the file.
+pub struct Socket {
+    listener: tokio::net::UnixListener,
+    claim: Claim,
+}
+
+impl Socket {
+    pub fn bind(claim: Claim, mode: u32) -> Result<Self, Error> {
+        let path = claim.path();
+        let failed = || Error::io::<io::Error>(format!("listen at {path:?}"));
+        if path.symlink_metadata().is_ok_and(|stale| stale.file_type().is_socket()) {
+            std::fs::remove_file(path).map_err(failed())?;
+        }
+        // Root serves every user, each as themselves. The mode is right from the first instant.
+        let is_root = rustix::process::geteuid().is_root();
+        let umask = rustix::process::umask((if is_root { 0o111 } else { 0o177 } | !mode & 0o777).into());
+        let listener = tokio::net::UnixListener::bind(path);
+        rustix::process::umask(umask);
+        Ok(Self { listener: listener.map_err(failed())?, claim })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.claim.path()
+    }
+
+    pub async fn serve(&self, server: &Arc<Server>) -> ! {
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => {
+                    let server = Arc::clone(server);
+                    tokio::spawn(async move {
+                        if let Ok(user) = super::peer::identify(&stream).await {
+                            serve_stream(server, stream, Peer::User(user)).await;
+                        }
+                    });
+                }
+                Err(_) => tokio::time::sleep(RETRY).await,
+            }
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(self.path());
+    }
+}
+
+/// Serves one end of a socket pair until it closes.
+pub async fn serve_connection(server: Arc<Server>, stream: UnixStream, peer: Peer) {
+    if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(stream)) {
+        serve_stream(server, stream, peer).await;
+    }
+}
+
+async fn serve_stream(server: Arc<Server>, stream: tokio::net::UnixStream, peer: Peer) {
+    let (origin, files) = (Origin::Known(peer), Files::default());
+    if let Some(slot) = server.take_slot(&origin, None) {
+        // gVisor names us as every peer, which is true only of `agentsh run`.
+        let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).map(i32::cast_unsigned);
+        let pid = pid.filter(|&pid| pid != std::process::id() || !server.engine.is_daemon());
+        super::serve_stream(
+            server,
+            Connection { stream, files: Arc::clone(&files) },
+            origin,
+            slot,
+            files,
+            pid,
+        )
+        .await;
+    }
+}
+
+struct Connection {
+    stream: tokio::net::UnixStream,
+    files: Files,
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.stream.poll_read_ready(context))?;
+            let mut files = self.files.lock();
+            match self.stream.try_io(Interest::READABLE, || {
+                receive_some(&self.stream, buffer.initialize_unfilled(), &mut files)
+            }) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                _ if files.len() > MAX_DESCRIPTORS => {
+                    return Poll::Ready(Err(io::Error::other("too many descriptors")));
+                }
+                outcome => return Poll::Ready(outcome.map(|count| buffer.advance(count))),
+            }
+        }
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
