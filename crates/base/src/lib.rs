@@ -10,5 +10,6 @@ pub mod accounts;
 pub mod http;
 pub mod path;
 pub mod size;
+pub mod stamp;
 pub mod symlinks;
 pub mod text;

@@ -11,7 +11,8 @@ use agentsh_dlp::Secrets;
 use agentsh_ownership::Ledger;
 use agentsh_packages::registries::Registries;
 use agentsh_policy::Policy;
-use agentsh_policy::network::{RegistryHosts, RegistryRecord};
+use agentsh_policy::network::NoRegistries;
+use agentsh_policy::network::RegistryRecord;
 use agentsh_policy::paths::{GIT_FOLDERS, HOME_WORKSPACE, PATH_TREES, WORK_TREES, WORKSPACE_PARENT};
 use agentsh_policy::stand_in::{self, Format};
 
@@ -99,14 +100,6 @@ impl Folders {
 /// Has a policy that no file broker serves go by whose each file is now, and by what is in it.
 pub fn consult_ledger(policy: &Policy, uid: u32) {
     policy.files.consult(Arc::new(Ledger::new(&agentsh_quarantine::state_dir(uid, None), None)));
-}
-
-struct NoRegistries;
-
-impl RegistryHosts for NoRegistries {
-    fn ports(&self, _: &'static str, _: &str) -> Vec<u16> {
-        Vec::new()
-    }
 }
 
 pub struct HomeSecrets {

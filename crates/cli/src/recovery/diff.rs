@@ -54,14 +54,14 @@ pub fn show(
 
 /// A file's content must not be able to redraw the screen of the person who reviews it.
 fn replace_active(text: &str) -> String {
-    let mut tamed = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
-            '\n' | '\t' | ' '..='~' => tamed.push(character),
-            _ => tamed += &printable_name(character.encode_utf8(&mut [0; 4]).as_bytes()),
+            '\n' | '\t' | ' '..='~' => escaped.push(character),
+            _ => escaped += &printable_name(character.encode_utf8(&mut [0; 4]).as_bytes()),
         }
     }
-    tamed
+    escaped
 }
 
 /// A name as git writes it: in quotes, with octal escapes, unless it is harmless.

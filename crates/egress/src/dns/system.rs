@@ -4,39 +4,35 @@ use std::collections::HashMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use agentsh_base::stamp::FileStamp;
 use agentsh_policy::network::{destination, normalize};
 use parking_lot::Mutex;
 use rustix::net::netdevice;
 
-/// Inode, size and change time; `None` for a file that is not there.
-type Stamp = Option<(u64, u64, i64, i64)>;
-
 pub struct Watched<T> {
     path: PathBuf,
     parse: fn(&str) -> T,
-    state: Mutex<(Stamp, Arc<T>)>,
+    state: Mutex<(FileStamp, Arc<T>)>,
 }
 
 impl<T> Watched<T> {
     pub fn new(path: PathBuf, parse: fn(&str) -> T) -> Self {
-        Self { path, parse, state: Mutex::new((None, Arc::new(parse("")))) }
+        Self { path, parse, state: Mutex::new((FileStamp::default(), Arc::new(parse("")))) }
     }
 
     pub fn current(&self) -> Arc<T> {
-        let stamp =
-            fs::metadata(&self.path).ok().map(|it| (it.ino(), it.size(), it.ctime(), it.ctime_nsec()));
+        let stamp = FileStamp::of(&self.path);
         let mut state = self.state.lock();
         if state.0 != stamp {
             match fs::read(&self.path) {
                 Ok(bytes) => *state = (stamp, Arc::new((self.parse)(&String::from_utf8_lossy(&bytes)))),
                 Err(error) if error.kind() == ErrorKind::NotFound => {
-                    *state = (None, Arc::new((self.parse)("")))
+                    *state = (FileStamp::default(), Arc::new((self.parse)("")))
                 }
                 // A broker thread may lack the right to read it; the next caller tries again.
                 Err(_) => {}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -17,20 +17,6 @@ const HEADER: &str = "# The hosts that `registries:` stands for in a network rul
                       # Edit an entry, or delete it to have the installed client asked again.\n";
 
 pub type Entries = BTreeMap<&'static str, Arc<[Endpoint]>>;
-
-/// Differs whenever the file has been edited, replaced or removed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Stamp(Option<(u64, u64, i64, i64)>);
-
-impl Stamp {
-    pub fn of(file: &Path) -> Self {
-        Self(
-            fs::metadata(file)
-                .ok()
-                .map(|found| (found.ino(), found.len(), found.ctime(), found.ctime_nsec())),
-        )
-    }
-}
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Ecosystem(&'static str);

@@ -17,9 +17,10 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use agentsh_base::stamp::FileStamp;
 use agentsh_policy::network::{ECOSYSTEMS, Endpoint, RegistryHosts, RegistryRecord};
 use agentsh_policy::{LoadError, ValueError};
-use file::{Entries, Stamp};
+use file::Entries;
 pub use machine::Machine;
 use parking_lot::Mutex;
 
@@ -49,7 +50,7 @@ pub struct Registries {
 #[derive(Default)]
 struct State {
     /// The file as it was last read, and whether it loaded then.
-    read: Option<(Stamp, bool)>,
+    read: Option<(FileStamp, bool)>,
     /// What it held when it last loaded.
     entries: Entries,
     /// Answers that are not in the file.
@@ -139,13 +140,13 @@ impl Registries {
         Ok(self.recorded(ECOSYSTEMS[index]))
     }
 
-    fn has_read(&self, stamp: Stamp) -> bool {
+    fn has_read(&self, stamp: FileStamp) -> bool {
         self.state.lock().read.as_ref().is_some_and(|(read, _)| *read == stamp)
     }
 
     fn follow_file(&self) {
         // Taken before the read, so that an edit in between is read on the next call.
-        let stamp = Stamp::of(&self.file);
+        let stamp = FileStamp::of(&self.file);
         if !self.has_read(stamp) {
             let entries = file::load(&self.file);
             if let Err(error) = &entries {
@@ -187,7 +188,8 @@ impl RegistryRecord for Registries {
     }
 
     fn known(&self, ecosystem: &str) -> Option<Arc<[Endpoint]>> {
-        self.has_read(Stamp::of(&self.file)).then(|| self.state.lock().hosts(ecosystem).unwrap_or_default())
+        self.has_read(FileStamp::of(&self.file))
+            .then(|| self.state.lock().hosts(ecosystem).unwrap_or_default())
     }
 }
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub use ports::PortRule;
 pub use redirects::{ConnectRedirect, DnsRedirect, RedirectTarget};
 pub(crate) use redirects::{Expression, OnFailure, TlsMode, Visibility};
-pub use registries::{ECOSYSTEMS, Endpoint, RegistryHosts, RegistryRecord};
+pub use registries::{ECOSYSTEMS, Endpoint, NoRegistries, RegistryHosts, RegistryRecord};
 pub use requests::{Request, Traffic, percent_decode};
 pub use secrets::{Credential, Format, Injection, SecretSource};
 pub use selectors::{Authority, Host, Registry, destination, is_internal, normalize};

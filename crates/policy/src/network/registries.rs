@@ -14,6 +14,14 @@ pub trait RegistryHosts {
     fn ports(&self, ecosystem: &'static str, host: &str) -> Vec<u16>;
 }
 
+pub struct NoRegistries;
+
+impl RegistryHosts for NoRegistries {
+    fn ports(&self, _: &'static str, _: &str) -> Vec<u16> {
+        Vec::new()
+    }
+}
+
 /// This machine's registries, as far as they are on record. Asking runs no package client.
 pub trait RegistryRecord: Send + Sync {
     /// It may read a file.

@@ -37,7 +37,7 @@ rule!(NetworkRule {
     pub granted_to: Option<Word<crate::files::Grantee>>,
 });
 
-rule!(Route {
+rule!(ServiceRoute {
     #[serde(default, deserialize_with = "present")]
     pub methods: Option<Words<Method>>,
     #[serde(default, deserialize_with = "present")]
@@ -58,7 +58,7 @@ pub struct HttpService {
     pub allow_direct: Word<Flag>,
     pub default: Option<Word<Decision>>,
     #[serde(default, deserialize_with = "present")]
-    pub rules: Option<List<Route>>,
+    pub rules: Option<List<ServiceRoute>>,
     pub secret: Option<Secret>,
     pub inject: Option<Inject>,
     pub scrub_response: Option<Word<Flag>>,

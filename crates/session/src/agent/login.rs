@@ -7,10 +7,11 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use agentsh_base::stamp::FileStamp;
 use agentsh_dlp::Secrets;
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -23,13 +24,6 @@ const MIN_SECRET_BYTES: usize = 12;
 const WATCHED_FILES: usize = 64;
 const MAX_SEARCHED_BYTES: u64 = 64 << 20;
 
-/// A file's inode, size and time of change.
-type Stamp = (u64, u64, i64, i64);
-
-fn stamp(found: &std::fs::Metadata) -> Stamp {
-    (found.ino(), found.len(), found.ctime(), found.ctime_nsec())
-}
-
 pub fn find(text: &[u8], value: &[u8]) -> Option<usize> {
     memchr::memmem::find(text, value)
 }
@@ -41,10 +35,10 @@ pub struct Logins {
 
 #[derive(Default)]
 struct State {
-    files: Vec<(PathBuf, Option<Stamp>)>,
+    files: Vec<(PathBuf, Option<FileStamp>)>,
     values: Vec<String>,
     /// What the agent has written where tool calls can read, each as it was when last searched.
-    written: Vec<(Vec<u8>, Option<Stamp>)>,
+    written: Vec<(Vec<u8>, Option<FileStamp>)>,
 }
 
 impl Logins {
@@ -59,7 +53,7 @@ impl Logins {
     pub fn learn(&self) {
         let State { files, values, .. } = &mut *self.state.lock();
         for (file, known) in files {
-            let now = file.metadata().ok().as_ref().map(stamp);
+            let now = file.metadata().ok().as_ref().map(FileStamp::from);
             if std::mem::replace(known, now) == now {
                 continue;
             }
@@ -88,7 +82,7 @@ impl Logins {
     pub fn erase_copies(&self, root: &OwnedFd) -> Vec<Vec<u8>> {
         self.learn();
         let State { values, written, .. } = &mut *self.state.lock();
-        let erase = |file: &[u8], known: &mut Option<Stamp>| -> std::io::Result<bool> {
+        let erase = |file: &[u8], known: &mut Option<FileStamp>| -> std::io::Result<bool> {
             let open = |access: OFlags| {
                 let (flags, resolve) =
                     (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
@@ -96,7 +90,7 @@ impl Logins {
             };
             let (reader, mut content) = (open(OFlags::RDONLY)?, Vec::new());
             let found = reader.metadata()?;
-            if !found.is_file() || known.replace(stamp(&found)) == Some(stamp(&found)) {
+            if !found.is_file() || known.replace(FileStamp::from(&found)) == Some(FileStamp::from(&found)) {
                 return Ok(false);
             }
             reader.take(MAX_SEARCHED_BYTES).read_to_end(&mut content)?;

@@ -10,7 +10,7 @@ use agentsh_policy::yaml::{Word, keyword};
 use http::header::HeaderName;
 
 use super::Fault;
-use super::document::{Document, line, set_to};
+use super::document::{ConfigDocument, line, set_to};
 
 const HTTP_PORT: u16 = 18080;
 const GRPC_PORT: u16 = 9090;
@@ -57,8 +57,8 @@ impl Default for ApiConfig {
 }
 
 impl ApiConfig {
-    pub(super) fn read(document: &Document, folder: &Path) -> Result<Self, Fault> {
-        let Document { server, auth, health, metrics, .. } = document;
+    pub(super) fn read(document: &ConfigDocument, folder: &Path) -> Result<Self, Fault> {
+        let ConfigDocument { server, auth, health, metrics, .. } = document;
         let usual = Self::default();
         let chosen =
             |addr: &Option<Word<Endpoint>>| addr.map(|addr| Address { at: addr.0.0, is_required: true });

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::document::Approvals;
+use super::document::ApprovalsKeys;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -17,12 +17,12 @@ pub struct ApprovalsConfig {
 
 impl Default for ApprovalsConfig {
     fn default() -> Self {
-        Self::from(&Approvals::default())
+        Self::from(&ApprovalsKeys::default())
     }
 }
 
-impl From<&Approvals> for ApprovalsConfig {
-    fn from(section: &Approvals) -> Self {
+impl From<&ApprovalsKeys> for ApprovalsConfig {
+    fn from(section: &ApprovalsKeys) -> Self {
         let enabled = section.enabled.as_ref().map(|flag| flag.value.0.0);
         let is_api_only = section.mode.as_ref().is_some_and(|mode| mode.value.eq_ignore_ascii_case("api"));
         let timeout = section.timeout.map(|span| span.0.0).filter(|span| !span.is_zero());

@@ -29,30 +29,30 @@ macro_rules! sections {
 }
 
 sections! {
-    Document {
-        server: Server,
+    ConfigDocument {
+        server: ServerKeys,
         auth: Auth,
         development: Development,
         health: Health,
-        metrics: Metrics,
+        metrics: MetricsKeys,
         workspace: Option<PathBuf>,
         policies: Policies,
         sessions: Sessions,
         audit: AuditConfig,
         watchtower: Watchtower,
-        sandbox: Sandbox,
+        sandbox: SandboxKeys,
         minimum_security_mode: Option<Spanned<Word<Mode>>>,
         threat_feeds: FeedsConfig,
         dlp: agentsh_dlp::Config,
         package_checks: agentsh_packages::Config,
-        approvals: Approvals,
+        approvals: ApprovalsKeys,
         logging: Logging,
         proxy: Inert,
         llm_storage: Inert,
         mount_profiles: Inert,
         resource_limits: Inert,
     }
-    Server { unix_socket: UnixSocket, http: Http, grpc: Grpc, tls: Tls }
+    ServerKeys { unix_socket: UnixSocket, http: Http, grpc: Grpc, tls: Tls }
     UnixSocket { path: Option<PathBuf>, enabled: Switch, permissions: Choice }
     Http {
         enabled: Switch,
@@ -63,26 +63,26 @@ sections! {
     }
     Grpc { enabled: Switch, addr: Option<Spanned<Word<Endpoint>>>, max_recv_msg_size: Inert, max_send_msg_size: Inert }
     Tls { enabled: Switch, cert_file: Inert, key_file: Inert, ca_file: Inert, client_auth: Inert }
-    Auth { r#type: Option<Spanned<Word<AuthType>>>, api_key: ApiKey, jwt: Inert, oidc: Inert }
-    ApiKey { keys_file: Option<Spanned<PathBuf>>, header_name: Option<Word<http::header::HeaderName>> }
+    Auth { r#type: Option<Spanned<Word<AuthType>>>, api_key: KeyFileKeys, jwt: Inert, oidc: Inert }
+    KeyFileKeys { keys_file: Option<Spanned<PathBuf>>, header_name: Option<Word<http::header::HeaderName>> }
     Development { disable_auth: Word<Flag>, verbose_errors: Inert, pprof: Inert, debug: Inert, disable_policy: Inert }
     Logging { level: Word<LogLevel>, format: Word<LogFormat>, output: Option<PathBuf>, rotation: Inert }
     Health { path: Option<Word<Route>>, readiness_path: Option<Word<Route>> }
-    Metrics { enabled: Switch, path: Option<Word<Route>>, include_session_metrics: Inert, include_command_metrics: Inert }
-    Approvals { enabled: Switch, mode: Choice, timeout: Option<Word<Span>>, notification: Inert, storage: Inert }
+    MetricsKeys { enabled: Switch, path: Option<Word<Route>>, include_session_metrics: Inert, include_command_metrics: Inert }
+    ApprovalsKeys { enabled: Switch, mode: Choice, timeout: Option<Word<Span>>, notification: Inert, storage: Inert }
 
     Policies {
         dir: Option<PathBuf>,
         system_dir: Option<PathBuf>,
         default: Choice,
         literal: Word<Flag>,
-        signing: Signing,
+        signing: SigningKeys,
         symlink_escape: Choice,
         detect_project_root: Switch,
         reload_interval: Inert,
         db: Option<Spanned<Database>>,
     }
-    Signing { mode: Option<Spanned<Word<crate::signing::Mode>>>, trust_store: Option<PathBuf> }
+    SigningKeys { mode: Option<Spanned<Word<crate::signing::Mode>>>, trust_store: Option<PathBuf> }
     Database {
         unavoidability: Choice,
         log_statements: Inert,
@@ -103,7 +103,7 @@ sections! {
         metadata_retention: Inert,
     }
 
-    Sandbox {
+    SandboxKeys {
         mode: Word<ModeChoice>,
         minimum_security_mode: Option<Spanned<Word<Mode>>>,
         allow_degraded: Option<Word<Flag>>,
@@ -111,13 +111,13 @@ sections! {
         env_inject: Option<Spanned<BTreeMap<String, String>>>,
         seccomp: Seccomp,
         fuse: FuseConfig,
-        network: Network,
+        network: NetworkKeys,
         enabled: Switch,
         unix_sockets: Inert,
         ptrace: Inert,
         namespaces: Inert,
         limits: SandboxLimits,
-        cgroups: Cgroups,
+        cgroups: CgroupsKeys,
         fanotify: Fanotify,
         mcp: Option<agentsh_policy::mcp::Section>,
     }
@@ -130,8 +130,8 @@ sections! {
         max_network_mbps: Inert,
     }
     Fanotify { enabled: Option<Word<Flag>> }
-    Cgroups { enabled: Option<Word<Flag>>, base_path: Inert }
-    Network {
+    CgroupsKeys { enabled: Option<Word<Flag>>, base_path: Inert }
+    NetworkKeys {
         enabled: Switch,
         tls_inspection: Option<Spanned<TlsInspection>>,
         rate_limits: Option<Spanned<RateLimits>>,

@@ -23,7 +23,7 @@ use agentsh_policy::yaml::{self, Count, Span, Word};
 use agentsh_policy::{Limits, LoadError, presets};
 
 pub use self::api::{Address, ApiConfig};
-use self::document::{Document, Seccomp};
+use self::document::{ConfigDocument, Seccomp};
 pub use self::logging::{LogFormat, LogLevel, LoggingConfig};
 pub use crate::mode::{Mode, ModeChoice};
 use crate::places;
@@ -154,7 +154,7 @@ impl Config {
         // A file that was read only in part must not shrink to fit.
         yaml::check_size(&label, &text)?;
         let expanded = expand::expand(&text, |name| std::env::var(name).ok()).map_err(faulty)?;
-        let document: Option<Document> = yaml::parse(&label, &expanded.text)?;
+        let document: Option<ConfigDocument> = yaml::parse(&label, &expanded.text)?;
         let mut config =
             Self { file: Some(std::path::absolute(file).map_err(unreadable)?), text, ..Self::default() };
         for (line, name) in expanded.unset {
@@ -169,11 +169,11 @@ impl Config {
 
     /// Whether `text` has the keys and the kinds of value of a config.
     pub fn check_syntax(label: &str, text: &[u8]) -> Result<(), LoadError> {
-        yaml::parse::<Option<Document>>(label, text).map(drop)
+        yaml::parse::<Option<ConfigDocument>>(label, text).map(drop)
     }
 
     pub fn schema() -> serde_json::Value {
-        agentsh_policy::schema::of::<Document>("agentsh config", true)
+        agentsh_policy::schema::of::<ConfigDocument>("agentsh config", true)
     }
 
     /// The text of a config file with its `$VAR`s filled in, for a reader that wants only one section.
@@ -225,7 +225,7 @@ impl Config {
         self.note(line, format_args!("`{key}` has no effect: {why}"));
     }
 
-    fn apply(&mut self, document: Document) -> Result<(), Fault> {
+    fn apply(&mut self, document: ConfigDocument) -> Result<(), Fault> {
         document.refuse_missing_protections()?;
         for (line, key, why) in document.without_effect() {
             self.note_inert(line, key, why);
@@ -238,7 +238,7 @@ impl Config {
             self.note(line, format_args!("without `auth.type: api_key`, gRPC is served only at {at}"));
         }
         self.approvals = (&document.approvals).into();
-        let Document { server, policies, sessions, audit, sandbox, .. } = document;
+        let ConfigDocument { server, policies, sessions, audit, sandbox, .. } = document;
 
         self.socket = place(server.unix_socket.path);
         let is_stream = |output: &PathBuf| output == "stderr" || output == "stdout";

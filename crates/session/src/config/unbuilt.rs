@@ -6,7 +6,7 @@
 use agentsh_policy::yaml::Spanned;
 
 use super::Fault;
-use super::document::{Choice, Document, Entries, line, set_to};
+use super::document::{Choice, ConfigDocument, Entries, line, set_to};
 
 fn within<T>(section: &Option<Spanned<T>>, find: impl FnOnce(&T) -> Option<u64>) -> Option<u64> {
     find(&section.as_ref()?.value)
@@ -22,7 +22,7 @@ fn not_empty(entries: &Entries) -> Option<u64> {
     line(entries).filter(|_| entries.as_ref().is_some_and(|list| !list.value.0.is_empty()))
 }
 
-impl Document {
+impl ConfigDocument {
     pub fn refuse_missing_protections(&self) -> Result<(), Fault> {
         let Self { server, policies, sandbox, .. } = self;
         let (network, seccomp) = (&sandbox.network, &sandbox.seccomp);

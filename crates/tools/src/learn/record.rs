@@ -109,7 +109,7 @@ impl Record {
             EventKind::Execve => self.add_program(event),
             EventKind::NetConnect | EventKind::NetHttpRequest => self.add_peer(event),
             EventKind::DnsQuery if rule != "allow-known-address" => {
-                drop(self.lookups.insert(event.domain.clone()))
+                self.lookups.insert(event.domain.clone());
             }
             EventKind::UnixSocketOp if matches!(event.operation.as_str(), "connect" | "sendto") => {
                 self.sockets.insert(event.path.clone());

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use agentsh_audit::{Event, EventKind};
 use agentsh_policy::files::{Kind, Move, Ops};
 use agentsh_policy::git::RefChange;
-use agentsh_policy::network::{Host, RegistryHosts};
+use agentsh_policy::network::Host;
+use agentsh_policy::network::NoRegistries;
 use agentsh_policy::signals::{Target, signal_name};
 use agentsh_policy::sockets::{SocketName, SocketOps};
 use agentsh_policy::{Policy, Rule};
@@ -23,14 +24,6 @@ pub enum Refused {
     Push(RefChange),
     Socket(SocketOps, String),
     Signal(i32, Target),
-}
-
-struct NoRegistries;
-
-impl RegistryHosts for NoRegistries {
-    fn ports(&self, _: &'static str, _: &str) -> Vec<u16> {
-        Vec::new()
-    }
 }
 
 impl Refused {
