@@ -2,13 +2,13 @@
 
 use alloc::vec::Vec;
 
-use crate::caller::{BLOCKED, Caller, FORWARDED};
+use crate::caller::{BLOCKED, FORWARDED, Inherited};
 use crate::grpc::{Call, Closed};
 use crate::sys::{
     Fd, POLLIN, PollFd, SIGCONT, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH, {self},
 };
 use crate::terminal::Terminal;
-use crate::wire::{Message, field, fields};
+use crate::wire::{Encoder, field, fields};
 
 /// How the command ended.
 #[derive(Debug, Clone, Copy)]
@@ -31,7 +31,7 @@ pub enum Lost {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Server {
+pub enum ServerKind {
     /// Another process, which may have been stopped.
     Daemon,
     /// A thread of this one.
@@ -73,16 +73,16 @@ impl Ending {
     }
 }
 
-/// Something else in this process that wants the terminal for a while, whenever `bell` is readable.
-pub struct Interlude<'a> {
-    pub bell: Fd,
+/// Something else in this process that wants the terminal for a while, whenever `wake_fd` is readable.
+pub struct TerminalHook<'a> {
+    pub wake_fd: Fd,
     pub play: &'a mut dyn FnMut(),
 }
 
 struct Attached {
     call: Call,
     terminal: Option<Terminal>,
-    server: Server,
+    server: ServerKind,
     quiet: bool,
 }
 
@@ -90,10 +90,10 @@ struct Attached {
 pub fn attach(
     socket: Fd,
     start: &[u8],
-    caller: &Caller,
-    server: Server,
+    caller: &Inherited,
+    server: ServerKind,
     quiet: bool,
-    interlude: Option<Interlude<'_>>,
+    hook: Option<TerminalHook<'_>>,
 ) -> Result<Ending, Lost> {
     let mut attached = Attached {
         call: Call::new(socket, "/agentsh.v1.Sessions/Exec"),
@@ -101,12 +101,12 @@ pub fn attach(
         server,
         quiet,
     };
-    if server == Server::Daemon
+    if server == ServerKind::Daemon
         && let Some(signal) = attached.await_greeting()?
     {
         return Ok(Ending::by(signal));
     }
-    let ending = attached.begin(start, caller).and_then(|keys| attached.follow(keys, interlude));
+    let ending = attached.begin(start, caller).and_then(|keys| attached.follow(keys, hook));
     attached.terminal.iter_mut().for_each(Terminal::release);
     ending
 }
@@ -134,12 +134,12 @@ impl Attached {
     }
 
     /// Returns the pipe that takes the user's keys.
-    fn begin(&mut self, start: &[u8], caller: &Caller) -> Result<Fd, Lost> {
+    fn begin(&mut self, start: &[u8], caller: &Inherited) -> Result<Fd, Lost> {
         let on_terminal =
             |fd: &Fd| self.terminal.as_ref().is_some_and(|terminal| terminal.numbers.contains(fd));
         let mut files: Vec<Fd> = caller.open.iter().copied().filter(|fd| !on_terminal(fd)).collect();
         let numbered = |numbers: &[Fd]| {
-            let mut message = Message::default();
+            let mut message = Encoder::default();
             for &number in numbers {
                 message.number(1, number as u64);
             }
@@ -158,9 +158,9 @@ impl Attached {
             );
         }
         // A second `caller` field is merged into the first.
-        let mut start = Message(start.to_vec());
-        start.bytes(4, &Message::default().bytes(8, &descriptors.0).0);
-        self.call.send(&Message::default().bytes(1, &start.0).0, &files)?;
+        let mut start = Encoder(start.to_vec());
+        start.bytes(4, &Encoder::default().bytes(8, &descriptors.0).0);
+        self.call.send(&Encoder::default().bytes(1, &start.0).0, &files)?;
         // When the command closes a pipe, the other end must see that. Notes still need stderr.
         sys::let_go(files[..passed].iter().copied().filter(|&fd| fd != 2));
         if self.terminal.is_some() {
@@ -169,7 +169,7 @@ impl Attached {
         Ok(keys[1])
     }
 
-    fn follow(&mut self, keys: Fd, mut interlude: Option<Interlude<'_>>) -> Result<Ending, Lost> {
+    fn follow(&mut self, keys: Fd, mut hook: Option<TerminalHook<'_>>) -> Result<Ending, Lost> {
         let signals = sys::signal_fd(FORWARDED).map_err(|_| Lost::Closed)?;
         // A signal that should end the command, since which the daemon has said nothing.
         let mut unanswered = None;
@@ -179,8 +179,9 @@ impl Attached {
                 .as_ref()
                 .filter(|terminal| terminal.is_taken())
                 .map_or(-1, |terminal| terminal.input);
-            let bell = interlude.as_ref().map_or(-1, |interlude| interlude.bell);
-            let mut watched = [self.call.socket, signals, bell, keyboard].map(|fd| PollFd::new(fd, POLLIN));
+            let wake_fd = hook.as_ref().map_or(-1, |hook| hook.wake_fd);
+            let mut watched =
+                [self.call.socket, signals, wake_fd, keyboard].map(|fd| PollFd::new(fd, POLLIN));
             sys::poll(&mut watched, unanswered.map_or(-1, |_| SIGNAL_WAIT)).map_err(|_| Lost::Closed)?;
             if let Some(signal) = unanswered.filter(|_| watched.iter().all(|it| it.happened == 0)) {
                 self.note(b"agentsh: the daemon does not answer; it will end the command once it does");
@@ -196,12 +197,12 @@ impl Attached {
             } else if watched[1].happened != 0 {
                 let is_ending = |&signal: &u32| ending_signals() & sys::bit(signal) != 0;
                 if let Some(signal) = self.forward(signals).filter(is_ending)
-                    && self.server == Server::Daemon
+                    && self.server == ServerKind::Daemon
                 {
                     unanswered = self.call.ping().ok().map(|()| signal);
                 }
-            } else if let Some(interlude) = interlude.as_mut().filter(|_| watched[2].happened != 0) {
-                (interlude.play)();
+            } else if let Some(hook) = hook.as_mut().filter(|_| watched[2].happened != 0) {
+                (hook.play)();
             } else if let Some(terminal) = &mut self.terminal {
                 terminal.relay(keys);
             }
@@ -259,7 +260,7 @@ impl Attached {
         }
         // What a terminal sends goes to a whole job. We cannot tell whether anything else did.
         let group = info[8..12] == FROM_KERNEL || [SIGINT, SIGQUIT, SIGTSTP].contains(&signal);
-        self.tell(2, Message::default().number(1, signal.into()).number(2, group.into()));
+        self.tell(2, Encoder::default().number(1, signal.into()).number(2, group.into()));
         Some(signal)
     }
 
@@ -288,14 +289,14 @@ impl Attached {
 
     fn resume(&mut self, foreground: bool) {
         if self.terminal.is_some() {
-            self.tell(2, Message::default().number(1, SIGWINCH.into()));
+            self.tell(2, Encoder::default().number(1, SIGWINCH.into()));
         }
-        self.tell(3, Message::default().number(1, foreground.into()));
+        self.tell(3, Encoder::default().number(1, foreground.into()));
     }
 
     /// Sends an `ExecInput`. If the connection is gone, the next read says so.
-    fn tell(&mut self, tag: u64, input: &Message) {
-        let _ = self.call.send(&Message::default().bytes(tag, &input.0).0, &[]);
+    fn tell(&mut self, tag: u64, input: &Encoder) {
+        let _ = self.call.send(&Encoder::default().bytes(tag, &input.0).0, &[]);
     }
 }
 

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use crate::sys::{
     Fd, PollFd, {self},
 };
-use crate::wire::Message;
+use crate::wire::Encoder;
 
 /// Descriptors from here up are not passed on.
 const MAX_DESCRIPTOR: u64 = 1024;
@@ -28,18 +28,18 @@ const RESERVED: u64 = sys::bit(32) | sys::bit(33);
 pub(crate) const BLOCKED: u64 = !(UNBLOCKED | RESERVED);
 pub(crate) const FORWARDED: u64 = BLOCKED & !OUR_OWN;
 
-pub struct Caller {
+pub struct Inherited {
     /// The open descriptors.
     pub open: Vec<Fd>,
     /// A `Caller` message with all but the environment, the folder and the descriptors.
-    state: Message,
+    state: Encoder,
 }
 
-impl Caller {
+impl Inherited {
     /// Call it before opening a file, changing a limit or starting a thread. From then on signals
     /// are held for the command.
     pub fn capture() -> Self {
-        let mut state = Message::default();
+        let mut state = Encoder::default();
         let ignored = (1..=64).filter(|&signal| sys::is_ignored(signal)).map(sys::bit).sum();
         state.number(3, sys::umask().into()).number(5, ignored).number(6, sys::set_mask(BLOCKED));
         state.number(7, (sys::process_group() == sys::process_id()).into());
@@ -47,7 +47,7 @@ impl Caller {
         let mut descriptors = MAX_DESCRIPTOR;
         for resource in 0..RESOURCES {
             let Ok([soft, hard]) = sys::limit(resource) else { continue };
-            state.bytes(4, &Message::default().number(1, resource as u64).number(2, soft).number(3, hard).0);
+            state.bytes(4, &Encoder::default().number(1, resource as u64).number(2, soft).number(3, hard).0);
             if resource == RLIMIT_NOFILE {
                 descriptors = descriptors.min(soft);
             }
@@ -61,7 +61,7 @@ impl Caller {
 
     /// A `Caller` message without descriptors. An empty `directory` means the session's.
     pub fn describe<'a>(&self, environment: impl Iterator<Item = &'a [u8]>, directory: &[u8]) -> Vec<u8> {
-        let mut message = Message(self.state.0.clone());
+        let mut message = Encoder(self.state.0.clone());
         for entry in environment {
             message.bytes(1, entry);
         }

@@ -17,8 +17,8 @@ pub mod sys;
 mod terminal;
 pub mod wire;
 
-pub use attach::{Ending, Interlude, Lost, Server, attach};
-pub use caller::Caller;
+pub use attach::{Ending, Lost, ServerKind, TerminalHook, attach};
+pub use caller::Inherited;
 
 /// Tells our shim from a real shell, for the installer. The shim prints it for `--agentsh-shim`.
 pub const MARKER: &str = "agentsh shell shim, protocol 1";

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 pub const PATH: &str = "/etc/agentsh/shim.conf";
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Settings {
+pub struct ShimSettings {
     /// Every shell goes through the daemon.
     pub force: bool,
     /// The `agentsh` that root starts when the daemon is down.
@@ -21,7 +21,7 @@ pub struct BadLine {
     pub cause: &'static str,
 }
 
-impl Settings {
+impl ShimSettings {
     pub fn parse(text: &[u8]) -> Result<Self, BadLine> {
         let mut settings = Self::default();
         let lines = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).split(|&byte| byte == b'\n');
@@ -56,12 +56,13 @@ mod tests {
     #[test]
     fn untidy_lines_are_read() {
         let settings =
-            Settings::parse("\u{feff}# note\r\n\r\n force = TRUE \r\nbinary=/A/b\r\n".as_bytes()).unwrap();
-        assert_eq!(settings, Settings { force: true, binary: Some(b"/A/b".to_vec()), server: None });
+            ShimSettings::parse("\u{feff}# note\r\n\r\n force = TRUE \r\nbinary=/A/b\r\n".as_bytes())
+                .unwrap();
+        assert_eq!(settings, ShimSettings { force: true, binary: Some(b"/A/b".to_vec()), server: None });
     }
 
     #[test]
     fn a_misspelt_key_is_an_error_and_not_an_unarmed_host() {
-        assert_eq!(Settings::parse(b"\nforse=true\n").unwrap_err().number, 2);
+        assert_eq!(ShimSettings::parse(b"\nforse=true\n").unwrap_err().number, 2);
     }
 }

@@ -133,9 +133,9 @@ pub fn read_file(path: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// The kernel's `struct stat`, at its largest.
-pub struct Stat([u64; 18]);
+pub struct KernelStat([u64; 18]);
 
-impl Stat {
+impl KernelStat {
     pub fn of(fd: Fd) -> Result<Self> {
         let mut stat = Self([0; 18]);
         // SAFETY: the kernel fills that one structure.

@@ -7,7 +7,7 @@
 use alloc::vec::Vec;
 
 use crate::sys::{
-    Fd, Stat, Termios, {self},
+    Fd, KernelStat, Termios, {self},
 };
 
 /// The device number of `/dev/tty`.
@@ -32,9 +32,10 @@ impl Terminal {
             [1, 2, 0].into_iter().find(|&fd| open.contains(&fd) && sys::terminal_settings(fd).is_ok());
         // With all three redirected, a password prompt still needs /dev/tty.
         let output = standard.or_else(|| sys::open(b"/dev/tty", sys::O_RDWR).ok())?;
-        let device = Stat::of(output).ok()?.device();
-        let is_it =
-            |fd: &Fd| Stat::of(*fd).is_ok_and(|stat| [device, CURRENT_TERMINAL].contains(&stat.device()));
+        let device = KernelStat::of(output).ok()?.device();
+        let is_it = |fd: &Fd| {
+            KernelStat::of(*fd).is_ok_and(|stat| [device, CURRENT_TERMINAL].contains(&stat.device()))
+        };
         let numbers: Vec<Fd> = open.iter().copied().filter(is_it).collect();
         let input = if numbers.contains(&0) { 0 } else { output };
         Some(Self {

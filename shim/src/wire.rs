@@ -3,9 +3,9 @@
 use alloc::vec::Vec;
 
 #[derive(Default)]
-pub struct Message(pub Vec<u8>);
+pub struct Encoder(pub Vec<u8>);
 
-impl Message {
+impl Encoder {
     pub fn number(&mut self, field: u64, value: u64) -> &mut Self {
         self.varint(field << 3);
         self.varint(value);
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn fields_come_back_as_written() {
-        let mut message = Message::default();
+        let mut message = Encoder::default();
         message.number(1, u64::MAX).bytes(300, &[7; 200]);
         assert_eq!(field(&message.0, 1).number, u64::MAX);
         assert_eq!(field(&message.0, 300).bytes, [7; 200]);

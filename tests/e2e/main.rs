@@ -14,6 +14,7 @@ mod company;
 mod conformance;
 mod daemon;
 mod debuggers;
+mod diagnostics;
 mod egress;
 mod fanotify;
 mod files;

@@ -75,3 +75,28 @@ fn why_works_inside_a_session() {
         assert_eq!(ran.stderr.matches("agentsh:").count(), 1, "{ran:#?}");
     });
 }
+
+#[test]
+fn a_name_in_a_denial_cannot_turn_the_line_around() {
+    let way = Setup::default().way(Entry::Run, User::Dev);
+    way.machine.root("mkdir -m 777 /srv/open").ok();
+    let ran = way.python("open('/srv/open/é\\u202egpj.\\x1b[2J', 'w')");
+    let line = last_line(&ran);
+    assert!(line.contains("denied create /srv/open/é") && !line.contains(['\u{202e}', '\x1b']), "{ran:#?}");
+}
+
+#[test]
+fn a_refused_rename_is_logged_with_both_of_its_paths() {
+    let way = Setup::files("mkdir 'a -> '; touch 'a -> /b'").way(Entry::Run, User::Dev);
+    way.machine.root("echo KEY=1 > /workspace/.env; chown dev /workspace/.env").ok();
+    way.inside("mv 'a -> /b' 'a -> /c'").ok();
+    way.inside("mv .env 'a -> /d'").exits(1).says("denied rename /workspace/.env -> /workspace/a -> /d");
+    let refused = &way.events("--type file_rename")[0];
+    assert_eq!(refused["path"], "/workspace/.env -> /workspace/a -> /d");
+    assert_eq!(
+        [&refused["fields"]["from"], &refused["fields"]["to"]],
+        ["/workspace/.env", "/workspace/a -> /d"]
+    );
+    let changed = way.events("--type files_changed")[0]["fields"]["files"].clone();
+    assert_eq!([&changed[0]["path"], &changed[1]["path"]], ["/workspace/a -> /b", "/workspace/a -> /c"]);
+}

@@ -1,25 +1,25 @@
 //! Listing and answering the questions of `approve` rules.
 
-use agentsh_session::approvals::{Pending, Resolution};
+use agentsh_session::approvals::{ApprovalReply, Pending};
 use agentsh_session::{Error, Peer, Role};
 use serde_json::Value;
 
-use crate::access::Origin;
+use crate::access::PeerOrigin;
 use crate::arguments::Arguments;
-use crate::server::Call;
+use crate::server::ApiCall;
 
 const MAX_REASON_CHARS: usize = 500;
 
-impl Call {
+impl ApiCall {
     /// Those that this caller may answer, and the caller's user id.
     fn questions(&self) -> Result<(Vec<Pending>, u32), Error> {
         let user = self.peer.reader()?.uid;
         // The port is what an agent's own harness is given, so there it takes a key that says so.
-        let is_on_socket = matches!(self.connection.origin, Origin::Known(_));
+        let is_on_socket = matches!(self.connection.origin, PeerOrigin::Known(_));
         if !is_on_socket && !matches!(self.peer, Peer::Keyed(_, Role::Approver | Role::Admin)) {
             return Err(Error::Refused("approvals need an approver's or an admin's API key".to_owned()));
         }
-        let mut questions = self.engine.desk().pending();
+        let mut questions = self.engine.approval_queue().pending();
         questions.retain(|it| it.owner == user || self.peer.sees_all());
         Ok((questions, user))
     }
@@ -59,7 +59,7 @@ impl Call {
             )));
         }
         let resolution =
-            Resolution { allow, for_session, reason: reason.to_owned(), by: format!("uid {user}") };
-        self.engine.desk().resolve(question, &resolution).then_some(()).ok_or_else(gone)
+            ApprovalReply { allow, for_session, reason: reason.to_owned(), by: format!("uid {user}") };
+        self.engine.approval_queue().resolve(question, &resolution).then_some(()).ok_or_else(gone)
     }
 }

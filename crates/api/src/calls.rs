@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use agentsh_audit::{Event, EventKind, Query, Stored};
+use agentsh_audit::{Event, EventFilter, EventKind, StoredEvent};
 use agentsh_base::text::lossy;
 use agentsh_policy::ValueError;
 use agentsh_quarantine::Entry;
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::arguments::Arguments;
-use crate::server::Call;
+use crate::server::ApiCall;
 use crate::{envelope, parse_time, trace};
 
 const TAIL_INTERVAL: Duration = Duration::from_millis(100);
@@ -56,7 +56,7 @@ impl Operation {
 }
 
 /// Takes the items of a stream, each with its kind.
-pub type Feed = mpsc::Sender<(&'static str, Value)>;
+pub type ItemSender = mpsc::Sender<(&'static str, Value)>;
 
 pub enum Reply {
     Json(Value),
@@ -75,7 +75,7 @@ impl Reply {
     }
 
     /// The producer is dropped when the caller leaves.
-    pub fn stream<F: Future<Output: Send> + Send + 'static>(produce: impl FnOnce(Feed) -> F) -> Self {
+    pub fn stream<F: Future<Output: Send> + Send + 'static>(produce: impl FnOnce(ItemSender) -> F) -> Self {
         let (feed, items) = mpsc::channel(STREAM_BACKLOG);
         let producing = produce(feed.clone());
         tokio::spawn(async move {
@@ -90,11 +90,11 @@ impl Reply {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Folders {
+struct AddedFolders {
     added_folders: Vec<String>,
 }
 
-impl Folders {
+impl AddedFolders {
     fn of(arguments: &Arguments) -> Result<Vec<Vec<u8>>, Error> {
         let Self { added_folders } = Arguments(arguments.0.clone()).parse()?;
         Ok(added_folders.into_iter().map(String::into_bytes).collect())
@@ -109,7 +109,7 @@ struct Patch {
     unset: Vec<String>,
 }
 
-impl Call {
+impl ApiCall {
     pub async fn perform(&self, operation: Operation, arguments: Arguments) -> Result<Reply, Error> {
         let (engine, peer) = (&self.engine, &self.peer);
         if operation.needs_running_session() {
@@ -133,7 +133,7 @@ impl Call {
             )),
             Operation::PatchSession => {
                 peer.user()?;
-                let (session, folders) = (self.session(&arguments)?, Folders::of(&arguments)?);
+                let (session, folders) = (self.session(&arguments)?, AddedFolders::of(&arguments)?);
                 let session = engine.add_folders(peer, session, &folders).await?;
                 patch(&session, arguments.parse()?)?;
                 engine.store_state(&session).await?;
@@ -218,13 +218,13 @@ impl Call {
         self.peer.reader()?;
         self.engine.wake(&self.peer, id, false).await?;
         let session = self.engine.find(&self.peer, id)?;
-        let proxy_url = session.way_out.proxy_url().map_err(Error::io("start the session's proxy"))?;
+        let proxy_url = session.egress.proxy_url().map_err(Error::io("start the session's proxy"))?;
         Ok(SessionInfo { proxy_url, ..self.engine.describe(&session) })
     }
 
     /// Follows the session's events until it has ended.
-    async fn tail(self, session: Arc<Session>, since: String, feed: Feed) -> Option<()> {
-        let mut query = Query {
+    async fn tail(self, session: Arc<Session>, since: String, feed: ItemSender) -> Option<()> {
+        let mut query = EventFilter {
             session_id: Some(session.id.clone()),
             since: Some(since),
             ascending: true,
@@ -279,7 +279,7 @@ fn session_request(arguments: &Arguments) -> Result<SessionRequest, Error> {
         real_paths: arguments.flag("real_paths")?.unwrap_or(false),
         project_root: given(root)?.into_bytes(),
         review: arguments.flag("review")?.unwrap_or(false),
-        added_folders: Folders::of(arguments)?,
+        added_folders: AddedFolders::of(arguments)?,
     })
 }
 
@@ -302,13 +302,13 @@ fn patch(session: &Session, Patch { cwd, env, unset }: Patch) -> Result<(), Erro
     Ok(())
 }
 
-fn event_query(arguments: &Arguments) -> Result<Query, Error> {
+fn event_query(arguments: &Arguments) -> Result<EventFilter, Error> {
     let given = |name| Ok::<_, Error>(arguments.text(name)?.map(str::to_owned));
     let time = |name| {
         let parsed = arguments.text(name)?.map(parse_time).transpose();
         parsed.map_err(|cause| Error::Invalid(format!("`{name}`: {cause}")))
     };
-    Ok(Query {
+    Ok(EventFilter {
         session_id: given("session_id")?,
         command_id: given("command_id")?,
         types: arguments
@@ -334,7 +334,7 @@ fn event_query(arguments: &Arguments) -> Result<Query, Error> {
     })
 }
 
-fn parse_event(stored: &Stored) -> Result<Value, Error> {
+fn parse_event(stored: &StoredEvent) -> Result<Value, Error> {
     serde_json::from_str(&stored.json)
         .map_err(Error::io(format!("read event {} of the audit log", stored.sequence)))
 }

@@ -1,6 +1,6 @@
 //! Between the protobuf messages and the engine's own types, in both directions.
 
-use agentsh_audit::{Event, Query, Stored};
+use agentsh_audit::{Event, EventFilter, StoredEvent};
 use agentsh_policy::Notice;
 use agentsh_quarantine::Entry;
 use agentsh_session::command::{
@@ -65,8 +65,8 @@ mirror! {
     Terminal = PassedTerminal { numbers foreground } []
     Denial = Denial { operation target rule message source approval approval_timed_out } []
     EventCounts = EventCounts { file network blocked other } []
-    StoredEvent = Stored { sequence json } []
-    EventQuery = Query {
+    StoredEvent = StoredEvent { sequence json } []
+    EventQuery = EventFilter {
         session_id command_id types decision since until path_like domain_like text_like after limit offset
         ascending
     } [] (owner: |_| None) ()

@@ -33,7 +33,7 @@ keywords!(
 /// A command as it is asked for, and as the reply repeats it.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Request {
+pub struct ExecRequest {
     pub command: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
@@ -63,7 +63,7 @@ pub(crate) fn check_variable(name: &str, value: &str) -> Result<(), Error> {
     Ok(())
 }
 
-impl Request {
+impl ExecRequest {
     pub fn detail(&self) -> Result<Option<EventDetail>, Error> {
         given(&self.include_events).map(str::parse).transpose().map_err(Error::Value)
     }
@@ -123,7 +123,12 @@ pub fn session(session: &SessionInfo) -> Value {
 }
 
 /// `captured` is the start of stdout and of stderr.
-pub fn build(request: &Request, exit: &CommandResult, captured: &[Vec<u8>; 2], detail: EventDetail) -> Value {
+pub fn build(
+    request: &ExecRequest,
+    exit: &CommandResult,
+    captured: &[Vec<u8>; 2],
+    detail: EventDetail,
+) -> Value {
     let mut envelope = json!({
         "command_id": exit.command_id,
         "session_id": exit.session_id,

@@ -9,24 +9,24 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::arguments::Arguments;
-use crate::calls::{Feed, Reply};
-use crate::envelope::{self, EventDetail, Request};
+use crate::calls::{ItemSender, Reply};
+use crate::envelope::{self, EventDetail, ExecRequest};
 use crate::output::{MAX_STREAM_BYTES, whole_characters};
-use crate::server::Call;
+use crate::server::ApiCall;
 use crate::trace;
 
 /// How many outputs may wait for a slow client before the command has to wait too.
 const BACKLOG: usize = 8;
 
 /// Dropping it ends the command.
-pub type Running = mpsc::Receiver<CommandOutput>;
+pub type OutputQueue = mpsc::Receiver<CommandOutput>;
 
 pub fn no_inputs() -> Inputs {
     Box::pin(tokio_stream::empty())
 }
 
 /// How the command ended, and its stdout and stderr.
-pub async fn collect(mut running: Running) -> Result<(CommandResult, [Vec<u8>; 2]), Error> {
+pub async fn collect(mut running: OutputQueue) -> Result<(CommandResult, [Vec<u8>; 2]), Error> {
     let mut captured = [Vec::new(), Vec::new()];
     loop {
         match running.recv().await {
@@ -42,9 +42,9 @@ pub async fn collect(mut running: Running) -> Result<(CommandResult, [Vec<u8>; 2
     }
 }
 
-impl Call {
+impl ApiCall {
     /// Starts a command, and keeps none of its output.
-    pub fn spawn(&self, mut start: CommandRequest, files: Vec<OwnedFd>, inputs: Inputs) -> Running {
+    pub fn spawn(&self, mut start: CommandRequest, files: Vec<OwnedFd>, inputs: Inputs) -> OutputQueue {
         // A trace context that is not valid is ignored, as the standard has it.
         start.traceparent = trace::normalize(&start.traceparent)
             .or_else(|| trace::normalize(&self.traceparent))
@@ -54,13 +54,14 @@ impl Call {
         }
         self.connection.server.metrics.commands.add();
         let (outputs, running) = mpsc::channel(BACKLOG);
-        let client = command::Client { peer: self.peer.clone(), pid: self.connection.pid, inputs, outputs };
+        let client =
+            command::CommandClient { peer: self.peer.clone(), pid: self.connection.pid, inputs, outputs };
         tokio::spawn(command::run(Arc::clone(&self.engine), client, start, files));
         running
     }
 
     /// Starts a command. If its output comes back as messages, it is also kept for paging.
-    pub fn launch(&self, start: CommandRequest, files: Vec<OwnedFd>, inputs: Inputs) -> Running {
+    pub fn launch(&self, start: CommandRequest, files: Vec<OwnedFd>, inputs: Inputs) -> OutputQueue {
         if start.caller.as_ref().is_some_and(|caller| caller.descriptors.is_some()) {
             return self.spawn(start, files, inputs);
         }
@@ -107,10 +108,10 @@ impl Call {
     }
 
     /// The command that `arguments` ask for, in a session that the caller may run it in.
-    pub fn request(&self, arguments: Arguments) -> Result<(Request, CommandRequest), Error> {
+    pub fn request(&self, arguments: Arguments) -> Result<(ExecRequest, CommandRequest), Error> {
         self.peer.may_act()?;
         let session_id = self.session(&arguments)?.id.clone();
-        let request: Request = arguments.parse()?;
+        let request: ExecRequest = arguments.parse()?;
         let start = CommandRequest { session_id, ..request.start()? };
         Ok((request, start))
     }
@@ -131,7 +132,7 @@ impl Call {
     }
 }
 
-async fn relay(mut running: Running, feed: Feed) -> Option<()> {
+async fn relay(mut running: OutputQueue, feed: ItemSender) -> Option<()> {
     const STREAMS: [&str; 2] = ["stdout", "stderr"];
     let send = async |command_id: &str, index: usize, data: &[u8]| {
         if !data.is_empty() {

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::arguments::Arguments;
 use crate::exec::{collect, no_inputs};
-use crate::server::Call;
+use crate::server::ApiCall;
 
 /// The first argument that makes `agentsh` the command that reads or writes the file.
 pub const TRANSFER_ARGUMENT: &str = "--transfer";
@@ -38,7 +38,7 @@ pub fn real_path(session: &Session, given: &str) -> PathBuf {
     }
 }
 
-impl Call {
+impl ApiCall {
     /// The file, and whether secrets in it were masked. That happens only if the caller agrees to it.
     pub async fn download(&self, arguments: &Arguments) -> Result<(Vec<u8>, bool), Error> {
         let accepts_redacted = arguments.flag("redacted")?.unwrap_or(false);

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
-use agentsh_audit::Query;
+use agentsh_audit::EventFilter;
 use agentsh_session::{Error, Peer, Session, workspace};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
@@ -12,9 +12,9 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use crate::calls::in_trash;
 use crate::proto::sessions_server::Sessions;
 use crate::proto::{self, Empty};
-use crate::server::Call;
+use crate::server::ApiCall;
 
-type Reply<T> = Result<Response<T>, Status>;
+type GrpcReply<T> = Result<Response<T>, Status>;
 
 pub fn status(error: Error) -> Status {
     use Error::*;
@@ -31,11 +31,11 @@ pub fn status(error: Error) -> Status {
     Status::new(code, error.to_string())
 }
 
-fn reply<T>(outcome: Result<impl Into<T>, Error>) -> Reply<T> {
+fn reply<T>(outcome: Result<impl Into<T>, Error>) -> GrpcReply<T> {
     outcome.map(|value| Response::new(value.into())).map_err(status)
 }
 
-impl Call {
+impl ApiCall {
     fn own_session(&self) -> Result<Arc<Session>, Error> {
         match &self.peer {
             Peer::Session(own, _) => self.engine.find(&self.peer, own),
@@ -45,40 +45,43 @@ impl Call {
 }
 
 #[tonic::async_trait]
-impl Sessions for Call {
+impl Sessions for ApiCall {
     type ExecStream = Pin<Box<dyn Stream<Item = Result<proto::ExecOutput, Status>> + Send>>;
 
-    async fn health(&self, _: Request<Empty>) -> Reply<proto::HealthReply> {
+    async fn health(&self, _: Request<Empty>) -> GrpcReply<proto::HealthReply> {
         Ok(Response::new(proto::HealthReply { version: env!("CARGO_PKG_VERSION").to_owned() }))
     }
 
-    async fn create_session(&self, request: Request<proto::CreateSessionRequest>) -> Reply<proto::Session> {
+    async fn create_session(
+        &self,
+        request: Request<proto::CreateSessionRequest>,
+    ) -> GrpcReply<proto::Session> {
         reply(self.engine.create(self.peer.user().map_err(status)?, request.into_inner().into()).await)
     }
 
-    async fn list_sessions(&self, _: Request<Empty>) -> Reply<proto::SessionList> {
+    async fn list_sessions(&self, _: Request<Empty>) -> GrpcReply<proto::SessionList> {
         let all = self.describe_sessions().map_err(status)?.into_iter().map(proto::Session::from);
         let (expired, sessions) = all.partition(|it| it.state == "expired");
         Ok(Response::new(proto::SessionList { sessions, expired }))
     }
 
-    async fn get_session(&self, request: Request<proto::SessionRef>) -> Reply<proto::Session> {
+    async fn get_session(&self, request: Request<proto::SessionRef>) -> GrpcReply<proto::Session> {
         reply(self.describe_session(&request.get_ref().id).await)
     }
 
-    async fn reload_session(&self, request: Request<proto::SessionRef>) -> Reply<proto::Reloaded> {
+    async fn reload_session(&self, request: Request<proto::SessionRef>) -> GrpcReply<proto::Reloaded> {
         reply(self.engine.reload(&self.peer, &request.get_ref().id).await)
     }
 
-    async fn select_session(&self, request: Request<proto::SessionRef>) -> Reply<proto::Session> {
+    async fn select_session(&self, request: Request<proto::SessionRef>) -> GrpcReply<proto::Session> {
         reply(self.engine.select(&self.peer, &request.get_ref().id).await)
     }
 
-    async fn destroy_session(&self, request: Request<proto::SessionRef>) -> Reply<Empty> {
+    async fn destroy_session(&self, request: Request<proto::SessionRef>) -> GrpcReply<Empty> {
         reply(self.engine.destroy(&self.peer, &request.get_ref().id).await.map(|()| Empty {}))
     }
 
-    async fn exec(&self, request: Request<Streaming<proto::ExecInput>>) -> Reply<Self::ExecStream> {
+    async fn exec(&self, request: Request<Streaming<proto::ExecInput>>) -> GrpcReply<Self::ExecStream> {
         let mut inputs = request.into_inner();
         let Some(proto::exec_input::Input::Start(start)) =
             inputs.message().await?.and_then(|first| first.input)
@@ -91,23 +94,23 @@ impl Sessions for Call {
         Ok(Response::new(Box::pin(outputs.map(|output| Ok(output.into())))))
     }
 
-    async fn list_trash(&self, _: Request<Empty>) -> Reply<proto::TrashList> {
+    async fn list_trash(&self, _: Request<Empty>) -> GrpcReply<proto::TrashList> {
         let session = self.own_session().map_err(status)?;
         reply(in_trash(move || workspace::list_trash(&session)).await)
     }
 
-    async fn restore_trash(&self, request: Request<proto::RestoreRequest>) -> Reply<proto::TrashList> {
+    async fn restore_trash(&self, request: Request<proto::RestoreRequest>) -> GrpcReply<proto::TrashList> {
         let (session, request) = (self.own_session().map_err(status)?, request.into_inner());
         reply(in_trash(move || workspace::restore(&session, &request.token, request.force)).await)
     }
 
-    async fn kill(&self, request: Request<proto::KillRequest>) -> Reply<Empty> {
+    async fn kill(&self, request: Request<proto::KillRequest>) -> GrpcReply<Empty> {
         let proto::KillRequest { session_id, command_id } = request.get_ref();
         reply(self.engine.kill(&self.peer, session_id, command_id).map(|()| Empty {}))
     }
 
-    async fn query_events(&self, request: Request<proto::EventQuery>) -> Reply<proto::EventList> {
-        let mut query = Query::from(request.into_inner());
+    async fn query_events(&self, request: Request<proto::EventQuery>) -> GrpcReply<proto::EventList> {
+        let mut query = EventFilter::from(request.into_inner());
         let peer = match &self.peer {
             // Beside its refusals a session may know which policy it has, as `agentsh why` needs to.
             Peer::Session(own, _) if query.types == ["session_created"] => {

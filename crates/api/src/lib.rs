@@ -30,7 +30,7 @@ mod untyped;
 pub use files::{TRANSFER_ARGUMENT, transfer_main};
 pub use server::Server;
 pub use time::parse_time;
-pub use transport::{Claim, Listener, serve_connection};
+pub use transport::{Listener, SocketLock, serve_connection};
 pub use untyped::{from_struct, to_struct};
 
 /// The types and stubs of `proto/agentsh/v1`.

@@ -15,7 +15,7 @@ const MAX_COMMANDS: usize = 1000;
 const DEFAULT_PAGE: usize = 64 << 10;
 const MAX_PAGE: usize = 4 << 20;
 
-struct Kept {
+struct OutputEntry {
     session: Weak<Session>,
     command_id: String,
     streams: [Vec<u8>; 2],
@@ -24,7 +24,7 @@ struct Kept {
 
 /// Oldest first.
 #[derive(Default)]
-pub struct KeptOutput(Mutex<VecDeque<Kept>>);
+pub struct KeptOutput(Mutex<VecDeque<OutputEntry>>);
 
 /// How much of `bytes` is left without a character that is cut short at its end.
 pub fn whole_characters(bytes: &[u8]) -> usize {
@@ -43,8 +43,8 @@ impl KeptOutput {
     ) {
         streams.iter_mut().for_each(Vec::shrink_to_fit);
         let mut kept = self.0.lock();
-        kept.push_back(Kept { session: Arc::downgrade(session), command_id, streams, totals });
-        let size = |it: &Kept| it.streams[0].len() + it.streams[1].len();
+        kept.push_back(OutputEntry { session: Arc::downgrade(session), command_id, streams, totals });
+        let size = |it: &OutputEntry| it.streams[0].len() + it.streams[1].len();
         let mut total: usize = kept.iter().map(size).sum();
         while total > MAX_TOTAL_BYTES || kept.len() > MAX_COMMANDS {
             total -= kept.pop_front().as_ref().map_or(total, size);

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use crate::arguments::Arguments;
 use crate::files::real_path;
-use crate::server::Call;
+use crate::server::ApiCall;
 
-impl Call {
+impl ApiCall {
     pub async fn test_policy(&self, arguments: &Arguments) -> Result<Value, Error> {
         let (user, engine) = (self.peer.reader()?.clone(), Arc::clone(&self.engine));
         let session = arguments.text("session_id")?.map(|_| self.session(arguments)).transpose()?;

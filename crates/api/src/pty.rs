@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::arguments::Arguments;
-use crate::server::Call;
+use crate::server::ApiCall;
 
 const CHUNK: usize = 16 << 10;
 const SIGNAL_BACKLOG: usize = 16;
@@ -71,7 +71,7 @@ async fn send(socket: &mut WebSocket, message: Message) -> Result<(), Error> {
     socket.send(message).await.map_err(io::Error::other).map_err(Error::io("write to the client"))
 }
 
-impl Call {
+impl ApiCall {
     pub async fn terminal(self, session_id: String, mut socket: WebSocket) {
         let last = match self.converse(session_id, &mut socket).await {
             Ok(exit) => json!({ "type": "exit", "exit_code": exit.code, "duration_ms": exit.duration_ms }),

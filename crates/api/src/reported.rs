@@ -7,23 +7,23 @@ use agentsh_audit::export::REPORTED_BY;
 use agentsh_session::{Error, Peer};
 use serde::Deserialize;
 
-use crate::access::Origin;
+use crate::access::PeerOrigin;
 use crate::arguments::Arguments;
-use crate::server::Call;
+use crate::server::ApiCall;
 
 #[derive(Deserialize)]
-struct Report {
+struct EventBatch {
     events: Vec<Event>,
 }
 
-impl Call {
+impl ApiCall {
     /// The user can say anything, so each event is stored as theirs and marked as their word.
     pub async fn take_report(&self, arguments: Arguments) -> Result<(), Error> {
         let uid = self.peer.user()?.uid;
-        if !matches!(self.connection.origin, Origin::Known(Peer::User(_))) {
+        if !matches!(self.connection.origin, PeerOrigin::Known(Peer::User(_))) {
             return Err(Error::Refused("events are taken only on the daemon's socket".to_owned()));
         }
-        let (Report { events }, now) = (arguments.parse()?, SystemTime::now());
+        let (EventBatch { events }, now) = (arguments.parse()?, SystemTime::now());
         for mut event in events {
             // A date in the future would keep the log from being trimmed by age.
             let time = humantime::parse_rfc3339(&event.timestamp).map_or(now, |time| time.min(now));

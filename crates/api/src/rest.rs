@@ -22,7 +22,7 @@ use tower::ServiceExt;
 
 use crate::arguments::Arguments;
 use crate::calls::{Operation, Reply};
-use crate::server::Call;
+use crate::server::ApiCall;
 
 const JSON: &str = "application/json";
 const OPENAPI: &str = include_str!("../../../proto/openapi.json");
@@ -83,7 +83,7 @@ static ROUTER: LazyLock<Router> = LazyLock::new(|| {
         })
 });
 
-pub async fn answer(call: Call, mut request: hyper::Request<Incoming>) -> Response {
+pub async fn answer(call: ApiCall, mut request: hyper::Request<Incoming>) -> Response {
     request.extensions_mut().insert(call);
     let Ok(mut response) = ROUTER.clone().oneshot(request).await;
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
@@ -133,7 +133,7 @@ impl IntoResponse for Reply {
     }
 }
 
-async fn handle(call: Call, handler: Handler, request: Request) -> Result<Response, Error> {
+async fn handle(call: ApiCall, handler: Handler, request: Request) -> Result<Response, Error> {
     let (mut head, body) = request.into_parts();
     let mut arguments = from_address(&mut head).await?;
     let Ok(body) = tokio::time::timeout(call.engine.config.api.read_timeout, read(&call, body)).await else {
@@ -197,7 +197,7 @@ fn is_json(head: &Parts) -> bool {
     kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case(JSON))
 }
 
-async fn read(call: &Call, body: Body) -> Result<Bytes, Error> {
+async fn read(call: &ApiCall, body: Body) -> Result<Bytes, Error> {
     let limit = call.engine.config.api.max_request_bytes;
     let too_large =
         || Error::TooLarge(format!("the request is over server.http.max_request_size, {limit} bytes"));

@@ -13,12 +13,12 @@ use hyper::header::CONTENT_TYPE;
 use hyper::{Method, Request};
 use tower::ServiceExt;
 
-use crate::access::{Origin, browser};
+use crate::access::{PeerOrigin, browser};
 use crate::metrics::{self, Metrics};
 use crate::output::KeptOutput;
 use crate::proto::agentsh_server::AgentshServer;
 use crate::proto::sessions_server::SessionsServer;
-use crate::transport::{Files, Slot, Slots};
+use crate::transport::{PassedFds, Slot, Slots};
 use crate::{grpc, health, rest, transport};
 
 /// Above the kernel's limit on arguments and environment together, which the shim has to pass on.
@@ -41,7 +41,7 @@ impl Server {
         server
     }
 
-    pub(crate) fn take_slot(&self, origin: &Origin, address: Option<IpAddr>) -> Option<Slot> {
+    pub(crate) fn take_slot(&self, origin: &PeerOrigin, address: Option<IpAddr>) -> Option<Slot> {
         let slot = self.slots.take(origin, address);
         if slot.is_none() {
             self.metrics.connections_refused.add();
@@ -64,10 +64,10 @@ impl Frontend for Server {
     }
 }
 
-pub struct Connection {
+pub struct ApiConnection {
     pub server: Arc<Server>,
-    pub origin: Origin,
-    pub files: Files,
+    pub origin: PeerOrigin,
+    pub files: PassedFds,
     /// The process at the other end, if that is on this machine.
     pub pid: Option<u32>,
     /// A request on it has been let in.
@@ -77,14 +77,14 @@ pub struct Connection {
 
 /// One request, from a caller who has been let in.
 #[derive(Clone)]
-pub struct Call {
+pub struct ApiCall {
     pub engine: Arc<Engine>,
     pub peer: Peer,
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ApiConnection>,
     pub traceparent: String,
 }
 
-pub async fn answer(connection: Arc<Connection>, request: Request<Incoming>) -> Response {
+pub async fn answer(connection: Arc<ApiConnection>, request: Request<Incoming>) -> Response {
     let kind = request.headers().get(CONTENT_TYPE);
     let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
     let metrics = &connection.server.metrics;
@@ -98,7 +98,7 @@ pub async fn answer(connection: Arc<Connection>, request: Request<Incoming>) -> 
 
 /// An error means that the caller was not let in.
 async fn route(
-    connection: &Arc<Connection>,
+    connection: &Arc<ApiConnection>,
     request: Request<Incoming>,
     is_grpc: bool,
 ) -> Result<Response, Error> {
@@ -117,7 +117,7 @@ async fn route(
         _ => {}
     }
     let traceparent = request.headers().get("traceparent").and_then(|value| value.to_str().ok());
-    let call = Call {
+    let call = ApiCall {
         engine: connection.server.engine.newest(),
         peer: origin.peer(request.headers())?,
         connection: Arc::clone(connection),
@@ -139,7 +139,7 @@ async fn route(
     let Ok(response) = if request.uri().path().starts_with("/agentsh.v1.Agentsh/") {
         AgentshServer::new(call).max_decoding_message_size(config.max_request_bytes).oneshot(request).await
     } else {
-        let is_local = matches!(origin, Origin::Known(_));
+        let is_local = matches!(origin, PeerOrigin::Known(_));
         let limit = if is_local { MAX_LOCAL_MESSAGE_BYTES } else { config.max_request_bytes };
         SessionsServer::new(call).max_decoding_message_size(limit).oneshot(request).await
     };

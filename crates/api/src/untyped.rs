@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status};
 use crate::arguments::Arguments;
 use crate::calls::{Operation, Reply};
 use crate::proto::agentsh_server::Agentsh;
-use crate::server::Call;
+use crate::server::ApiCall;
 
 type Items = Pin<Box<dyn Stream<Item = Result<Struct, Status>> + Send>>;
 
@@ -50,7 +50,7 @@ pub fn from_struct(message: Struct) -> Map<String, Value> {
     message.fields.into_iter().map(|(name, value)| (name, convert(value))).collect()
 }
 
-impl Call {
+impl ApiCall {
     async fn reply(&self, operation: Operation, request: Request<Struct>) -> Result<Reply, Status> {
         let mut fields = from_struct(request.into_inner());
         if matches!(operation, Operation::GetSession | Operation::DestroySession | Operation::PatchSession) {
@@ -87,7 +87,7 @@ impl Call {
 macro_rules! service {
     ($($method:ident => $operation:ident,)*) => {
         #[tonic::async_trait]
-        impl Agentsh for Call {
+        impl Agentsh for ApiCall {
             type ExecStreamStream = Items;
             type EventsTailStream = Items;
 

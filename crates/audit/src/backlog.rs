@@ -13,7 +13,7 @@ const FULL: usize = CROWDED + CROWDED / 2;
 /// A session with fewer than this waiting is quiet.
 const QUIET: usize = 4096;
 
-struct Share {
+struct BacklogShare {
     owner: u32,
     waiting: usize,
     lost: u64,
@@ -22,7 +22,7 @@ struct Share {
 #[derive(Default)]
 pub struct Backlog {
     events: Vec<(u32, Event)>,
-    by_session: HashMap<String, Share>,
+    by_session: HashMap<String, BacklogShare>,
 }
 
 impl Backlog {
@@ -32,7 +32,7 @@ impl Backlog {
 
     pub fn push(&mut self, owner: u32, event: Event) {
         if !self.by_session.contains_key(&event.session_id) {
-            self.by_session.insert(event.session_id.clone(), Share { owner, waiting: 0, lost: 0 });
+            self.by_session.insert(event.session_id.clone(), BacklogShare { owner, waiting: 0, lost: 0 });
         }
         let Some(share) = self.by_session.get_mut(&event.session_id) else { return };
         // A command's start and end are no decisions, and a report cannot do without them.

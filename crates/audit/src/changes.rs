@@ -13,7 +13,7 @@ const CROWD: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Change {
+pub enum ChangeKind {
     Created,
     Modified,
     /// Something was renamed to it. Whether it was there before is not known.
@@ -26,17 +26,17 @@ pub enum Change {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Changed {
     pub path: String,
-    pub change: Change,
+    pub change: ChangeKind,
 }
 
 #[derive(Debug, Default)]
-pub struct Changes {
-    by_path: BTreeMap<Vec<u8>, Change>,
+pub struct ChangeLog {
+    by_path: BTreeMap<Vec<u8>, ChangeKind>,
 }
 
-impl Changes {
+impl ChangeLog {
     /// What is made and removed again leaves no entry.
-    pub fn note(&mut self, path: &[u8], change: Change) {
+    pub fn note(&mut self, path: &[u8], change: ChangeKind) {
         let Some(known) = self.by_path.get_mut(path) else {
             if self.by_path.len() >= MAX_HELD {
                 self.fold(MAX_HELD / 2);
@@ -45,11 +45,11 @@ impl Changes {
             return;
         };
         match (*known, change) {
-            (Change::Created, Change::Deleted) => drop(self.by_path.remove(path)),
-            (Change::Created, _) => {}
-            (Change::Beneath(count), _) => *known = Change::Beneath(count + 1),
-            (_, Change::Deleted) => *known = Change::Deleted,
-            _ => *known = Change::Modified,
+            (ChangeKind::Created, ChangeKind::Deleted) => drop(self.by_path.remove(path)),
+            (ChangeKind::Created, _) => {}
+            (ChangeKind::Beneath(count), _) => *known = ChangeKind::Beneath(count + 1),
+            (_, ChangeKind::Deleted) => *known = ChangeKind::Deleted,
+            _ => *known = ChangeKind::Modified,
         }
     }
 
@@ -60,8 +60,8 @@ impl Changes {
         let inside: Vec<_> = self.by_path.extract_if(beneath, |_, _| true).collect();
         self.by_path
             .extend(inside.into_iter().map(|(path, change)| ([to, &path[from.len()..]].concat(), change)));
-        self.note(from, Change::Deleted);
-        self.note(to, Change::Written);
+        self.note(from, ChangeKind::Deleted);
+        self.note(to, ChangeKind::Written);
     }
 
     /// In order of path.
@@ -102,11 +102,11 @@ impl Changes {
         self.by_path.retain(|path, change| {
             let outermost = above(path).chain([path.as_slice()]).find(|folder| folded.contains_key(*folder));
             let Some(count) = outermost.and_then(|folder| folded.get_mut(folder)) else { return true };
-            *count += if let Change::Beneath(inside) = *change { inside } else { 1 };
+            *count += if let ChangeKind::Beneath(inside) = *change { inside } else { 1 };
             false
         });
         let folded = folded.into_iter().filter(|&(_, count)| count > 0);
-        self.by_path.extend(folded.map(|(folder, count)| (folder, Change::Beneath(count))));
+        self.by_path.extend(folded.map(|(folder, count)| (folder, ChangeKind::Beneath(count))));
     }
 }
 

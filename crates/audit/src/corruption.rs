@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use crate::EventKind;
 use crate::event::Event;
-use crate::files::{Lock, if_present, make_folder, suffixed};
-use crate::store::{Error, Store};
+use crate::files::{FileLock, if_present, make_folder, suffixed};
+use crate::store::{Error, EventStore};
 use crate::tally::Tally;
 
 const LOCK_WAIT: Duration = Duration::from_secs(10);
@@ -34,7 +34,7 @@ pub(crate) fn folder(store: &Path) -> PathBuf {
 
 /// Returns where it went, unless another process got there first.
 fn move_away(path: &Path, corrupt: FileId) -> io::Result<Option<PathBuf>> {
-    let _turn = Lock::at(&Tally::path(path), LOCK_WAIT)?.ok_or(io::ErrorKind::WouldBlock)?;
+    let _turn = FileLock::at(&Tally::path(path), LOCK_WAIT)?.ok_or(io::ErrorKind::WouldBlock)?;
     if file_id(path) != corrupt {
         return Ok(None);
     }
@@ -48,10 +48,15 @@ fn move_away(path: &Path, corrupt: FileId) -> io::Result<Option<PathBuf>> {
 }
 
 /// Opens a new store in the place of the file `corrupt`, if that is what `error` calls for.
-pub(crate) fn recover(error: Error, corrupt: FileId, how: OnCorruption, keeper: u32) -> Result<Store, Error> {
+pub(crate) fn recover(
+    error: Error,
+    corrupt: FileId,
+    how: OnCorruption,
+    keeper: u32,
+) -> Result<EventStore, Error> {
     let (Error::Corrupt { path, cause }, OnCorruption::SetAside) = (&error, how) else { return Err(error) };
     let kept = move_away(path, corrupt).map_err(|cause| Error::Create { path: path.clone(), cause })?;
-    let mut store = Store::open(path)?;
+    let mut store = EventStore::open(path)?;
     if let Some(kept) = kept {
         tracing::warn!("warning: the audit log {path:?} was corrupt ({cause}), and is now {kept:?}");
         let event = Event::new(EventKind::AuditStoreReplaced, "").with("reason", cause.to_string());

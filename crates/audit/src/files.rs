@@ -60,9 +60,9 @@ pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 /// An exclusive `flock`, which the kernel lifts if its holder dies.
-pub struct Lock(pub File);
+pub struct FileLock(pub File);
 
-impl Lock {
+impl FileLock {
     /// `None` if another holds it for longer than `patience`.
     pub fn take(file: File, patience: Duration) -> io::Result<Option<Self>> {
         let began = Instant::now();
@@ -81,7 +81,7 @@ impl Lock {
     }
 }
 
-impl Drop for Lock {
+impl Drop for FileLock {
     /// Closing is not enough: a child that another thread has just forked shares the descriptor.
     fn drop(&mut self) {
         let _ = self.0.unlock();

@@ -23,7 +23,7 @@ struct Repeats {
 }
 
 #[derive(Default)]
-pub struct Folder {
+pub struct Deduplicator {
     /// Keyed, so that a session cannot make one decision pass for another.
     hasher: RandomState,
     seen: HashMap<u64, u32>,
@@ -31,7 +31,7 @@ pub struct Folder {
     since: Option<Instant>,
 }
 
-impl Folder {
+impl Deduplicator {
     /// All that an event says, but for its id, time and process. Every program that starts stays an
     /// event of its own, since others name it as their parent.
     fn key(&self, owner: u32, event: &Event) -> Option<u64> {

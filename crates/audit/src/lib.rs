@@ -15,10 +15,10 @@ mod store;
 mod tally;
 mod writer;
 
-pub use changes::{Change, Changed, Changes};
+pub use changes::{ChangeKind, ChangeLog, Changed};
 pub use corruption::OnCorruption;
 pub use event::{Event, Verdict};
 pub use kind::EventKind;
 pub use retention::Retention;
-pub use store::{Error, FORMAT_VERSION, Query, Store, Stored};
+pub use store::{Error, EventFilter, EventStore, FORMAT_VERSION, StoredEvent};
 pub use writer::Log;

@@ -25,7 +25,7 @@ pub struct Cut {
     pub sequences: Vec<i64>,
 }
 
-struct Row {
+struct NoiseRow {
     sequence: i64,
     bytes: u64,
     /// How many of its command's come before it under its rule.
@@ -47,10 +47,11 @@ fn level(sizes: impl Iterator<Item = u64>, wanted: u64) -> u64 {
 }
 
 /// The oldest, with the samples last. The very first stays.
-fn choose(rows: &[Row], wanted: u64) -> Vec<i64> {
-    let (samples, others): (Vec<&Row>, Vec<&Row>) = rows.iter().skip(1).partition(|row| row.place < SAMPLES);
+fn choose(rows: &[NoiseRow], wanted: u64) -> Vec<i64> {
+    let (samples, others): (Vec<&NoiseRow>, Vec<&NoiseRow>) =
+        rows.iter().skip(1).partition(|row| row.place < SAMPLES);
     let mut freed = 0;
-    let has_need = |row: &&Row| {
+    let has_need = |row: &&NoiseRow| {
         freed += row.bytes;
         freed - row.bytes < wanted
     };
@@ -72,17 +73,17 @@ fn cut_pair(
                 iif(json_valid(event), event ->> 'command_id', NULL)
          FROM events WHERE session_id = ? AND type = ? AND owner = ? ORDER BY sequence",
     )?;
-    let mut by_rule = HashMap::<Option<String>, (Vec<Row>, HashMap<Option<String>, usize>)>::new();
+    let mut by_rule = HashMap::<Option<String>, (Vec<NoiseRow>, HashMap<Option<String>, usize>)>::new();
     let mut found = select.query(params![session, kind, owner])?;
     while let Some(row) = found.next()? {
         let (rows, by_command) = by_rule.entry(row.get(2)?).or_default();
         let count = by_command.entry(row.get(3)?).or_default();
-        rows.push(Row { sequence: row.get(0)?, bytes: row.get::<_, u32>(1)?.into(), place: *count });
+        rows.push(NoiseRow { sequence: row.get(0)?, bytes: row.get::<_, u32>(1)?.into(), place: *count });
         *count += 1;
     }
-    let size = |rows: &[Row]| rows.iter().map(|row| row.bytes).sum::<u64>();
+    let size = |rows: &[NoiseRow]| rows.iter().map(|row| row.bytes).sum::<u64>();
     let level = level(by_rule.values().map(|(rows, _)| size(rows)), wanted);
-    let cut = |(rule, (rows, _)): (_, (Vec<Row>, _))| Cut {
+    let cut = |(rule, (rows, _)): (_, (Vec<NoiseRow>, _))| Cut {
         owner,
         session: session.clone(),
         kind: kind.clone(),

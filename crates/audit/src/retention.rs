@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
 use crate::event::Event;
-use crate::store::{Error, Store, insert};
+use crate::store::{Error, EventStore, insert};
 use crate::{EventKind, noise};
 
 const DEFAULT_MAX_BYTES: u64 = 256 << 20;
@@ -29,7 +29,7 @@ pub struct Retention {
     pub max_age: Option<Duration>,
 }
 
-impl Store {
+impl EventStore {
     pub fn retain(&mut self, retention: Retention) -> Result<(), Error> {
         let set = |name: &str, value: Option<u64>| {
             if value.is_none() || limit(&self.connection, name)? == value {
@@ -76,14 +76,14 @@ impl Store {
 
 /// What one session has lost in one trim.
 #[derive(Default)]
-struct Loss {
+struct TrimLoss {
     count: u64,
     refusals: u64,
     since: String,
     until: String,
 }
 
-impl Loss {
+impl TrimLoss {
     fn add(&mut self, timestamp: String, json: &str) {
         let event: Event = serde_json::from_str(json).unwrap_or_default();
         self.count += event.times();
@@ -104,7 +104,7 @@ impl Loss {
 
 fn remove_noise(connection: &mut Connection, cut: &noise::Cut, sequences: &[i64]) -> rusqlite::Result<()> {
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let mut loss = Loss::default();
+    let mut loss = TrimLoss::default();
     let mut select = transaction.prepare("SELECT timestamp, event FROM events WHERE sequence = ?")?;
     for sequence in sequences {
         // Another process may have got there first.
@@ -163,7 +163,7 @@ fn trim_oldest(connection: &mut Connection, keeper: u32) -> rusqlite::Result<boo
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // Another process may have got there first.
     let Some(excess) = excess(&transaction)? else { return Ok(false) };
-    let (mut last, mut bytes, mut losses) = (0_i64, 0, BTreeMap::<(u32, String), Loss>::new());
+    let (mut last, mut bytes, mut losses) = (0_i64, 0, BTreeMap::<(u32, String), TrimLoss>::new());
     {
         let mut select = transaction.prepare(
             "SELECT sequence, timestamp, event, owner, session_id, type FROM events ORDER BY sequence",

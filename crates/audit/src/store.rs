@@ -60,7 +60,7 @@ impl Error {
 
 /// Which events to read. Unset fields select everything.
 #[derive(Debug, Clone, Default)]
-pub struct Query {
+pub struct EventFilter {
     pub owner: Option<u32>,
     pub session_id: Option<String>,
     /// With its steps.
@@ -82,19 +82,19 @@ pub struct Query {
 
 /// An event as it is stored.
 #[derive(Debug, Clone)]
-pub struct Stored {
+pub struct StoredEvent {
     pub sequence: i64,
     pub json: String,
 }
 
 #[derive(Debug)]
-pub struct Store {
+pub struct EventStore {
     pub(crate) connection: Connection,
     pub(crate) path: PathBuf,
     pub(crate) file: FileId,
 }
 
-impl Store {
+impl EventStore {
     /// Opens the log, creating it for its owner's eyes only if it is missing.
     pub fn open(path: &Path) -> Result<Self, Error> {
         // Closing any descriptor of a database drops this process's locks on it, so an existing
@@ -178,7 +178,7 @@ impl Store {
     }
 
     /// Up to `limit` events that follow `sequence`, and no more once they add up to a batch's size.
-    pub(crate) fn after(&self, sequence: i64, limit: u32) -> Result<Vec<Stored>, Error> {
+    pub(crate) fn after(&self, sequence: i64, limit: u32) -> Result<Vec<StoredEvent>, Error> {
         let sql = "SELECT sequence, event FROM events WHERE sequence > ? ORDER BY sequence LIMIT ?";
         let read = || {
             let mut statement = self.connection.prepare_cached(sql)?;
@@ -187,7 +187,7 @@ impl Store {
             while bytes < BATCH_BYTES
                 && let Some(row) = rows.next()?
             {
-                let stored = Stored { sequence: row.get(0)?, json: row.get(1)? };
+                let stored = StoredEvent { sequence: row.get(0)?, json: row.get(1)? };
                 bytes += stored.json.len();
                 batch.push(stored);
             }
@@ -196,7 +196,7 @@ impl Store {
         read().map_err(|cause| self.failed(cause))
     }
 
-    pub fn query(&self, query: &Query) -> Result<Vec<Stored>, Error> {
+    pub fn query(&self, query: &EventFilter) -> Result<Vec<StoredEvent>, Error> {
         // Spelled out when it is set, so that SQLite uses the index.
         let session = if query.session_id.is_some() { "session_id = :session" } else { ":session IS NULL" };
         let order = if query.ascending { "ASC" } else { "DESC" };
@@ -233,7 +233,7 @@ impl Store {
             };
             let mut statement = self.connection.prepare_cached(&sql)?;
             let rows = statement
-                .query_map(parameters, |row| Ok(Stored { sequence: row.get(0)?, json: row.get(1)? }));
+                .query_map(parameters, |row| Ok(StoredEvent { sequence: row.get(0)?, json: row.get(1)? }));
             rows?.collect::<Result<_, _>>()
         };
         read().map_err(|cause| self.failed(cause))

@@ -6,10 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::files::{Lock, suffixed};
+use crate::files::{FileLock, suffixed};
 
 pub struct Tally {
-    lock: Lock,
+    lock: FileLock,
     pub count: u64,
 }
 
@@ -20,7 +20,7 @@ impl Tally {
 
     fn open(store: &Path) -> io::Result<Self> {
         let lock =
-            Lock::at(&Self::path(store), Duration::from_millis(200))?.ok_or(io::ErrorKind::WouldBlock)?;
+            FileLock::at(&Self::path(store), Duration::from_millis(200))?.ok_or(io::ErrorKind::WouldBlock)?;
         Ok(Self { count: lock.0.metadata()?.len(), lock })
     }
 

@@ -8,8 +8,8 @@ use crate::EventKind;
 use crate::backlog::Backlog;
 use crate::corruption::{self, OnCorruption};
 use crate::event::Event;
-use crate::fold::Folder;
-use crate::store::{Error, Store};
+use crate::fold::Deduplicator;
+use crate::store::{Error, EventStore};
 use crate::tally::Tally;
 
 /// How long an event may wait for others to share its transaction.
@@ -23,7 +23,7 @@ type Done = Box<dyn FnOnce(Result<(), Arc<Error>>) + Send>;
 #[derive(Default)]
 struct Queue {
     events: Backlog,
-    folder: Folder,
+    folder: Deduplicator,
     flushes: Vec<Done>,
     closed: bool,
 }
@@ -39,12 +39,12 @@ impl Queue {
 }
 
 #[derive(Default)]
-struct Shared {
+struct WriterShared {
     queue: Mutex<Queue>,
     changed: Condvar,
 }
 
-impl Shared {
+impl WriterShared {
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -52,7 +52,7 @@ impl Shared {
 
 /// The writing end of the audit log.
 pub struct Log {
-    shared: Arc<Shared>,
+    shared: Arc<WriterShared>,
     path: PathBuf,
     pub(crate) keeper: u32,
     tap: OnceLock<Tap>,
@@ -66,10 +66,10 @@ impl Log {
 
     pub fn open_with(path: &Path, keeper: u32, how: OnCorruption) -> Result<Self, Error> {
         let found = corruption::file_id(path);
-        let store = Store::open(path)
+        let store = EventStore::open(path)
             .and_then(|store| store.newest().map(|_| store))
             .or_else(|error| corruption::recover(error, found, how, keeper))?;
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<WriterShared>::default();
         let for_thread = Arc::clone(&shared);
         std::thread::Builder::new()
             .name("audit".to_owned())
@@ -122,7 +122,7 @@ impl Drop for Log {
 }
 
 /// Waits until there is something to write, or until `retry`.
-fn await_work(shared: &Shared, retry: Option<Instant>) -> MutexGuard<'_, Queue> {
+fn await_work(shared: &WriterShared, retry: Option<Instant>) -> MutexGuard<'_, Queue> {
     let mut queue = shared.lock();
     while queue.events.is_empty() && !queue.is_hurried() {
         let deadline = retry.into_iter().chain(queue.folder.due()).min();
@@ -137,7 +137,7 @@ fn await_work(shared: &Shared, retry: Option<Instant>) -> MutexGuard<'_, Queue> 
     queue
 }
 
-fn write_batches(mut store: Store, shared: &Shared, keeper: u32, how: OnCorruption) {
+fn write_batches(mut store: EventStore, shared: &WriterShared, keeper: u32, how: OnCorruption) {
     // What could be neither stored nor added to the tally.
     let (mut lost, mut retry) = (0, None);
     loop {
@@ -170,7 +170,7 @@ fn stands_for(event: &Event) -> u64 {
 }
 
 fn write(
-    store: &mut Store,
+    store: &mut EventStore,
     mut events: Vec<(u32, Event)>,
     lost: u64,
     keeper: u32,

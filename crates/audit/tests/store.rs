@@ -1,6 +1,6 @@
 #![allow(clippy::unwrap_used)]
 
-use agentsh_audit::{Error, Event, Log, Query, Store, Verdict};
+use agentsh_audit::{Error, Event, EventFilter, EventStore, Log, Verdict};
 
 fn flush(log: &Log) -> Result<(), String> {
     let (sender, receiver) = std::sync::mpsc::channel();
@@ -8,8 +8,8 @@ fn flush(log: &Log) -> Result<(), String> {
     receiver.recv().unwrap().map_err(|cause| cause.to_string())
 }
 
-fn kinds(store: &Store, query: Query) -> Vec<String> {
-    let found = store.query(&Query { limit: 100, ..query }).unwrap();
+fn kinds(store: &EventStore, query: EventFilter) -> Vec<String> {
+    let found = store.query(&EventFilter { limit: 100, ..query }).unwrap();
     found.iter().map(|stored| serde_json::from_str::<Event>(&stored.json).unwrap().kind.to_string()).collect()
 }
 
@@ -24,17 +24,17 @@ fn each_filter_selects_its_events() {
     log.record(2, Event { path: "/w/.env".into(), policy, ..Event::new("b", "s2") });
     flush(&log).unwrap();
 
-    let store = Store::open(&path).unwrap();
-    assert_eq!(kinds(&store, Query::default()), ["b", "a"]);
-    assert_eq!(kinds(&store, Query { ascending: true, ..Query::default() }), ["a", "b"]);
+    let store = EventStore::open(&path).unwrap();
+    assert_eq!(kinds(&store, EventFilter::default()), ["b", "a"]);
+    assert_eq!(kinds(&store, EventFilter { ascending: true, ..EventFilter::default() }), ["a", "b"]);
     for query in [
-        Query { owner: Some(2), ..Query::default() },
-        Query { session_id: Some("s2".into()), ..Query::default() },
-        Query { types: vec!["b".into(), "c".into()], ..Query::default() },
-        Query { decision: Some("deny".into()), ..Query::default() },
-        Query { path_like: Some("%.env".into()), ..Query::default() },
-        Query { since: Some("2021-01-01T00:00:00.000000Z".into()), ..Query::default() },
-        Query { after: 1, ..Query::default() },
+        EventFilter { owner: Some(2), ..EventFilter::default() },
+        EventFilter { session_id: Some("s2".into()), ..EventFilter::default() },
+        EventFilter { types: vec!["b".into(), "c".into()], ..EventFilter::default() },
+        EventFilter { decision: Some("deny".into()), ..EventFilter::default() },
+        EventFilter { path_like: Some("%.env".into()), ..EventFilter::default() },
+        EventFilter { since: Some("2021-01-01T00:00:00.000000Z".into()), ..EventFilter::default() },
+        EventFilter { after: 1, ..EventFilter::default() },
     ] {
         assert_eq!(kinds(&store, query.clone()), ["b"], "{query:?}");
     }
@@ -56,7 +56,10 @@ fn events_that_could_not_be_written_are_counted_in_the_log() {
     other.execute_batch("DROP TRIGGER full").unwrap();
     log.record(0, Event::new("kept", "s"));
     flush(&log).unwrap();
-    assert_eq!(kinds(&Store::open(&path).unwrap(), Query::default()), ["audit_events_lost", "kept"]);
+    assert_eq!(
+        kinds(&EventStore::open(&path).unwrap(), EventFilter::default()),
+        ["audit_events_lost", "kept"]
+    );
 }
 
 #[test]
@@ -71,9 +74,9 @@ fn repeats_are_folded_and_counted_and_what_differs_is_not() {
         ..Event::new("file_open", "s")
     };
     (0..100_000).for_each(|pid| log.record(0, refusal(if pid == 50_000 { "/other" } else { "/same" }, pid)));
-    let store = Store::open(log.path()).unwrap();
+    let store = EventStore::open(log.path()).unwrap();
     let stored = || -> Vec<Event> {
-        let found = store.query(&Query { limit: 1000, ..Query::default() }).unwrap();
+        let found = store.query(&EventFilter { limit: 1000, ..EventFilter::default() }).unwrap();
         found.iter().map(|stored| serde_json::from_str(&stored.json).unwrap()).collect()
     };
     // Nobody asks for them to be written.
@@ -92,7 +95,7 @@ fn a_log_from_a_later_format_is_left_alone() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("events.db");
     rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 2).unwrap();
-    assert!(matches!(Store::open(&path), Err(Error::Newer { found: 2, .. })));
+    assert!(matches!(EventStore::open(&path), Err(Error::Newer { found: 2, .. })));
 }
 
 #[test]
@@ -100,11 +103,15 @@ fn many_short_lived_writers_do_not_grow_the_write_ahead_file() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("events.db");
     for _ in 0..300 {
-        Store::open(&path).unwrap().append(&[(0, Event::new("a", "s"))]).unwrap();
+        EventStore::open(&path).unwrap().append(&[(0, Event::new("a", "s"))]).unwrap();
     }
     assert!(folder.path().join("events.db-wal").metadata().unwrap().len() < 600_000);
     assert_eq!(
-        Store::open(&path).unwrap().query(&Query { limit: 999, ..Query::default() }).unwrap().len(),
+        EventStore::open(&path)
+            .unwrap()
+            .query(&EventFilter { limit: 999, ..EventFilter::default() })
+            .unwrap()
+            .len(),
         300
     );
 }

@@ -8,18 +8,18 @@ use ureq::config::ConfigBuilder;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 
-pub type Roots = Vec<Certificate<'static>>;
+pub type TrustRoots = Vec<Certificate<'static>>;
 
-pub fn roots(certificates: &[impl AsRef<[u8]>]) -> Roots {
+pub fn roots(certificates: &[impl AsRef<[u8]>]) -> TrustRoots {
     certificates.iter().map(|root| Certificate::from_der(root.as_ref()).to_owned()).collect()
 }
 
-pub fn system_roots() -> Roots {
+pub fn system_roots() -> TrustRoots {
     roots(&rustls_native_certs::load_native_certs().certs)
 }
 
 /// The settings of a client that trusts `roots`, or with `None`, any server at all.
-pub fn settings(roots: Option<Roots>) -> ConfigBuilder<AgentScope> {
+pub fn settings(roots: Option<TrustRoots>) -> ConfigBuilder<AgentScope> {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, and is the provider that we build")]
     let provider = rustls::crypto::ring::default_provider();
     let tls = TlsConfig::builder()

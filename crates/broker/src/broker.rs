@@ -23,11 +23,11 @@ use crate::exec::ExecBroker;
 use crate::identity::Identity;
 use crate::interfaces::api::Api;
 use crate::interfaces::egress::Egress;
-use crate::interfaces::overlay::{Mount, Overlay};
+use crate::interfaces::overlay::{Mount, OverlayControl};
 use crate::interfaces::vetting::Vetter;
 use crate::lineage::Lineage;
 use crate::lineage::callers::Callers;
-use crate::view::{Names, View};
+use crate::view::{View, ViewPaths};
 use crate::wiring::Wiring;
 
 /// The policy whose command and network rules are in force now.
@@ -73,7 +73,7 @@ pub struct Supervised {
     /// As the session sees it.
     pub(crate) root: OwnedFd,
     /// Set if it has a mount namespace of its own.
-    pub(crate) names: Option<Names>,
+    pub(crate) names: Option<ViewPaths>,
     pub(crate) mount: Option<Mount>,
     /// Set if it has fanotify.
     pub(crate) kept: Option<Arc<Kept>>,
@@ -94,7 +94,7 @@ pub struct Supervised {
     pub(crate) renames: AtomicU64,
     /// Changes before and after a name is removed, moved or linked.
     pub(crate) name_changes: AtomicU64,
-    pub(crate) fresh: Mutex<Option<crate::files::Fresh>>,
+    pub(crate) fresh: Mutex<Option<crate::files::JustCreated>>,
     pub drafts: Arc<crate::files::Drafts>,
     /// Held while a folder may become a git repository, or its config is opened.
     pub(crate) repositories: ReentrantMutex<()>,
@@ -112,7 +112,7 @@ impl Supervised {
         self.blocklist.syscalls.contains(&Syscall(number))
     }
 
-    pub fn overlay(&self) -> Option<&dyn Overlay> {
+    pub fn overlay(&self) -> Option<&dyn OverlayControl> {
         self.mount.as_ref().map(|mount| &*mount.overlay)
     }
 
@@ -125,7 +125,7 @@ impl Supervised {
         self.names.iter().fold(path, |path, names| names.unalias(path))
     }
 
-    pub fn names(&self) -> Option<&Names> {
+    pub fn names(&self) -> Option<&ViewPaths> {
         self.names.as_ref()
     }
 

@@ -8,9 +8,9 @@ use crate::call::Reply;
 use crate::caller::Caller;
 use crate::exec::ExecBroker;
 use crate::exec::images::Relaunched;
-use crate::files::{At, Change, FileBroker, TimeFormat};
+use crate::files::{At, FileBroker, SetAttr, TimeFormat};
 use crate::processes::ProcessBroker;
-use crate::processes::signals::Aim;
+use crate::processes::signals::SignalTo;
 use crate::sockets::SocketBroker;
 use crate::syscalls::{ID_CHANGES, SCHEDULING};
 
@@ -35,8 +35,8 @@ fn route(caller: &Caller<'_>, number: i64, relaunched: Option<Relaunched>) -> Re
     let file = || At::descriptor(int[0]);
     // With no path these act on the descriptor.
     let at_or_file = |flags: i32| if arg[1] == 0 && int[0] != AT_FDCWD { file() } else { at(0, flags) };
-    let owner = |index: usize| Change::Owner(int[index].cast_unsigned(), int[index + 1].cast_unsigned());
-    let set_attribute = Change::SetAttribute { name: arg[1], value: arg[2], size: arg[3], flags: int[4] };
+    let owner = |index: usize| SetAttr::Owner(int[index].cast_unsigned(), int[index + 1].cast_unsigned());
+    let set_attribute = SetAttr::SetAttribute { name: arg[1], value: arg[2], size: arg[3], flags: int[4] };
 
     match number {
         libc::SYS_openat => files.open(at(0, 0), int[2], int[3]),
@@ -52,25 +52,25 @@ fn route(caller: &Caller<'_>, number: i64, relaunched: Option<Relaunched>) -> Re
         arch::RENAMEAT => files.rename(at(0, 0), at(2, 0), 0),
         libc::SYS_renameat2 => files.rename(at(0, 0), at(2, 0), int[4]),
 
-        libc::SYS_truncate => files.change(path(0), Change::Length(arg[1])),
+        libc::SYS_truncate => files.change(path(0), SetAttr::Length(arg[1])),
         libc::SYS_ftruncate => files.truncate_open(int[0], arg[1]),
         libc::SYS_fallocate => files.truncate_open(int[0], None),
         libc::SYS_getdents64 => files.list_without_trash(int[0], arg[1], int[2].cast_unsigned()),
         libc::SYS_inotify_add_watch => files.watch(int[0], arg[1], int[2].cast_unsigned()),
-        libc::SYS_fchmod => files.change(file(), Change::Mode(int[1])),
-        libc::SYS_fchmodat => files.change(at(0, 0), Change::Mode(int[2])),
-        libc::SYS_fchmodat2 => files.change(at(0, int[3]), Change::Mode(int[2])),
+        libc::SYS_fchmod => files.change(file(), SetAttr::Mode(int[1])),
+        libc::SYS_fchmodat => files.change(at(0, 0), SetAttr::Mode(int[2])),
+        libc::SYS_fchmodat2 => files.change(at(0, int[3]), SetAttr::Mode(int[2])),
         libc::SYS_fchown => files.change(file(), owner(1)),
         libc::SYS_fchownat => files.change(at(0, int[4]), owner(2)),
         libc::SYS_utimensat => {
-            files.change(at_or_file(int[3]), Change::Times(arg[2], TimeFormat::Nanoseconds))
+            files.change(at_or_file(int[3]), SetAttr::Times(arg[2], TimeFormat::Nanoseconds))
         }
         libc::SYS_setxattr => files.change(path(0), set_attribute),
         libc::SYS_lsetxattr => files.change(link(0), set_attribute),
         libc::SYS_fsetxattr => files.change(file(), set_attribute),
-        libc::SYS_removexattr => files.change(path(0), Change::RemoveAttribute { name: arg[1] }),
-        libc::SYS_lremovexattr => files.change(link(0), Change::RemoveAttribute { name: arg[1] }),
-        libc::SYS_fremovexattr => files.change(file(), Change::RemoveAttribute { name: arg[1] }),
+        libc::SYS_removexattr => files.change(path(0), SetAttr::RemoveAttribute { name: arg[1] }),
+        libc::SYS_lremovexattr => files.change(link(0), SetAttr::RemoveAttribute { name: arg[1] }),
+        libc::SYS_fremovexattr => files.change(file(), SetAttr::RemoveAttribute { name: arg[1] }),
 
         libc::SYS_execve => exec.exec(path(0), arg[1], arg[2], relaunched),
         libc::SYS_execveat => exec.exec(at(0, int[4]), arg[2], arg[3], relaunched),
@@ -88,10 +88,10 @@ fn route(caller: &Caller<'_>, number: i64, relaunched: Option<Relaunched>) -> Re
         libc::SYS_sendmmsg => sockets.send_messages(int[0], arg[1], int[2].cast_unsigned(), int[3]),
 
         libc::SYS_kill => processes.kill(int[0], int[1]),
-        libc::SYS_rt_sigqueueinfo => processes.signal(Aim::Process(int[0]), int[1]),
-        libc::SYS_tkill => processes.signal(Aim::Thread(None, int[0]), int[1]),
+        libc::SYS_rt_sigqueueinfo => processes.signal(SignalTo::Process(int[0]), int[1]),
+        libc::SYS_tkill => processes.signal(SignalTo::Thread(None, int[0]), int[1]),
         libc::SYS_tgkill | libc::SYS_rt_tgsigqueueinfo => {
-            processes.signal(Aim::Thread(Some(int[0]), int[1]), int[2])
+            processes.signal(SignalTo::Thread(Some(int[0]), int[1]), int[2])
         }
         libc::SYS_pidfd_send_signal => processes.signal_by_handle(int[0], int[1], int[3]),
         libc::SYS_fcntl => processes.set_signal_owner(int[2]),
@@ -126,7 +126,7 @@ fn dispatch_old(caller: &Caller<'_>, number: i64, arg: [u64; 6]) -> Result<Reply
     let path = |index: usize| At::new(AT_FDCWD, arg[index], 0);
     let at_or_file =
         if arg[1] == 0 && int[0] != AT_FDCWD { At::descriptor(int[0]) } else { At::new(int[0], arg[1], 0) };
-    let owner = Change::Owner(int[1].cast_unsigned(), int[2].cast_unsigned());
+    let owner = SetAttr::Owner(int[1].cast_unsigned(), int[2].cast_unsigned());
 
     match number {
         libc::SYS_open => files.open(path(0), int[1], int[2]),
@@ -139,12 +139,12 @@ fn dispatch_old(caller: &Caller<'_>, number: i64, arg: [u64; 6]) -> Result<Reply
         libc::SYS_symlink => files.make_symlink(arg[0], path(1)),
         libc::SYS_link => files.link(path(0), path(1)),
         libc::SYS_rename => files.rename(path(0), path(1), 0),
-        libc::SYS_chmod => files.change(path(0), Change::Mode(int[1])),
+        libc::SYS_chmod => files.change(path(0), SetAttr::Mode(int[1])),
         libc::SYS_chown => files.change(path(0), owner),
         libc::SYS_lchown => files.change(At::new(AT_FDCWD, arg[0], AT_SYMLINK_NOFOLLOW), owner),
-        libc::SYS_utime => files.change(path(0), Change::Times(arg[1], TimeFormat::Seconds)),
-        libc::SYS_utimes => files.change(path(0), Change::Times(arg[1], TimeFormat::Microseconds)),
-        libc::SYS_futimesat => files.change(at_or_file, Change::Times(arg[2], TimeFormat::Microseconds)),
+        libc::SYS_utime => files.change(path(0), SetAttr::Times(arg[1], TimeFormat::Seconds)),
+        libc::SYS_utimes => files.change(path(0), SetAttr::Times(arg[1], TimeFormat::Microseconds)),
+        libc::SYS_futimesat => files.change(at_or_file, SetAttr::Times(arg[2], TimeFormat::Microseconds)),
         _ => Err(processes.blocked_call(number)),
     }
 }

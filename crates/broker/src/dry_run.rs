@@ -21,11 +21,11 @@ use rustix::io::{Errno, Result};
 use crate::broker::{BrokerSpec, Supervised};
 use crate::call::{Call, Replacement};
 use crate::caller::Caller;
-use crate::exec::{ExecBroker, Outcome, Program};
-use crate::files::{FileBroker, Last, Machine, Place, lexical};
+use crate::exec::{ExecBroker, ExecOutcome, Program};
+use crate::files::{FileBroker, Last, OwnerView, Place, lexical};
 use crate::lineage::grants::Grant;
 use crate::wiring::Wiring;
-use crate::{Api, Blocklist, Callers, Departure, Egress, Identity, Interception, Observer, Record, Route};
+use crate::{Api, Blocklist, Callers, Egress, Identity, Interception, Observer, Outgoing, Record, Routing};
 
 /// Stands for the program of a caller that no rule singles out.
 const ANY_PROGRAM: &[u8] = b"/any/program";
@@ -56,29 +56,29 @@ pub struct ExecVerdict {
     pub wrapper: Option<Vec<Vec<u8>>>,
 }
 
-pub struct Inquiry {
+pub struct DryRun {
     session: Supervised,
-    nobody: Arc<Nobody>,
+    no_session: Arc<NoSession>,
 }
 
 /// The call, and all of a session beyond its policy. It keeps the last refusal that it hears.
 #[derive(Default)]
-struct Nobody(Mutex<Option<Rule>>);
+struct NoSession(Mutex<Option<Rule>>);
 
-impl Inquiry {
+impl DryRun {
     pub fn new(policy: Arc<Policy>) -> std::io::Result<Self> {
-        let (nobody, grant) = (Arc::new(Nobody::default()), policy.grant);
+        let (no_session, grant) = (Arc::new(NoSession::default()), policy.grant);
         let spec = BrokerSpec {
             policy: Arc::new(policy.into()),
-            egress: nobody.clone(),
+            egress: no_session.clone(),
             owner: Identity::current()?,
             has_setuid: false,
             blocklist: Blocklist::default(),
-            callers: Callers::new(nobody.clone(), Label::default()),
+            callers: Callers::new(no_session.clone(), Label::default()),
             mount: None,
             batches: Arc::new(Batches::new(Trash::new(Settings::in_state(Path::new("/nonexistent"))))),
             shows_trash: None,
-            api: nobody.clone(),
+            api: no_session.clone(),
             vetter: None,
         };
         if let Some(name) = grant {
@@ -87,12 +87,12 @@ impl Inquiry {
         }
         Ok(Self {
             session: Supervised::new(spec, (None, None), Wiring::of(Interception::Notify, true), true)?,
-            nobody,
+            no_session,
         })
     }
 
     fn caller(&self, program: Option<&[u8]>) -> Caller<'_> {
-        Caller::new(&self.session, &*self.nobody).posing_as(program.unwrap_or(ANY_PROGRAM))
+        Caller::new(&self.session, &*self.no_session).posing_as(program.unwrap_or(ANY_PROGRAM))
     }
 
     /// With `as_found`, reading a folder is listing it, writing a missing file is making it, and so on.
@@ -159,7 +159,9 @@ impl Inquiry {
             rule: outcome.rule().cloned(),
             files: std::iter::once(&program).chain(&interpreters).map(file).collect(),
             redirect: match outcome {
-                Outcome::Ruled(verdict) => verdict.redirect.as_ref().map(|to| to.argv(&program.argv[1..])),
+                ExecOutcome::Ruled(verdict) => {
+                    verdict.redirect.as_ref().map(|to| to.argv(&program.argv[1..]))
+                }
                 _ => None,
             },
             wrapper: (loaded.launch() == Launch::Exec).then(|| loaded.argv.clone()),
@@ -172,8 +174,8 @@ impl Inquiry {
         let mut guards =
             if Ops::READ.union(Ops::MKDIR).contains(op) { Vec::new() } else { files.guards_at(place, op) };
         guards.retain(|guard| !Ops::DELETE.contains(op) || guard.minds_removal());
-        let by_name = || guards.iter().find_map(|guard| guard.by_name(&Machine));
-        let rule = self.nobody.0.lock().take().or_else(by_name).or_else(by_policy);
+        let by_name = || guards.iter().find_map(|guard| guard.by_name(&OwnerView));
+        let rule = self.no_session.0.lock().take().or_else(by_name).or_else(by_policy);
         let guards = guards.into_iter().filter(|it| it.reads_content()).map(|it| it.rule).collect();
         FileVerdict {
             op,
@@ -203,13 +205,13 @@ impl Inquiry {
     }
 }
 
-impl Observer for Nobody {
+impl Observer for NoSession {
     fn record(&self, record: Record<'_>) {
         *self.0.lock() = Some(record.rule.clone()).filter(Rule::refuses);
     }
 }
 
-impl Api for Nobody {
+impl Api for NoSession {
     fn listens_at(&self, _: &[u8]) -> bool {
         false
     }
@@ -217,17 +219,17 @@ impl Api for Nobody {
     fn serve(&self, _: UnixStream) {}
 }
 
-impl Egress for Nobody {
-    fn route(&self, _: SocketAddr, _: bool) -> Route {
-        Route::Forbidden
+impl Egress for NoSession {
+    fn route(&self, _: SocketAddr, _: bool) -> Routing {
+        Routing::Forbidden
     }
 
-    fn divert(&self, _: Departure) -> std::io::Result<SocketAddr> {
+    fn divert(&self, _: Outgoing) -> std::io::Result<SocketAddr> {
         Err(Errno::NOSYS.into())
     }
 }
 
-impl Call for Nobody {
+impl Call for NoSession {
     fn thread(&self) -> Pid {
         rustix::thread::gettid().as_raw_pid()
     }

@@ -15,7 +15,7 @@ pub struct Cli {
     #[command(flatten)]
     pub daemon: DaemonArgs,
     #[command(subcommand)]
-    pub command: Command,
+    pub command: Verb,
 }
 
 #[derive(Args)]
@@ -39,7 +39,7 @@ pub struct DaemonArgs {
 
 #[derive(Subcommand)]
 #[command(defer = true)]
-pub enum Command {
+pub enum Verb {
     /// Run one command under a policy, with no daemon
     #[command(visible_alias = "wrap")]
     Run(RunArgs),
@@ -74,18 +74,18 @@ pub enum Command {
     Report(crate::report::ReportArgs),
     /// List and answer the questions of `approve` rules
     #[command(subcommand)]
-    Approve(crate::approve::Action),
+    Approve(crate::approve::ApproveAction),
     /// Check packages without installing them
     #[command(subcommand)]
-    Packages(crate::packages::Action),
+    Packages(crate::packages::PackagesAction),
     /// List, accept and forget the pinned definitions of MCP tools
     #[command(subcommand)]
-    Mcp(crate::mcp::Action),
+    Mcp(crate::mcp::McpAction),
     /// Explain the latest refusals, and show the smallest rule that would allow each
     Why(crate::why::WhyArgs),
     /// Check the signed audit log
     #[command(subcommand)]
-    Audit(crate::audit::Action),
+    Audit(crate::audit::AuditAction),
     /// List, restore and purge what sessions have deleted or replaced
     #[command(subcommand)]
     Trash(crate::recovery::TrashAction),
@@ -118,9 +118,9 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum PolicyAction {
     #[command(flatten)]
-    Written(crate::policy::Action),
+    Written(crate::policy::WrittenAction),
     #[command(flatten)]
-    Recorded(crate::learn::Action),
+    Recorded(crate::learn::LearnAction),
 }
 
 #[derive(Args, Default)]
@@ -227,7 +227,7 @@ pub enum SessionAction {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Format {
+pub enum ExecFormat {
     Shell,
     Json,
 }
@@ -251,7 +251,7 @@ pub struct ExecArgs {
     /// The session. AGENTSH_SESSION_ID outranks it; with neither, the one that you created or chose last
     pub session: Option<String>,
     #[arg(long, env = "AGENTSH_OUTPUT", default_value = "shell", ignore_case = true)]
-    pub output: Format,
+    pub output: ExecFormat,
     /// Which events the JSON holds: all, summary, blocked or none [default: summary]
     #[arg(long, env = "AGENTSH_EVENTS")]
     pub events: Option<EventDetail>,
@@ -386,7 +386,7 @@ pub struct ShimTarget {
     #[arg(long)]
     pub bash: bool,
     #[arg(long, default_value = "shell")]
-    pub output: Format,
+    pub output: ExecFormat,
 }
 
 #[derive(Args)]

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use agentsh_audit::export::{self, AuditConfig, FileSettings, Settings, Tolerance, Watchtower};
+use agentsh_audit::export::{self, AuditConfig, AuditSettings, FileSettings, Tolerance, Watchtower};
 use agentsh_policy::{LoadError, yaml};
 use agentsh_session::config::Config;
 use agentsh_session::places;
 use anyhow::{Context, Result, bail};
 
 #[derive(clap::Subcommand)]
-pub enum Action {
+pub enum AuditAction {
     /// Check that no record of a signed log, or of its rotated files, was changed or removed
     Verify {
         file: PathBuf,
@@ -59,17 +59,17 @@ pub struct ConfigFile {
 
 impl ConfigFile {
     /// Reads only the `audit` section, so that a log can be checked away from the host that wrote it.
-    fn load(self) -> Result<(Settings, FileSettings)> {
+    fn load(self) -> Result<(AuditSettings, FileSettings)> {
         #[derive(Default, serde::Deserialize)]
         #[serde(default)]
-        struct Document {
+        struct AuditDocument {
             audit: AuditConfig,
         }
         let path =
             self.config.or_else(Config::discover).context("there is no config; name one with --config")?;
         let label = path.to_string_lossy();
         let text = std::fs::read(&path).with_context(|| format!("cannot read the config {path:?}"))?;
-        let document: Option<Document> = yaml::parse(&label, &Config::expanded(&label, &text)?)?;
+        let document: Option<AuditDocument> = yaml::parse(&label, &Config::expanded(&label, &text)?)?;
         let (absolute, store) = (std::path::absolute(&path)?, places::data_dir().join(places::EVENTS_FILE));
         let folder = absolute.parent().unwrap_or(Path::new("/"));
         let settled = document.unwrap_or_default().audit.settle(Watchtower::default(), folder, &store);
@@ -80,9 +80,9 @@ impl ConfigFile {
     }
 }
 
-pub fn manage(action: Action) -> Result<i32> {
+pub fn manage(action: AuditAction) -> Result<i32> {
     match action {
-        Action::Verify { file, config, tolerate_unsigned, tolerate_truncation, from_sequence } => {
+        AuditAction::Verify { file, config, tolerate_unsigned, tolerate_truncation, from_sequence } => {
             let tolerance =
                 Tolerance { unsigned: tolerate_unsigned, truncation: tolerate_truncation, from_sequence };
             let verified = export::verify(&file, &config.load()?.1, tolerance)?;
@@ -92,10 +92,10 @@ pub fn manage(action: Action) -> Result<i32> {
                 verified.records, verified.files, verified.last_sequence, verified.last_hash
             ))
         }
-        Action::Chain(ChainAction::Status { config }) => {
+        AuditAction::Chain(ChainAction::Status { config }) => {
             crate::print_json(&export::status(&config.load()?.1)?)
         }
-        Action::Chain(ChainAction::Reset { config, reason, force }) => {
+        AuditAction::Chain(ChainAction::Reset { config, reason, force }) => {
             let (settings, file) = config.load()?;
             if !force && export::verify(&file.path, &file, Tolerance::default()).is_ok() {
                 bail!("{:?} is intact; add --force to start a new chain all the same", file.path);

@@ -21,7 +21,7 @@ use crate::args::DaemonArgs;
 /// Room for the longest list of events.
 const MAX_REPLY_BYTES: usize = 512 << 20;
 
-pub type Client = SessionsClient<Channel>;
+pub type GrpcClient = SessionsClient<Channel>;
 
 pub fn creates_on_demand() -> bool {
     std::env::var_os("AGENTSH_NO_AUTO").is_none_or(|value| value != "1")
@@ -128,7 +128,7 @@ impl DaemonArgs {
     pub fn call<T>(
         &self,
         stream: UnixStream,
-        call: impl AsyncFnOnce(Client) -> Result<tonic::Response<T>, tonic::Status>,
+        call: impl AsyncFnOnce(GrpcClient) -> Result<tonic::Response<T>, tonic::Status>,
     ) -> Result<T> {
         self.call_over(stream, async |channel| call(typed(channel)).await)
     }
@@ -163,11 +163,11 @@ pub fn explain(status: tonic::Status) -> anyhow::Error {
 }
 
 /// A client on a connection that is already made. It never reconnects, so no call is sent twice.
-pub async fn over(stream: UnixStream) -> Result<Client> {
+pub async fn over(stream: UnixStream) -> Result<GrpcClient> {
     channel(stream).await.map(typed)
 }
 
-fn typed(channel: Channel) -> Client {
+fn typed(channel: Channel) -> GrpcClient {
     SessionsClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES)
 }
 

@@ -9,13 +9,13 @@ use crate::args::DetectFormat;
 use crate::print;
 
 /// A backend's name, what it gives, and the trial that proves it.
-type Backend<'a> = (&'static str, &'static str, &'a Trial);
+type BackendRow<'a> = (&'static str, &'static str, &'a Trial);
 
 /// The first of its backends that held is active, and earns its share of the weight, in fifths.
 struct Domain<'a> {
     name: &'static str,
     weight: u32,
-    backends: Vec<(Backend<'a>, u32)>,
+    backends: Vec<(BackendRow<'a>, u32)>,
 }
 
 struct Tip {
@@ -38,7 +38,7 @@ pub fn report(format: DetectFormat) -> Result<()> {
 }
 
 impl Domain<'_> {
-    fn active(&self) -> Option<&(Backend<'_>, u32)> {
+    fn active(&self) -> Option<&(BackendRow<'_>, u32)> {
         self.backends.iter().find(|((.., trial), share)| trial.held() && *share > 0)
     }
 
@@ -120,7 +120,7 @@ fn describe(found: &Findings) -> Value {
         let backends = domains.iter().flat_map(|domain| &domain.backends);
         backends.filter_map(|((name, _, trial), _)| (trial.held() == held).then_some(name)).collect()
     };
-    let backend = |((name, description, trial), _): &(Backend<'_>, u32)| {
+    let backend = |((name, description, trial), _): &(BackendRow<'_>, u32)| {
         json!({
             "name": name, "available": trial.held(), "detail": detail(trial), "description": description,
             "check_method": "trial", "duration_ms": trial.took.as_millis() as u64,

@@ -35,18 +35,18 @@ impl<W: Write> Write for Redacting<W> {
     }
 }
 
-type Output = Box<dyn Layer<Registry> + Send + Sync>;
+type LogLayer = Box<dyn Layer<Registry> + Send + Sync>;
 
 fn ours(level: Level) -> Targets {
     Targets::new().with_target("agentsh", level)
 }
 
-fn to_stderr(level: Level) -> Output {
+fn to_stderr(level: Level) -> LogLayer {
     let plain = fmt::layer().without_time().with_level(false).with_target(false);
     plain.with_writer(|| Redacting(io::stderr(), "agentsh: ")).with_filter(ours(level)).boxed()
 }
 
-fn to_file(file: File, level: Level, format: LogFormat) -> Output {
+fn to_file(file: File, level: Level, format: LogFormat) -> LogLayer {
     let file = Arc::new(file);
     let layer = fmt::layer().with_writer(move || Redacting(Arc::clone(&file), ""));
     match format {

@@ -20,12 +20,12 @@ const PAGE: usize = 5000;
 const MAX_HISTORY: usize = 2_000_000;
 const TAIL_INTERVAL: Duration = Duration::from_millis(100);
 
-enum Source<'a> {
+enum EventSource<'a> {
     Daemon(&'a DaemonArgs),
     File(PathBuf),
 }
 
-impl Source<'_> {
+impl EventSource<'_> {
     /// A daemon that is down and a log that is not there yet both hold nothing.
     fn read(&self, query: EventQuery) -> Result<Vec<StoredEvent>> {
         match self {
@@ -41,15 +41,15 @@ impl Source<'_> {
 }
 
 /// The daemon comes first: asking it has it write out what it holds.
-fn sources<'a>(daemon: &'a DaemonArgs, args: &SourceArgs) -> Result<Vec<Source<'a>>> {
+fn sources<'a>(daemon: &'a DaemonArgs, args: &SourceArgs) -> Result<Vec<EventSource<'a>>> {
     if let Some(file) = &args.db_path {
         if !file.exists() {
             bail!("there is no audit log at {}", file.display());
         }
-        return Ok(vec![Source::File(file.clone())]);
+        return Ok(vec![EventSource::File(file.clone())]);
     }
     if inside_session() {
-        return Ok(vec![Source::Daemon(daemon)]);
+        return Ok(vec![EventSource::Daemon(daemon)]);
     }
     let mut files = vec![Config::default().events];
     if args.config.is_some() {
@@ -61,9 +61,9 @@ fn sources<'a>(daemon: &'a DaemonArgs, args: &SourceArgs) -> Result<Vec<Source<'
     }
     files.dedup();
     Ok((!args.direct_db)
-        .then_some(Source::Daemon(daemon))
+        .then_some(EventSource::Daemon(daemon))
         .into_iter()
-        .chain(files.into_iter().map(Source::File))
+        .chain(files.into_iter().map(EventSource::File))
         .collect())
 }
 
@@ -121,7 +121,7 @@ fn of_type(kind: EventKind) -> EventQuery {
 }
 
 /// Of the newest page of each source, the newest event that is `wanted`.
-fn last(sources: &[Source<'_>], query: EventQuery, wanted: fn(&Event) -> bool) -> Result<Option<Event>> {
+fn last(sources: &[EventSource<'_>], query: EventQuery, wanted: fn(&Event) -> bool) -> Result<Option<Event>> {
     let mut found = Vec::new();
     for source in sources {
         found.extend(source.read(query.clone())?.iter().map(parse).collect::<Result<Vec<_>>>()?);
@@ -130,7 +130,7 @@ fn last(sources: &[Source<'_>], query: EventQuery, wanted: fn(&Event) -> bool) -
 }
 
 /// The session that began last or, if every start has been trimmed, the one that was last heard of.
-fn latest(sources: &[Source<'_>]) -> Result<Option<String>> {
+fn latest(sources: &[EventSource<'_>]) -> Result<Option<String>> {
     let page = || EventQuery { limit: PAGE as u32, ..EventQuery::default() };
     let mut found = last(sources, EventQuery { limit: 1, ..of_type(EventKind::SessionCreated) }, |_| true)?;
     if found.is_none() {
@@ -148,7 +148,7 @@ fn parse(StoredEvent { sequence, json }: &StoredEvent) -> Result<Event> {
     serde_json::from_str(json).with_context(|| format!("event {sequence} of the audit log is damaged"))
 }
 
-fn read_all(sources: &[Source<'_>], query: EventQuery) -> Result<Vec<Event>> {
+fn read_all(sources: &[EventSource<'_>], query: EventQuery) -> Result<Vec<Event>> {
     let (mut events, mut seen) = (Vec::new(), HashSet::new());
     for source in sources {
         let mut after = 0;
@@ -185,7 +185,7 @@ fn merge(stored: Vec<StoredEvent>, seen: &mut HashSet<String>) -> Result<Vec<Val
     Ok(events.into_iter().map(|(_, event)| event).collect())
 }
 
-fn query(sources: &[Source<'_>], args: QueryArgs) -> Result<()> {
+fn query(sources: &[EventSource<'_>], args: QueryArgs) -> Result<()> {
     let query = EventQuery {
         session_id: args.session,
         command_id: args.command,
@@ -222,7 +222,7 @@ fn query(sources: &[Source<'_>], args: QueryArgs) -> Result<()> {
     crate::print_json(&events.iter().skip(args.offset).take(args.limit).collect::<Vec<_>>())
 }
 
-fn tail(sources: &[Source<'_>], session_id: Option<String>) -> Result<()> {
+fn tail(sources: &[EventSource<'_>], session_id: Option<String>) -> Result<()> {
     let mut cursors = vec![0; sources.len()];
     let since = session_id.is_none().then(|| Event::time(SystemTime::now()));
     let query =

@@ -4,24 +4,24 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use agentsh_api::envelope::{self, EventDetail, Request};
+use agentsh_api::envelope::{self, EventDetail, ExecRequest};
 use agentsh_api::proto::exec_input::Input;
 use agentsh_api::proto::exec_output::Output;
 use agentsh_api::proto::{self, Outcome};
 use agentsh_session::command::{ClientState, CommandOutcome, CommandRequest, CommandResult};
-use agentsh_shell_shim::{Caller, Ending, Interlude, Lost, Server, sys};
+use agentsh_shell_shim::{Ending, Inherited, Lost, ServerKind, TerminalHook, sys};
 use anyhow::{Context, Result, anyhow, bail};
 use prost::Message;
 
 use crate::approve::prompt::Prompt;
-use crate::args::{DaemonArgs, ExecArgs, Format};
+use crate::args::{DaemonArgs, ExecArgs, ExecFormat};
 use crate::{client, session};
 
 /// How much of each stream the JSON holds. The SDKs take it for whole, so more than this is a failure.
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
 /// What a command would inherit from this process. With no `directory` it gets the session's.
-pub fn describe(caller: &Caller, directory: Option<&Path>) -> Result<ClientState> {
+pub fn describe(caller: &Inherited, directory: Option<&Path>) -> Result<ClientState> {
     let directory = directory.map_or(&[][..], |directory| directory.as_os_str().as_encoded_bytes());
     Ok(proto::Caller::decode(
         caller.describe(crate::environment().iter().map(Vec::as_slice), directory).as_slice(),
@@ -37,16 +37,16 @@ fn traceparent() -> String {
 pub fn attach(
     daemon: UnixStream,
     start: &CommandRequest,
-    caller: &Caller,
+    caller: &Inherited,
     quiet: bool,
     prompt: Option<&Prompt>,
 ) -> Result<Ending> {
     let start = proto::Start { traceparent: traceparent(), ..start.clone().into() };
     let play = &mut || prompt.into_iter().for_each(Prompt::answer_all);
-    let interlude = prompt.map(|prompt| Interlude { bell: prompt.bell(), play });
+    let hook = prompt.map(|prompt| TerminalHook { wake_fd: prompt.wake_fd(), play });
     // Of our own commands only `run` stands in for its caller.
-    let server = if start.in_place { Server::Embedded } else { Server::Daemon };
-    agentsh_shell_shim::attach(daemon.as_raw_fd(), &start.encode_to_vec(), caller, server, quiet, interlude)
+    let server = if start.in_place { ServerKind::Embedded } else { ServerKind::Daemon };
+    agentsh_shell_shim::attach(daemon.as_raw_fd(), &start.encode_to_vec(), caller, server, quiet, hook)
         .map_err(|lost| match lost {
             Lost::Closed => anyhow!("lost the daemon"),
             Lost::Silent => anyhow!("the daemon does not answer, so nothing was run; it may be stopped"),
@@ -61,35 +61,40 @@ pub fn status(ending: Ending) -> i32 {
     if ending.outcome == Outcome::NoSession as u64 { 1 } else { ending.code }
 }
 
-pub fn exec(daemon: &DaemonArgs, args: ExecArgs, caller: &Caller) -> Result<i32> {
+pub fn exec(daemon: &DaemonArgs, args: ExecArgs, caller: &Inherited) -> Result<i32> {
     let request = match &args.json {
         Some(text) => serde_json::from_str(text).context("--json is not a valid request")?,
         None => {
             let mut words = args.command.iter().map(|word| word.to_string_lossy().into_owned());
-            Request { command: words.next().unwrap_or_default(), args: words.collect(), ..Request::default() }
+            ExecRequest {
+                command: words.next().unwrap_or_default(),
+                args: words.collect(),
+                ..ExecRequest::default()
+            }
         }
     };
     let detail = args.events.or(request.detail()?).unwrap_or(EventDetail::Summary);
     let mut start = start(&args, &request, caller)?;
     let stream = daemon.connect_or_start()?;
-    if args.output == Format::Shell && request.stdin.is_none() {
+    if args.output == ExecFormat::Shell && request.stdin.is_none() {
         return attach(stream, &start, caller, false, None).map(status);
     }
 
     // With no descriptors to follow, a signal ends us, and our going ends the command.
     sys::set_mask(0);
-    if args.output == Format::Json {
+    if args.output == ExecFormat::Json {
         (start.max_output_bytes, start.include_events) = (MAX_OUTPUT_BYTES, detail != EventDetail::None);
     }
     let mut captured = [Vec::new(), Vec::new()];
     let mut exit = crate::runtime()?.block_on(follow(stream, start, |stream, data| match args.output {
-        Format::Json => captured[usize::from(stream == 2)].extend(data),
-        Format::Shell => drop(sys::write_all(stream.cast_signed(), data)),
+        ExecFormat::Json => captured[usize::from(stream == 2)].extend(data),
+        ExecFormat::Shell => drop(sys::write_all(stream.cast_signed(), data)),
     }))?;
     if exit.outcome == CommandOutcome::NoSession {
         bail!("{}", exit.error.trim_start_matches("agentsh: ").trim_end());
     }
-    if args.output == Format::Json && exit.stdout_total_bytes.max(exit.stderr_total_bytes) > MAX_OUTPUT_BYTES
+    if args.output == ExecFormat::Json
+        && exit.stdout_total_bytes.max(exit.stderr_total_bytes) > MAX_OUTPUT_BYTES
     {
         exit.error += &format!(
             "agentsh: the command exited with {}, but its output is cut at 64 MiB; send it to a file, and read that in parts\n",
@@ -98,13 +103,13 @@ pub fn exec(daemon: &DaemonArgs, args: ExecArgs, caller: &Caller) -> Result<i32>
         exit.code = exit.code.max(1);
     }
     match args.output {
-        Format::Json => crate::print_json(&envelope::build(&request, &exit, &captured, detail))?,
-        Format::Shell => drop(sys::write_all(2, [exit.note.as_str(), &exit.error].concat().as_bytes())),
+        ExecFormat::Json => crate::print_json(&envelope::build(&request, &exit, &captured, detail))?,
+        ExecFormat::Shell => drop(sys::write_all(2, [exit.note.as_str(), &exit.error].concat().as_bytes())),
     }
     Ok(exit.code.cast_signed())
 }
 
-fn start(args: &ExecArgs, request: &Request, caller: &Caller) -> Result<CommandRequest> {
+fn start(args: &ExecArgs, request: &ExecRequest, caller: &Inherited) -> Result<CommandRequest> {
     let mut start = request.start()?;
     // The request has only their text, and they need not be UTF-8.
     if args.json.is_none() {

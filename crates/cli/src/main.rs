@@ -33,11 +33,11 @@ mod why;
 use std::ffi::c_int;
 use std::io::Write;
 
-use agentsh_shell_shim::{Caller, sys};
+use agentsh_shell_shim::{Inherited, sys};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::args::{Cli, Command, PolicyAction};
+use crate::args::{Cli, PolicyAction, Verb};
 
 // SAFETY: with `no_main`, nothing else has this name.
 #[unsafe(no_mangle)]
@@ -89,46 +89,46 @@ fn abort_on_panic() {
 fn dispatch(Cli { daemon, command }: Cli) -> Result<i32> {
     daemon.check()?;
     let capture = || {
-        let caller = Caller::capture();
+        let caller = Inherited::capture();
         fill_standard_descriptors();
         caller
     };
-    if !matches!(command, Command::Run(_) | Command::Exec(_)) {
+    if !matches!(command, Verb::Run(_) | Verb::Exec(_)) {
         fill_standard_descriptors();
     }
-    if !matches!(command, Command::Run(_) | Command::Server(_)) {
+    if !matches!(command, Verb::Run(_) | Verb::Server(_)) {
         diagnostics::warnings_only();
     }
     match command {
-        Command::Run(args) if args.audit => return learn::audit(args, &capture()),
-        Command::Run(args) => return run::run(args, &capture()),
-        Command::Exec(args) => return exec::exec(&daemon, args, &capture()),
-        Command::Admin { command } => return admin::run(&command),
-        Command::Server(args) => server::serve(&daemon, args),
-        Command::Session(action) => session::manage(&daemon, action),
-        Command::Kill { session, command } => session::kill(&daemon, session, command),
-        Command::Output(args) => session::output(&daemon, args),
-        Command::Fetch { arguments } => return Ok(fetch::main(arguments)),
-        Command::Events(action) => events::show(&daemon, action),
-        Command::Policy(PolicyAction::Written(action)) => return policy::manage(action),
-        Command::Policy(PolicyAction::Recorded(action)) => return learn::manage(&daemon, action, capture),
-        Command::Report(args) => report::show(&daemon, &args),
-        Command::Approve(action) => approve::manage(&daemon, action),
-        Command::Packages(action) => return packages::manage(action),
-        Command::Mcp(action) => mcp::manage(action),
-        Command::Why(args) => why::explain(&daemon, args),
-        Command::Audit(action) => return audit::manage(action),
-        Command::Trash(action) => return recovery::trash(&daemon, action),
-        Command::Changes(args) => return recovery::changes(args),
-        Command::Undo(args) => return recovery::undo(args),
-        Command::Checkpoint(action) => return recovery::checkpoint(&daemon, action),
-        Command::Review(action) => return recovery::review(action),
-        Command::Redact(args) => redact::filter(args),
-        Command::Shim(action) => shim::manage(action),
-        Command::Registries(args) => registries::show(&args),
-        Command::Detect(args) => detect::report(args.output),
-        Command::Completions { shell } => manual::completions(shell),
-        Command::ManPages { folder } => manual::man_pages(&folder),
+        Verb::Run(args) if args.audit => return learn::audit(args, &capture()),
+        Verb::Run(args) => return run::run(args, &capture()),
+        Verb::Exec(args) => return exec::exec(&daemon, args, &capture()),
+        Verb::Admin { command } => return admin::run(&command),
+        Verb::Server(args) => server::serve(&daemon, args),
+        Verb::Session(action) => session::manage(&daemon, action),
+        Verb::Kill { session, command } => session::kill(&daemon, session, command),
+        Verb::Output(args) => session::output(&daemon, args),
+        Verb::Fetch { arguments } => return Ok(fetch::main(arguments)),
+        Verb::Events(action) => events::show(&daemon, action),
+        Verb::Policy(PolicyAction::Written(action)) => return policy::manage(action),
+        Verb::Policy(PolicyAction::Recorded(action)) => return learn::manage(&daemon, action, capture),
+        Verb::Report(args) => report::show(&daemon, &args),
+        Verb::Approve(action) => approve::manage(&daemon, action),
+        Verb::Packages(action) => return packages::manage(action),
+        Verb::Mcp(action) => mcp::manage(action),
+        Verb::Why(args) => why::explain(&daemon, args),
+        Verb::Audit(action) => return audit::manage(action),
+        Verb::Trash(action) => return recovery::trash(&daemon, action),
+        Verb::Changes(args) => return recovery::changes(args),
+        Verb::Undo(args) => return recovery::undo(args),
+        Verb::Checkpoint(action) => return recovery::checkpoint(&daemon, action),
+        Verb::Review(action) => return recovery::review(action),
+        Verb::Redact(args) => redact::filter(args),
+        Verb::Shim(action) => shim::manage(action),
+        Verb::Registries(args) => registries::show(&args),
+        Verb::Detect(args) => detect::report(args.output),
+        Verb::Completions { shell } => manual::completions(shell),
+        Verb::ManPages { folder } => manual::man_pages(&folder),
     }
     .map(|()| 0)
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::policy::{print_json, print_line};
 
 #[derive(Subcommand)]
-pub enum Action {
+pub enum McpAction {
     /// The definitions of tools that `version_pinning` has pinned for this user
     #[command(subcommand)]
     Pins(PinsAction),
@@ -87,7 +87,7 @@ fn print(state: &str, Pin { agent, server, tool, hash, offered, .. }: &Pin) -> R
     print_line(format_args!("{state:<9} {server}/{tool}  {agent}  {hash}"))
 }
 
-pub fn manage(Action::Pins(action): Action) -> Result<()> {
+pub fn manage(McpAction::Pins(action): McpAction) -> Result<()> {
     let store = PinStore(places::mcp_pins_dir());
     match action {
         PinsAction::List { choice, json: false } => {

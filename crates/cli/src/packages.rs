@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use agentsh_packages::{Checker, Depth, Package, Report, Settings, locks};
+use agentsh_packages::{CheckReport, Checker, ClientSettings, Depth, Package, locks};
 use agentsh_policy::Policy;
 use agentsh_policy::packages::{self, Ecosystem};
 use agentsh_session::config::Config;
@@ -16,13 +16,13 @@ use serde_json::json;
 const REFUSED: i32 = 3;
 
 #[derive(Subcommand)]
-pub enum Action {
+pub enum PackagesAction {
     /// Judge packages, or all in a lock file. Exits with 3 if an install would be stopped or held for approval
-    Check(Check),
+    Check(PackageCheckArgs),
 }
 
 #[derive(Args)]
-pub struct Check {
+pub struct PackageCheckArgs {
     /// Such as npm:lodash@4.17.21, pypi:requests, cargo:serde, package-lock.json or requirements.txt
     #[arg(required = true, value_name = "PACKAGE|FILE")]
     subjects: Vec<String>,
@@ -43,7 +43,7 @@ pub struct Check {
     json: bool,
 }
 
-pub fn manage(Action::Check(check): Action) -> Result<i32> {
+pub fn manage(PackagesAction::Check(check): PackagesAction) -> Result<i32> {
     let config = Config::load(check.config.clone().or_else(Config::discover).as_deref())?;
     // It tells a file from a name as `--policy` does.
     let name = crate::session::request(Path::new("/"), &check.policy)?.policy;
@@ -64,7 +64,7 @@ pub fn manage(Action::Check(check): Action) -> Result<i32> {
     Ok(if report.action() > packages::Action::Warn { REFUSED } else { 0 })
 }
 
-impl Check {
+impl PackageCheckArgs {
     fn packages(&self, subject: &str, checker: &Checker) -> Result<Vec<Package>> {
         let file = Path::new(subject);
         if locks::is_known(file) {
@@ -103,12 +103,12 @@ fn place(packages: &mut [Package], folder: &Path) {
     let variables: Vec<_> = std::env::vars_os().map(entry).collect();
     let folder = Path::new(".").join(folder).canonicalize().unwrap_or(folder.to_owned());
     if let Some(first) = packages.first() {
-        let settings = Settings::read(first.ecosystem, &variables, &[&folder], &[]);
+        let settings = ClientSettings::read(first.ecosystem, &variables, &[&folder], &[]);
         packages.iter_mut().for_each(|package| settings.place(package));
     }
 }
 
-fn show(report: &Report) -> Result<()> {
+fn show(report: &CheckReport) -> Result<()> {
     let findings =
         report.findings.iter().map(|it| (it.action, format!("{} (rule={})", it.describe(), it.rule.name)));
     let mut lines: Vec<_> =

@@ -15,13 +15,13 @@ use agentsh_base::text::{printable_json, replace_active};
 use agentsh_policy::Policy;
 use agentsh_policy::question::{Answer, OracleError, Question};
 use agentsh_session::config::Config;
-use agentsh_session::oracle::Oracle;
+use agentsh_session::oracle::LiveOracle;
 use agentsh_tools::policy::Opened;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 
 #[derive(Subcommand)]
-pub enum Action {
+pub enum WrittenAction {
     /// Write a short policy for the project in this folder
     Init(write::InitArgs),
     /// List the policies that can be chosen by name
@@ -48,7 +48,7 @@ pub enum Action {
     /// Print a JSON Schema for editors
     Schema {
         #[arg(value_enum, default_value = "policy")]
-        of: Format,
+        of: SchemaKind,
         /// It is JSON in any case
         #[arg(long)]
         json: bool,
@@ -56,7 +56,7 @@ pub enum Action {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Format {
+pub enum SchemaKind {
     Policy,
     Config,
 }
@@ -73,7 +73,7 @@ pub struct Lookup {
 
 /// The session that a policy is read for.
 #[derive(Args)]
-pub struct Setting {
+pub struct SessionArgs {
     /// The folder that /workspace stands for [default: the root of the current project]
     #[arg(long, default_value_os_t = agentsh_session::default_workspace(), hide_default_value = true, value_name = "FOLDER")]
     workspace: PathBuf,
@@ -87,21 +87,23 @@ pub struct Setting {
     lookup: Lookup,
 }
 
-pub fn manage(action: Action) -> Result<i32> {
+pub fn manage(action: WrittenAction) -> Result<i32> {
     match action {
-        Action::Check(args) => return check::check(&args),
-        Action::Test(args) => return test::test(&args),
-        Action::Diff(args) => return diff::diff(&args),
-        Action::Import(args) => return write::import(&args),
-        Action::Keygen(args) => signing::keygen(args),
-        Action::Sign(args) => signing::sign(args),
-        Action::Verify(args) => signing::verify(&args),
-        Action::Init(args) => write::init(&args),
-        Action::List(args) => show::list(&args),
-        Action::Show(args) => show::show(&args),
-        Action::Explain(args) => explain::explain(&args),
-        Action::Schema { of: Format::Policy, .. } => print_json(&agentsh_policy::schema::of_policies()),
-        Action::Schema { of: Format::Config, .. } => print_json(&Config::schema()),
+        WrittenAction::Check(args) => return check::check(&args),
+        WrittenAction::Test(args) => return test::test(&args),
+        WrittenAction::Diff(args) => return diff::diff(&args),
+        WrittenAction::Import(args) => return write::import(&args),
+        WrittenAction::Keygen(args) => signing::keygen(args),
+        WrittenAction::Sign(args) => signing::sign(args),
+        WrittenAction::Verify(args) => signing::verify(&args),
+        WrittenAction::Init(args) => write::init(&args),
+        WrittenAction::List(args) => show::list(&args),
+        WrittenAction::Show(args) => show::show(&args),
+        WrittenAction::Explain(args) => explain::explain(&args),
+        WrittenAction::Schema { of: SchemaKind::Policy, .. } => {
+            print_json(&agentsh_policy::schema::of_policies())
+        }
+        WrittenAction::Schema { of: SchemaKind::Config, .. } => print_json(&Config::schema()),
     }
     .map(|()| 0)
 }
@@ -117,7 +119,7 @@ impl Lookup {
     }
 }
 
-impl Setting {
+impl SessionArgs {
     fn config(&self) -> Result<Config> {
         let mut config = self.lookup.config()?;
         config.literal_policies |= self.literal;
@@ -157,5 +159,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 /// Answers questions as a session would that was started from here.
 pub fn oracle(config: &Config) -> impl Fn(&Arc<Policy>, &Question) -> Result<Answer, OracleError> {
     let environment = crate::environment();
-    move |policy, question| Oracle { config, environment: &environment, egress: None }.ask(policy, question)
+    move |policy, question| {
+        LiveOracle { config, environment: &environment, egress: None }.ask(policy, question)
+    }
 }

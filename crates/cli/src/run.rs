@@ -10,19 +10,19 @@ use agentsh_broker::Identity;
 use agentsh_session::command::CommandRequest;
 use agentsh_session::config::Config;
 use agentsh_session::{Engine, Peer, SessionRequest};
-use agentsh_shell_shim::{Caller, Ending, inside_session};
+use agentsh_shell_shim::{Ending, Inherited, inside_session};
 use agentsh_supervisor::Helpers;
 use anyhow::{Context, Result, anyhow};
 
 use crate::approve::prompt::Prompt;
 use crate::args::RunArgs;
-use crate::learn::Watch;
+use crate::learn::RehearsalLog;
 use crate::{exec, session};
 
 /// How long what the command left in the background gets to finish, such as a `tee` behind `>(…)`.
 const PATIENCE: Duration = Duration::from_millis(250);
 
-pub fn run(args: RunArgs, caller: &Caller) -> Result<i32> {
+pub fn run(args: RunArgs, caller: &Inherited) -> Result<i32> {
     if inside_session() {
         return Ok(run_in_place(&args));
     }
@@ -30,7 +30,7 @@ pub fn run(args: RunArgs, caller: &Caller) -> Result<i32> {
 }
 
 /// With a `watch`, the session is a rehearsal.
-pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<Ending> {
+pub fn govern(args: RunArgs, caller: &Inherited, watch: Option<&RehearsalLog>) -> Result<Ending> {
     crate::server::harden()?;
     Helpers::warm_up();
     agentsh_sys::memory::tune_heap(true);
@@ -53,7 +53,7 @@ pub fn govern(args: RunArgs, caller: &Caller, watch: Option<&Watch>) -> Result<E
     let asks_at_terminal = config.approvals.asks_at_terminal;
     let (user, engine, runtime) = (Identity::current()?, Engine::new(config, None)?, crate::runtime()?);
     engine.warnings().iter().filter(|_| !args.quiet).for_each(|it| crate::say(format_args!("warning: {it}")));
-    let prompt = asks_at_terminal.then(|| Prompt::attend(engine.desk())).flatten();
+    let prompt = asks_at_terminal.then(|| Prompt::attend(engine.approval_queue())).flatten();
     watch.inspect(|watch| watch.follow(engine.log()));
     let api = Server::new(engine.clone());
     let session = runtime.block_on(engine.create(&user, request))?;

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use agentsh_api::{Claim, Listener, Server};
+use agentsh_api::{Listener, Server, SocketLock};
 use agentsh_broker::Identity;
 use agentsh_session::Engine;
 use agentsh_session::config::Config;
@@ -55,7 +55,7 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
     crate::runtime()?.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let claim = Claim::take(&socket)?;
+        let claim = SocketLock::take(&socket)?;
         let engine = Engine::new(config, Some(claim.path()))?;
         for notice in engine.check_default_policy(&Identity::current()?)? {
             crate::say(format_args!("warning: {}", notice.text));

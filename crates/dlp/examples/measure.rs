@@ -15,7 +15,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Instant;
 
-use agentsh_dlp::{Config, Redactor, Scope, Secrets, Stream};
+use agentsh_dlp::{DlpConfig, Redactor, Scope, Secrets, Stream};
 use anyhow::{Context, Result, bail, ensure};
 use regex_syntax::hir::{Class, Hir, HirKind};
 
@@ -37,14 +37,14 @@ fn main() -> Result<()> {
     }
 }
 
-fn stream(config: &Config) -> Stream {
+fn stream(config: &DlpConfig) -> Stream {
     Stream::new(Arc::new(Redactor::new(config, Scope::Output)))
 }
 
 fn filter(config: Option<&str>) -> Result<()> {
     let config = match config {
         Some(file) => agentsh_policy::yaml::parse(file, &fs::read(file)?)?,
-        None => Config::default(),
+        None => DlpConfig::default(),
     };
     let (mut stream, mut input, mut output) = (stream(&config), vec![0; CHUNK], Vec::new());
     while let length @ 1.. = io::stdin().read(&mut input)? {
@@ -124,7 +124,7 @@ fn posix(hir: &Hir) -> String {
 }
 
 fn hits(root: &Path) -> Result<()> {
-    let (mut stream, mut bytes, mut paths) = (stream(&Config::default()), 0, vec![root.to_owned()]);
+    let (mut stream, mut bytes, mut paths) = (stream(&DlpConfig::default()), 0, vec![root.to_owned()]);
     while let Some(path) = paths.pop() {
         let kind = fs::symlink_metadata(&path)?.file_type();
         if kind.is_dir() {
@@ -161,7 +161,7 @@ fn limits() -> Result<()> {
         ("`-eyJ` repeated", b"-eyJ".repeat(CHUNK), 2),
     ];
     for (label, unit, megabytes) in inputs {
-        let (mut stream, mut output, before) = (stream(&Config::default()), Vec::new(), cpu_seconds()?);
+        let (mut stream, mut output, before) = (stream(&DlpConfig::default()), Vec::new(), cpu_seconds()?);
         for chunk in unit.chunks(CHUNK).cycle().take(megabytes * 1_000_000 / CHUNK) {
             stream.push(chunk, &mut output);
             output.clear();
@@ -183,7 +183,7 @@ fn start() {
         (0..runs).for_each(|_| drop(black_box(work())));
         println!("{label:<36}{:>9.1?}", start.elapsed() / runs);
     }
-    let new = || Redactor::new(&Config::default(), Scope::Output);
+    let new = || Redactor::new(&DlpConfig::default(), Scope::Output);
     let (redactor, secrets) = (new(), Secrets::new(new()));
     let value: String = std::iter::repeat_with(fastrand::alphanumeric).take(40).collect();
     time("new redactor", 1, new);

@@ -1,7 +1,7 @@
 //! Colour codes are taken out of a text before it is searched, and put back as it is written. Otherwise
 //! `grep password` on a terminal would show every password, since its codes part the name from the value.
 
-use crate::redactor::{Progress, Scanned};
+use crate::redactor::{Emitted, Scanned};
 
 const ESCAPE: u8 = 0x1b;
 const MAX_CODE_BYTES: usize = 64;
@@ -65,9 +65,9 @@ impl Colours {
         &mut self,
         Scanned { text, mut matches }: Scanned,
         until: usize,
-        progress: &mut Progress,
+        progress: &mut Emitted,
         output: &mut Vec<u8>,
-        mut write: impl FnMut(Scanned, usize, &mut Progress, &mut Vec<u8>),
+        mut write: impl FnMut(Scanned, usize, &mut Emitted, &mut Vec<u8>),
     ) {
         let due = self.places.partition_point(|&(position, _)| position <= until);
         let mut done = 0;

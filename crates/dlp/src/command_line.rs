@@ -12,7 +12,7 @@ use base64::engine::general_purpose::STANDARD;
 use memchr::memmem;
 
 use crate::archive::is_archive;
-use crate::config::Config;
+use crate::config::DlpConfig;
 use crate::markers::Unrestorable;
 use crate::redactor::{Redactor, Scope};
 use crate::secrets::Secrets;
@@ -28,7 +28,8 @@ const WRITERS: [&[u8]; 3] = [
 const MAX_WRAPPING: usize = 4;
 const CONTENT_MARKER: &[u8] = b"[REDACTED:file_content]";
 
-static BY_NAME: LazyLock<Redactor> = LazyLock::new(|| Redactor::new(&Config::default(), Scope::CommandLine));
+static BY_NAME: LazyLock<Redactor> =
+    LazyLock::new(|| Redactor::new(&DlpConfig::default(), Scope::CommandLine));
 
 impl Redactor {
     /// The words of a command line as the audit log may have them, as far as `room` bytes at least.

@@ -15,7 +15,7 @@ use crate::detectors::{self, Detector};
 use crate::index::GRAM;
 use crate::pattern::{self, Pattern, Runner};
 use crate::redactor::Scope;
-use crate::rule::{Site, Verdict};
+use crate::rule::{Haystack, ScanResult};
 
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 4096;
@@ -24,10 +24,10 @@ const MAX_PUBLIC_PREFIX: usize = 12;
 pub(crate) const MAX_KIND_CHARS: usize = 64;
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(from = "Option<Section>")]
-#[schemars(with = "Option<Section>")]
-pub struct Config {
-    pub mode: Mode,
+#[serde(from = "Option<DlpSection>")]
+#[schemars(with = "Option<DlpSection>")]
+pub struct DlpConfig {
+    pub mode: DlpMode,
     pub outbound: Outbound,
     pub custom_patterns: Vec<CustomPattern>,
     /// Whether the personal data in `patterns` is masked in output too, not only in requests.
@@ -37,7 +37,7 @@ pub struct Config {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Mode {
+pub enum DlpMode {
     #[default]
     Redact,
     /// The marker is a keyed hash: equal secrets get equal markers while this process lives.
@@ -56,7 +56,7 @@ pub enum Outbound {
 }
 
 keywords!(
-    Mode,
+    DlpMode,
     "DLP mode",
     [("redact", Self::Redact), ("tokenize", Self::Tokenize), ("disabled", Self::Disabled)]
 );
@@ -67,7 +67,7 @@ keywords!(
     [("redact", Self::Redact), ("deny", Self::Deny), ("audit", Self::Audit)]
 );
 
-impl Config {
+impl DlpConfig {
     pub(crate) fn wants(&self, detector: &Detector, scope: Scope) -> bool {
         let Patterns { email, phone, credit_card, ssn, api_keys } = self.patterns;
         let personal =
@@ -91,8 +91,8 @@ impl Config {
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct Section {
-    mode: Word<Mode>,
+struct DlpSection {
+    mode: Word<DlpMode>,
     outbound: Word<Outbound>,
     patterns: Patterns,
     personal_data_in_output: Word<Flag>,
@@ -123,12 +123,12 @@ struct Patterns {
 struct CustomEntry {
     name: String,
     display: Option<String>,
-    regex: Word<Expression>,
+    regex: Word<UserRegex>,
 }
 
 struct BuiltInKind(&'static str);
 
-agentsh_policy::scalars!(BuiltInKind, Expression);
+agentsh_policy::scalars!(BuiltInKind, UserRegex);
 
 impl FromStr for BuiltInKind {
     type Err = ValueError;
@@ -143,8 +143,8 @@ impl FromStr for BuiltInKind {
     }
 }
 
-impl From<Option<Section>> for Config {
-    fn from(section: Option<Section>) -> Self {
+impl From<Option<DlpSection>> for DlpConfig {
+    fn from(section: Option<DlpSection>) -> Self {
         let section = section.unwrap_or_default();
         let custom = |CustomEntry { name, display, regex }| {
             CustomPattern::named(&display.filter(|display| !display.is_empty()).unwrap_or(name), regex.0)
@@ -170,15 +170,15 @@ pub(crate) fn kind_from(name: &str) -> Arc<str> {
 #[derive(Clone)]
 pub struct CustomPattern {
     kind: Arc<str>,
-    expression: Arc<Expression>,
+    expression: Arc<UserRegex>,
 }
 
-struct Expression {
+struct UserRegex {
     pattern: Pattern,
     triggers: Vec<Literal>,
 }
 
-impl FromStr for Expression {
+impl FromStr for UserRegex {
     type Err = ValueError;
 
     fn from_str(source: &str) -> Result<Self, ValueError> {
@@ -205,7 +205,7 @@ impl CustomPattern {
         Ok(Self::named(kind, regex.parse()?))
     }
 
-    fn named(kind: &str, expression: Expression) -> Self {
+    fn named(kind: &str, expression: UserRegex) -> Self {
         Self { kind: kind_from(kind), expression: Arc::new(expression) }
     }
 
@@ -224,24 +224,28 @@ impl CustomPattern {
     pub(crate) fn at_trigger<'a, 'b: 'a>(
         &self,
         number: usize,
-        site: Site,
+        haystack: Haystack,
         runner: impl FnOnce() -> &'a mut Runner<'b>,
-    ) -> Verdict {
+    ) -> ScanResult {
         let trigger = &self.triggers()[number];
-        if !site.text[site.at..].iter().zip(trigger.as_bytes()).all(|(seen, wanted)| seen == wanted) {
-            return Verdict::Clean;
+        if !haystack.text[haystack.at..].iter().zip(trigger.as_bytes()).all(|(seen, wanted)| seen == wanted) {
+            return ScanResult::Clean;
         }
         // A literal that is the whole pattern is the secret, not a prefix of one.
-        Self::judge(runner(), site, if trigger.is_exact() { 0 } else { trigger.len().min(MAX_PUBLIC_PREFIX) })
+        Self::judge(
+            runner(),
+            haystack,
+            if trigger.is_exact() { 0 } else { trigger.len().min(MAX_PUBLIC_PREFIX) },
+        )
     }
 
-    pub(crate) fn judge(runner: &mut Runner, site: Site, public: usize) -> Verdict {
-        let run = runner.run(site.text, site.at, site.complete);
+    pub(crate) fn judge(runner: &mut Runner, haystack: Haystack, public: usize) -> ScanResult {
+        let run = runner.run(haystack.text, haystack.at, haystack.complete);
         match (run.open, run.end) {
-            (true, None) => site.undecided(site.at, site.at + public),
-            (true, Some(_)) => Verdict::Undecided { start: site.at, harmless: false },
-            (false, Some(end)) => Verdict::Secret(site.at..end),
-            (false, None) => Verdict::Clean,
+            (true, None) => haystack.undecided(haystack.at, haystack.at + public),
+            (true, Some(_)) => ScanResult::Undecided { start: haystack.at, harmless: false },
+            (false, Some(end)) => ScanResult::Secret(haystack.at..end),
+            (false, None) => ScanResult::Clean,
         }
     }
 }

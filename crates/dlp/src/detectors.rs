@@ -7,7 +7,7 @@ use regex_automata::MatchKind;
 
 use crate::checks::Check;
 use crate::pattern::{self, Pattern, Runner};
-use crate::rule::{LOOK_BEHIND, Site, Verdict};
+use crate::rule::{Haystack, LOOK_BEHIND, ScanResult};
 
 /// How much of a long candidate that failed is searched for another of its kind.
 const REREAD: usize = 64;
@@ -19,8 +19,8 @@ const GENERIC_KINDS: &str = "api_key authorization aws_session_token azure_sas_s
 pub(crate) struct Detector {
     pub kind: &'static str,
     pub triggers: Vec<&'static str>,
-    body: Expression,
-    context: Option<Expression>,
+    body: LazyRegex,
+    context: Option<LazyRegex>,
     check: Check,
     pub any_case: bool,
     pub is_for_command_lines: bool,
@@ -33,19 +33,19 @@ pub(crate) struct Detector {
 }
 
 /// Compiled when first needed, once in a process.
-struct Expression {
+struct LazyRegex {
     source: &'static str,
     compiled: OnceLock<Box<Pattern>>,
 }
 
-struct File {
+struct DetectorFile {
     fragments: Vec<(&'static str, &'static str)>,
     detectors: Vec<Detector>,
 }
 
 // The file is part of the program, and the tests compile every line of it. So a fault in it panics.
-static FILE: LazyLock<File> = LazyLock::new(|| {
-    let mut file = File { fragments: Vec::new(), detectors: Vec::new() };
+static FILE: LazyLock<DetectorFile> = LazyLock::new(|| {
+    let mut file = DetectorFile { fragments: Vec::new(), detectors: Vec::new() };
     for line in include_str!("../detectors.txt").lines().filter(|line| !line.starts_with('#')) {
         let mut words = line.split_ascii_whitespace();
         if !line.starts_with(' ') {
@@ -82,7 +82,7 @@ pub fn expressions() -> Vec<(&'static str, String)> {
         let triggers: Vec<String> =
             detector.triggers.iter().map(|trigger| regex_syntax::escape(trigger)).collect();
         let flags = if detector.any_case { "i" } else { "" };
-        let context = detector.context.as_ref().map(Expression::expanded).unwrap_or_default();
+        let context = detector.context.as_ref().map(LazyRegex::expanded).unwrap_or_default();
         (
             detector.kind,
             format!("(?{flags}:{})(?:{context})(?:{})", triggers.join("|"), detector.body.expanded()),
@@ -91,7 +91,7 @@ pub fn expressions() -> Vec<(&'static str, String)> {
     all().iter().filter(|detector| !detector.is_for_command_lines).map(whole).collect()
 }
 
-impl Expression {
+impl LazyRegex {
     fn new(source: &'static str) -> Self {
         Self { source, compiled: OnceLock::new() }
     }
@@ -115,7 +115,7 @@ impl Detector {
         Self {
             kind,
             triggers: triggers.split(',').filter(|&trigger| trigger != "*").map(with_spaces).collect(),
-            body: Expression::new(body),
+            body: LazyRegex::new(body),
             context: None,
             check: Check::Filled,
             any_case: false,
@@ -135,7 +135,7 @@ impl Detector {
             ("inword", _) => self.in_word = true,
             ("inoption", _) => (self.in_word, self.in_option) = (true, true),
             ("keeplast", _) => self.keep_last = true,
-            ("context", source) => self.context = Some(Expression::new(source)),
+            ("context", source) => self.context = Some(LazyRegex::new(source)),
             ("after", words) => self.after.extend(words.split(',')),
             ("unless", words) => self.unless.extend(words.split(',')),
             (other, _) => match Check::NAMES.iter().find(|(name, _)| *name == other) {
@@ -166,58 +166,69 @@ impl Detector {
             || self.kind == "aws_access_key" && names_signer()
     }
 
-    pub(crate) fn may_start(&self, site: Site) -> bool {
-        let before = &site.text[site.at.saturating_sub(LOOK_BEHIND)..site.at];
+    pub(crate) fn may_start(&self, haystack: Haystack) -> bool {
+        let before = &haystack.text[haystack.at.saturating_sub(LOOK_BEHIND)..haystack.at];
         let name = if let [name @ .., b'_' | b'-' | b'.'] = before { name } else { before };
         let ends_with =
             |word: &&str| name[name.len().saturating_sub(word.len())..].eq_ignore_ascii_case(word.as_bytes());
-        (self.in_word || self.check == Check::Crc32 || starts_word(site))
-            && (!self.in_option || is_in_option(before, site.text[site.at]))
+        (self.in_word || self.check == Check::Crc32 || starts_word(haystack))
+            && (!self.in_option || is_in_option(before, haystack.text[haystack.at]))
             && (self.after.is_empty() || self.after.iter().any(ends_with))
             && !self.unless.iter().any(ends_with)
     }
 
-    pub(crate) fn at_trigger(&self, number: usize, site: Site) -> Verdict {
-        let (text, trigger) = (site.text, self.triggers[number].as_bytes());
+    pub(crate) fn at_trigger(&self, number: usize, haystack: Haystack) -> ScanResult {
+        let (text, trigger) = (haystack.text, self.triggers[number].as_bytes());
         let same =
             |(seen, wanted): (&u8, &u8)| seen == wanted || self.any_case && seen.eq_ignore_ascii_case(wanted);
-        if !text[site.at..].iter().zip(trigger).all(same) || !self.may_start(site) {
-            return Verdict::Clean;
+        if !text[haystack.at..].iter().zip(trigger).all(same) || !self.may_start(haystack) {
+            return ScanResult::Clean;
         }
-        let next = site.at + trigger.len();
+        let next = haystack.at + trigger.len();
         if next >= text.len() {
-            let start = if self.context.is_some() { text.len() } else { site.at };
-            return if site.complete { Verdict::Clean } else { site.undecided(start, next) };
+            let start = if self.context.is_some() { text.len() } else { haystack.at };
+            return if haystack.complete { ScanResult::Clean } else { haystack.undecided(start, next) };
         }
         let Some(context) = &self.context else {
-            return self.judge(&mut self.body().runner(), site, site.at, next);
+            return self.judge(&mut self.body().runner(), haystack, haystack.at, next);
         };
-        let run = context.pattern().runner().run(text, next, site.complete);
+        let run = context.pattern().runner().run(text, next, haystack.complete);
         match (run.open, run.end) {
-            (true, end) => site.undecided(end.unwrap_or(text.len()), end.unwrap_or(text.len())),
-            (false, Some(start)) => self.judge(&mut self.body().runner(), site, start, start),
-            (false, None) => Verdict::Clean,
+            (true, end) => haystack.undecided(end.unwrap_or(text.len()), end.unwrap_or(text.len())),
+            (false, Some(start)) => self.judge(&mut self.body().runner(), haystack, start, start),
+            (false, None) => ScanResult::Clean,
         }
     }
 
     /// Judges a secret that would begin at `start`, and whose body would begin at `body`.
-    pub(crate) fn judge(&self, runner: &mut Runner, site: Site, start: usize, body: usize) -> Verdict {
-        let run = runner.run(site.text, body, site.complete);
+    pub(crate) fn judge(
+        &self,
+        runner: &mut Runner,
+        haystack: Haystack,
+        start: usize,
+        body: usize,
+    ) -> ScanResult {
+        let run = runner.run(haystack.text, body, haystack.complete);
         if run.open {
-            return site.undecided(start, body + self.public_part(&site.text[body..]));
+            return haystack.undecided(start, body + self.public_part(&haystack.text[body..]));
         }
         // Reading a long word again from each trigger inside it would take quadratic time.
         let clean = if run.read > body + 2 * REREAD {
-            Verdict::CleanUntil(run.read - REREAD)
+            ScanResult::CleanUntil(run.read - REREAD)
         } else {
-            Verdict::Clean
+            ScanResult::Clean
         };
         let Some(end) = run.end.map(|end| end - usize::from(self.keep_last)) else { return clean };
         runner.clear_trail();
         // After a name, `(` makes the value a call.
         let goes_on = |&byte: &u8| byte.is_ascii_alphanumeric() || byte == b'(' && self.context.is_some();
-        let delimited = (self.in_word || starts_word(site)) && !site.text.get(end).is_some_and(goes_on);
-        if self.check.accepts(&site.text[body..end], delimited) { Verdict::Secret(start..end) } else { clean }
+        let delimited =
+            (self.in_word || starts_word(haystack)) && !haystack.text.get(end).is_some_and(goes_on);
+        if self.check.accepts(&haystack.text[body..end], delimited) {
+            ScanResult::Secret(start..end)
+        } else {
+            clean
+        }
     }
 
     /// How much of an unfinished body gives nothing away.
@@ -246,8 +257,8 @@ fn with_spaces(trigger: &'static str) -> &'static str {
 }
 
 /// A letter that ends an escape (`\n`, `%3D`, `\u003d`, a terminal's `[0m` or `[K`) is not part of a word.
-fn starts_word(site: Site) -> bool {
-    match site.text[..site.at] {
+fn starts_word(haystack: Haystack) -> bool {
+    match haystack.text[..haystack.at] {
         [.., b'\\', b'n' | b'r' | b't'] | [.., 0x1b, b'[', _] | [.., b'\\', b'u', b'0', b'0', _, _] => true,
         [.., b'%', high, low] if high.is_ascii_hexdigit() && low.is_ascii_hexdigit() => true,
         [.., b'[' | b';', b'0'..=b'9', b'm'] | [.., b'[' | b';', b'0'..=b'9', b'0'..=b'9', b'm'] => true,

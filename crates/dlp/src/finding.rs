@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// One rule's match in a text.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Finding {
+pub struct Detection {
     pub kind: String,
     pub at: Range<usize>,
     /// It is a hidden variable's value or a credential, and not merely shaped like a secret.
@@ -15,7 +15,7 @@ pub struct Finding {
     pub(crate) built_in: Option<&'static str>,
 }
 
-impl Finding {
+impl Detection {
     /// Whether `host` belongs to the vendor that issues tokens of this kind.
     pub fn is_vendor(&self, host: &str) -> bool {
         let covers = |domain: &str| {

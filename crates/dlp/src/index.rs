@@ -3,7 +3,7 @@
 //! A hashed table of trigrams is built in microseconds, where a multi-string automaton would take a
 //! good part of a command's start-up time, and its look-ups do not depend on one another.
 
-use crate::rule::Rule;
+use crate::rule::DlpRule;
 
 pub(crate) const GRAM: usize = 3;
 const TABLE_BITS: u32 = 15;
@@ -12,7 +12,7 @@ const TABLE_BITS: u32 = 15;
 const FOLD: u8 = 0x20;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Entry {
+pub(crate) struct Posting {
     gram: u32,
     pub rule: usize,
     pub trigger: usize,
@@ -22,7 +22,7 @@ pub(crate) struct Index {
     /// For each slot, the fourth bytes that its triggers allow, as [`class_of`] bits.
     table: Box<[u8; 1 << TABLE_BITS]>,
     /// Sorted by gram.
-    entries: Vec<Entry>,
+    entries: Vec<Posting>,
     pub untriggered: Vec<usize>,
 }
 
@@ -41,12 +41,12 @@ fn class_of(byte: u8) -> u8 {
 }
 
 impl Index {
-    pub(crate) fn new(rules: &[Rule]) -> Self {
+    pub(crate) fn new(rules: &[DlpRule]) -> Self {
         let mut index = Self { table: Box::new([0; _]), entries: Vec::new(), untriggered: Vec::new() };
         for (number, rule) in rules.iter().enumerate() {
             let breaks = if rule.spans_lines() { class_of(b'\r') | class_of(b'\n') } else { 0 };
             for (trigger, bytes) in (0..).map_while(|trigger| Some((trigger, rule.trigger(trigger)?))) {
-                index.entries.push(Entry { gram: gram_of(bytes), rule: number, trigger });
+                index.entries.push(Posting { gram: gram_of(bytes), rule: number, trigger });
                 // Each bit of `flips` changes one letter's case.
                 for flips in 0..if rule.ignores_case() { 1 << GRAM } else { 1 } {
                     let letter = |at: usize| {
@@ -69,7 +69,7 @@ impl Index {
         text: &[u8],
         from: usize,
         complete: bool,
-        mut visit: impl FnMut(usize, Entry),
+        mut visit: impl FnMut(usize, Posting),
     ) {
         let mut probe = |at: usize| {
             let low = gram_of(&text[at..]);

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use crate::config::kind_from;
 use crate::index::GRAM;
-use crate::rule::{Site, Verdict};
+use crate::rule::{Haystack, ScanResult};
 
 /// Anything shorter turns up in ordinary text by chance.
 const MIN_BYTES: usize = 8;
@@ -129,19 +129,19 @@ pub(crate) struct Spelling {
 }
 
 impl Spelling {
-    pub(crate) fn judge(&self, site: Site) -> Verdict {
+    pub(crate) fn judge(&self, haystack: Haystack) -> ScanResult {
         let mut matched = 0;
-        for (at, &byte) in (site.at..).zip(&site.text[site.at..]) {
+        for (at, &byte) in (haystack.at..).zip(&haystack.text[haystack.at..]) {
             if byte == self.bytes[matched] {
                 matched += 1;
             } else if !(self.wraps && matched >= GRAM && matches!(byte, b'\r' | b'\n')) {
-                return Verdict::Clean;
+                return ScanResult::Clean;
             }
             if matched == self.bytes.len() {
-                return Verdict::Secret(site.at..at + 1);
+                return ScanResult::Secret(haystack.at..at + 1);
             }
         }
-        if site.complete { Verdict::Clean } else { site.undecided(site.at, site.at) }
+        if haystack.complete { ScanResult::Clean } else { haystack.undecided(haystack.at, haystack.at) }
     }
 }
 

@@ -23,9 +23,9 @@ mod shell;
 mod stream;
 
 pub use archive::{ARCHIVE_HEAD, is_archive};
-pub use config::{Config, CustomPattern, Mode, Outbound};
+pub use config::{CustomPattern, DlpConfig, DlpMode, Outbound};
 pub use detectors::{expressions, kinds};
-pub use finding::{Finding, vendors};
+pub use finding::{Detection, vendors};
 pub use markers::Unrestorable;
 pub use redactor::{Redactor, Scope};
 pub use rule::MAX_RELEASED;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use memchr::memmem;
 use parking_lot::Mutex;
 
-use crate::config::{MAX_KIND_CHARS, Mode};
+use crate::config::{DlpMode, MAX_KIND_CHARS};
 
 const OPENING: &[u8] = b"[REDACTED:";
 const TOKEN_OPENING: &[u8] = b"TOK_";
@@ -45,7 +45,7 @@ pub enum Unrestorable {
 }
 
 #[derive(Clone)]
-pub(crate) enum Entry {
+pub(crate) enum MarkerValue {
     Value(Arc<[u8]>),
     /// A known value. It is not kept here at all.
     Withheld,
@@ -56,32 +56,33 @@ pub(crate) enum Entry {
 }
 
 pub(crate) struct Markers {
-    mode: Mode,
+    mode: DlpMode,
     key: RandomState,
     generations: Mutex<Generations>,
 }
 
 #[derive(Default)]
 struct Generations {
-    young: HashMap<Box<[u8]>, Entry>,
-    old: HashMap<Box<[u8]>, Entry>,
+    young: HashMap<Box<[u8]>, MarkerValue>,
+    old: HashMap<Box<[u8]>, MarkerValue>,
     young_bytes: usize,
 }
 
 impl Generations {
-    fn get(&self, marker: &[u8]) -> Option<&Entry> {
+    fn get(&self, marker: &[u8]) -> Option<&MarkerValue> {
         self.young.get(marker).or_else(|| self.old.get(marker))
     }
 
     /// Keeps what `update` makes of the entry, as the most recently used.
-    fn set(&mut self, marker: &[u8], update: impl FnOnce(Option<Entry>) -> Entry) {
+    fn set(&mut self, marker: &[u8], update: impl FnOnce(Option<MarkerValue>) -> MarkerValue) {
         if let Some(entry) = self.young.get_mut(marker) {
             *entry = update(Some(entry.clone()));
             return;
         }
         let entry = update(self.old.remove(marker));
-        let size =
-            ENTRY_OVERHEAD + marker.len() + if let Entry::Value(value) = &entry { value.len() } else { 0 };
+        let size = ENTRY_OVERHEAD
+            + marker.len()
+            + if let MarkerValue::Value(value) = &entry { value.len() } else { 0 };
         if self.young_bytes >= GENERATION_BYTES {
             (self.old, self.young_bytes) = (std::mem::take(&mut self.young), 0);
         }
@@ -91,7 +92,7 @@ impl Generations {
 }
 
 /// A marker in a text.
-pub(crate) struct Found {
+pub(crate) struct MarkerMatch {
     pub at: Range<usize>,
     pub has_id: bool,
 }
@@ -111,15 +112,15 @@ enum Shape {
 }
 
 impl Markers {
-    pub(crate) fn new(mode: Mode) -> Self {
+    pub(crate) fn new(mode: DlpMode) -> Self {
         Self { mode, key: RandomState::new(), generations: Mutex::default() }
     }
 
     /// Completes `marker`, which stands for exactly `value`, and remembers it.
     pub(crate) fn issue(&self, mut marker: String, value: &[u8], is_known: bool) -> String {
         let mut generations = self.generations.lock();
-        if self.mode != Mode::Tokenize {
-            generations.set(marker.as_bytes(), |old| old.unwrap_or(Entry::Beginning));
+        if self.mode != DlpMode::Tokenize {
+            generations.set(marker.as_bytes(), |old| old.unwrap_or(MarkerValue::Beginning));
             let hash = self.key.hash_one((is_known, value));
             let letter = |place| char::from(b'a' + (hash / 26u64.pow(place) % 26) as u8);
             marker.push('[');
@@ -127,10 +128,10 @@ impl Markers {
             marker.push(']');
         }
         generations.set(marker.as_bytes(), |old| match old {
-            None if !is_known => Entry::Value(value.into()),
-            Some(Entry::Value(same)) if !is_known && *same == *value => Entry::Value(same),
+            None if !is_known => MarkerValue::Value(value.into()),
+            Some(MarkerValue::Value(same)) if !is_known && *same == *value => MarkerValue::Value(same),
             // That includes two values with one id: neither may come back in place of the other.
-            _ => Entry::Withheld,
+            _ => MarkerValue::Withheld,
         });
         marker
     }
@@ -139,22 +140,22 @@ impl Markers {
     pub(crate) fn note_literals(&self, text: &[u8]) {
         for found in self.find(text) {
             self.generations.lock().set(&text[found.at], |old| match old {
-                None | Some(Entry::Beginning) => Entry::Literal,
+                None | Some(MarkerValue::Beginning) => MarkerValue::Literal,
                 Some(issued) => issued,
             });
         }
     }
 
-    pub(crate) fn entry(&self, marker: &[u8]) -> Option<Entry> {
+    pub(crate) fn entry(&self, marker: &[u8]) -> Option<MarkerValue> {
         self.generations.lock().get(marker).cloned()
     }
 
-    pub(crate) fn find<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Found> + 'a {
-        let text = if self.mode == Mode::Disabled { &[] } else { text };
+    pub(crate) fn find<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = MarkerMatch> + 'a {
+        let text = if self.mode == DlpMode::Disabled { &[] } else { text };
         memmem::find_iter(text, self.opening()).filter_map(move |at| match self.shape(&text[at..]) {
-            Shape::Whole(length) => Some(Found { at: at..at + length, has_id: true }),
+            Shape::Whole(length) => Some(MarkerMatch { at: at..at + length, has_id: true }),
             Shape::WithoutId(length) | Shape::Unfinished(Some(length)) => {
-                Some(Found { at: at..at + length, has_id: false })
+                Some(MarkerMatch { at: at..at + length, has_id: false })
             }
             Shape::None | Shape::Unfinished(None) => None,
         })
@@ -166,13 +167,13 @@ impl Markers {
         memchr::memchr_iter(self.opening()[0], &text[from..])
             .map(|at| from + at)
             .find(|&at| {
-                self.mode != Mode::Disabled && matches!(self.shape(&text[at..]), Shape::Unfinished(_))
+                self.mode != DlpMode::Disabled && matches!(self.shape(&text[at..]), Shape::Unfinished(_))
             })
             .unwrap_or(text.len())
     }
 
     fn opening(&self) -> &'static [u8] {
-        if self.mode == Mode::Tokenize { TOKEN_OPENING } else { OPENING }
+        if self.mode == DlpMode::Tokenize { TOKEN_OPENING } else { OPENING }
     }
 
     /// What `text` begins with.
@@ -183,7 +184,7 @@ impl Markers {
         let Some(rest) = text.strip_prefix(self.opening()) else {
             return if self.opening().starts_with(text) { Shape::Unfinished(None) } else { Shape::None };
         };
-        if self.mode == Mode::Tokenize {
+        if self.mode == DlpMode::Tokenize {
             return match run(rest, TOKEN_DIGITS, |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
                 TOKEN_DIGITS => Shape::Whole(TOKEN_OPENING.len() + TOKEN_DIGITS),
                 digits if digits == rest.len() => Shape::Unfinished(None),

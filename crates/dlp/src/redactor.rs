@@ -9,13 +9,13 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use rustc_hash::FxHashMap;
 
 use crate::colours::Colours;
-use crate::config::{Config, Mode};
+use crate::config::{DlpConfig, DlpMode};
 use crate::detectors;
-use crate::finding::Finding;
+use crate::finding::Detection;
 use crate::index::Index;
 use crate::known::Spelling;
 use crate::markers::Markers;
-use crate::rule::{Rule, Site, Verdict};
+use crate::rule::{DlpRule, Haystack, ScanResult};
 
 /// A rule reads to the end of the block after the one it starts in. Blocks are counted from the
 /// start of the stream, so the limit is the same however the stream is cut up.
@@ -34,7 +34,7 @@ pub enum Scope {
 }
 
 pub struct Redactor {
-    config: Config,
+    config: DlpConfig,
     scope: Scope,
     known: Vec<Arc<Spelling>>,
     compiled: OnceLock<Compiled>,
@@ -42,7 +42,7 @@ pub struct Redactor {
 
 struct Compiled {
     /// Of two secrets that start together, the earlier rule names the marker.
-    rules: Vec<Rule>,
+    rules: Vec<DlpRule>,
     index: Index,
 }
 
@@ -74,7 +74,7 @@ pub(crate) struct Scanned<'a> {
 
 /// How far a text has been written out.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Progress {
+pub(crate) struct Emitted {
     pub written: usize,
     /// The end of the last secret.
     pub masked: usize,
@@ -82,7 +82,7 @@ pub(crate) struct Progress {
 
 impl Redactor {
     /// Builds nothing until there is text to look at.
-    pub fn new(config: &Config, scope: Scope) -> Self {
+    pub fn new(config: &DlpConfig, scope: Scope) -> Self {
         Self { config: config.clone(), scope, known: Vec::new(), compiled: OnceLock::new() }
     }
 
@@ -100,7 +100,7 @@ impl Redactor {
         self.known.len()
     }
 
-    pub(crate) fn config(&self) -> &Config {
+    pub(crate) fn config(&self) -> &DlpConfig {
         &self.config
     }
 
@@ -109,7 +109,7 @@ impl Redactor {
     }
 
     pub fn is_off(&self) -> bool {
-        self.config.mode == Mode::Disabled
+        self.config.mode == DlpMode::Disabled
     }
 
     /// Masks the secrets in a whole value. The result is borrowed exactly when there were none.
@@ -118,7 +118,7 @@ impl Redactor {
     }
 
     /// Every match in a whole value, in order. They may overlap.
-    pub fn findings(&self, text: &[u8]) -> Vec<Finding> {
+    pub fn findings(&self, text: &[u8]) -> Vec<Detection> {
         self.findings_among(Scanned { text, matches: &self.matches(text) }, 0..text.len())
     }
 
@@ -127,7 +127,7 @@ impl Redactor {
         &self,
         Scanned { text, matches }: Scanned,
         range: Range<usize>,
-    ) -> Vec<Finding> {
+    ) -> Vec<Detection> {
         let rules = || &self.compiled().rules;
         let mut findings = Vec::new();
         for together in matches.chunk_by(|one, other| one.secret.start == other.secret.start) {
@@ -136,19 +136,19 @@ impl Redactor {
             {
                 let rule = &rules()[found.rule];
                 let detector = match rule {
-                    Rule::BuiltIn(detector) => Some(*detector),
-                    Rule::Known(_) => None,
+                    DlpRule::BuiltIn(detector) => Some(*detector),
+                    DlpRule::Known(_) => None,
                     // The SDKs' configs have patterns of their own for JWTs and for vendors' tokens.
-                    Rule::Custom(_) => together.iter().find_map(|other| match rules()[other.rule] {
-                        Rule::BuiltIn(it) if it.is_shape() && other.secret == found.secret => Some(it),
+                    DlpRule::Custom(_) => together.iter().find_map(|other| match rules()[other.rule] {
+                        DlpRule::BuiltIn(it) if it.is_shape() && other.secret == found.secret => Some(it),
                         _ => None,
                     }),
                 };
-                findings.push(Finding {
+                findings.push(Detection {
                     kind: rule.kind().to_owned(),
                     at: found.secret.clone(),
                     is_known: self.is_known(found),
-                    is_generic: matches!(rule, Rule::Known(spelling) if !spelling.is_withheld)
+                    is_generic: matches!(rule, DlpRule::Known(spelling) if !spelling.is_withheld)
                         || detector.is_some_and(|it| it.is_generic(&text[..found.secret.start])),
                     built_in: detector.map(|it| it.kind),
                 });
@@ -190,7 +190,7 @@ impl Redactor {
         colours.put_back(
             Scanned { text: &plain, matches: &matches },
             plain.len(),
-            &mut Progress::default(),
+            &mut Emitted::default(),
             &mut output,
             |scanned, until, progress, output| {
                 self.write(scanned, until, markers, progress, output, &mut count)
@@ -209,10 +209,10 @@ impl Redactor {
 
     fn compiled(&self) -> &Compiled {
         self.compiled.get_or_init(|| {
-            let known = self.known.iter().cloned().map(Rule::Known);
-            let custom = self.config.custom_patterns.iter().cloned().map(Rule::Custom);
+            let known = self.known.iter().cloned().map(DlpRule::Known);
+            let custom = self.config.custom_patterns.iter().cloned().map(DlpRule::Custom);
             let built_in = detectors::all().iter().filter(|detector| self.config.wants(detector, self.scope));
-            let rules: Vec<Rule> = known.chain(custom).chain(built_in.map(Rule::BuiltIn)).collect();
+            let rules: Vec<DlpRule> = known.chain(custom).chain(built_in.map(DlpRule::BuiltIn)).collect();
             Compiled { index: Index::new(&rules), rules }
         })
     }
@@ -234,23 +234,23 @@ impl Redactor {
         let mut frontier = Frontier { resume: text.len(), doubtful: text.len(), sensitive: text.len() };
         let mut next: FxHashMap<usize, usize> =
             matches.iter().map(|old| (old.rule, old.secret.end)).collect();
-        let site = |at: usize| {
+        let haystack = |at: usize| {
             let limit = ((at + phase) / BLOCK + 2) * BLOCK - phase;
-            Site { text: &text[..limit.min(text.len())], at, complete: complete || limit <= text.len() }
+            Haystack { text: &text[..limit.min(text.len())], at, complete: complete || limit <= text.len() }
         };
         // Returns where the rule goes on, if it does not at the next byte.
         let mut record = |rule, at: usize, verdict| match verdict {
-            Verdict::Clean => None,
-            Verdict::CleanUntil(end) => {
+            ScanResult::Clean => None,
+            ScanResult::CleanUntil(end) => {
                 matches.push(Match { rule, at, secret: end..end });
                 Some(end)
             }
-            Verdict::Secret(secret) => {
+            ScanResult::Secret(secret) => {
                 let end = secret.end;
                 matches.push(Match { rule, at, secret });
                 Some(end)
             }
-            Verdict::Undecided { start, harmless } => {
+            ScanResult::Undecided { start, harmless } => {
                 frontier.resume = frontier.resume.min(at);
                 frontier.doubtful = frontier.doubtful.min(start);
                 if !harmless {
@@ -263,7 +263,7 @@ impl Redactor {
         index.search(text, from, complete, |at, entry| {
             if next.get(&entry.rule).is_none_or(|&next| next <= at)
                 && let Some(end) =
-                    record(entry.rule, at, rules[entry.rule].at_trigger(entry, site(at), &mut sweepers))
+                    record(entry.rule, at, rules[entry.rule].at_trigger(entry, haystack(at), &mut sweepers))
             {
                 next.insert(entry.rule, end);
             }
@@ -274,7 +274,9 @@ impl Redactor {
             let mut at = next.get(&rule).map_or(from, |&next| next.max(from));
             while let Some(skipped) = text[at..].iter().position(|&byte| pattern.can_start_with(byte)) {
                 at += skipped;
-                at = record(rule, at, rules[rule].anywhere(&mut runner, site(at))).unwrap_or(at).max(at + 1);
+                at = record(rule, at, rules[rule].anywhere(&mut runner, haystack(at)))
+                    .unwrap_or(at)
+                    .max(at + 1);
             }
         }
         matches.sort_by_key(|found| (found.secret.start, found.rule));
@@ -289,7 +291,7 @@ impl Redactor {
         Scanned { text, matches }: Scanned,
         until: usize,
         markers: Option<&Markers>,
-        progress: &mut Progress,
+        progress: &mut Emitted,
         output: &mut Vec<u8>,
         mut count: impl FnMut(&str),
     ) {
@@ -313,7 +315,7 @@ impl Redactor {
             if is_new {
                 count(kind);
             }
-            *progress = Progress { written: end, masked: end };
+            *progress = Emitted { written: end, masked: end };
         }
         if progress.written < until {
             output.extend_from_slice(&text[progress.written..until]);
@@ -325,8 +327,8 @@ impl Redactor {
         // A random key, so that a token cannot be used to check guesses elsewhere.
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         match self.config.mode {
-            Mode::Tokenize => format!("TOK_{:016x}", KEY.hash_one(secret)),
-            Mode::Redact | Mode::Disabled => format!("[REDACTED:{kind}]"),
+            DlpMode::Tokenize => format!("TOK_{:016x}", KEY.hash_one(secret)),
+            DlpMode::Redact | DlpMode::Disabled => format!("[REDACTED:{kind}]"),
         }
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::config::CustomPattern;
 use crate::detectors::Detector;
-use crate::index::Entry;
+use crate::index::Posting;
 use crate::known::Spelling;
 use crate::pattern::{Pattern, Runner};
 
@@ -18,7 +18,7 @@ pub const MAX_RELEASED: usize = 4;
 pub(crate) const LOOK_BEHIND: usize = 32;
 
 #[derive(Clone)]
-pub(crate) enum Rule {
+pub(crate) enum DlpRule {
     Known(Arc<Spelling>),
     Custom(CustomPattern),
     BuiltIn(&'static Detector),
@@ -26,14 +26,14 @@ pub(crate) enum Rule {
 
 /// The text that a rule may read, and the position to judge.
 #[derive(Clone, Copy)]
-pub(crate) struct Site<'a> {
+pub(crate) struct Haystack<'a> {
     pub text: &'a [u8],
     pub at: usize,
     /// No text follows.
     pub complete: bool,
 }
 
-pub(crate) enum Verdict {
+pub(crate) enum ScanResult {
     Clean,
     /// The rule need not be tried again before this position.
     CleanUntil(usize),
@@ -45,14 +45,14 @@ pub(crate) enum Verdict {
     },
 }
 
-impl Site<'_> {
+impl Haystack<'_> {
     /// A secret may begin at `start`, and what comes before `public_end` gives nothing away.
-    pub(crate) fn undecided(&self, start: usize, public_end: usize) -> Verdict {
-        Verdict::Undecided { start, harmless: self.text.len() <= public_end + MAX_RELEASED }
+    pub(crate) fn undecided(&self, start: usize, public_end: usize) -> ScanResult {
+        ScanResult::Undecided { start, harmless: self.text.len() <= public_end + MAX_RELEASED }
     }
 }
 
-impl Rule {
+impl DlpRule {
     pub(crate) fn kind(&self) -> &str {
         match self {
             Self::Known(spelling) => &spelling.name,
@@ -91,27 +91,27 @@ impl Rule {
     /// Judges a site that may hold this trigger, or the first part of it.
     pub(crate) fn at_trigger<'a>(
         &'a self,
-        entry: Entry,
-        site: Site,
+        entry: Posting,
+        haystack: Haystack,
         sweepers: &mut FxHashMap<usize, Runner<'a>>,
-    ) -> Verdict {
+    ) -> ScanResult {
         match self {
-            Self::Known(spelling) => spelling.judge(site),
-            Self::Custom(custom) => custom.at_trigger(entry.trigger, site, || {
+            Self::Known(spelling) => spelling.judge(haystack),
+            Self::Custom(custom) => custom.at_trigger(entry.trigger, haystack, || {
                 sweepers.entry(entry.rule).or_insert_with(|| custom.pattern().sweeper())
             }),
-            Self::BuiltIn(detector) => detector.at_trigger(entry.trigger, site),
+            Self::BuiltIn(detector) => detector.at_trigger(entry.trigger, haystack),
         }
     }
 
-    pub(crate) fn anywhere(&self, runner: &mut Runner, site: Site) -> Verdict {
+    pub(crate) fn anywhere(&self, runner: &mut Runner, haystack: Haystack) -> ScanResult {
         match self {
-            Self::Known(_) => Verdict::Clean,
-            Self::Custom(_) => CustomPattern::judge(runner, site, 0),
-            Self::BuiltIn(detector) if detector.may_start(site) => {
-                detector.judge(runner, site, site.at, site.at)
+            Self::Known(_) => ScanResult::Clean,
+            Self::Custom(_) => CustomPattern::judge(runner, haystack, 0),
+            Self::BuiltIn(detector) if detector.may_start(haystack) => {
+                detector.judge(runner, haystack, haystack.at, haystack.at)
             }
-            Self::BuiltIn(_) => Verdict::Clean,
+            Self::BuiltIn(_) => ScanResult::Clean,
         }
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::known::KnownValues;
-use crate::markers::{Entry, Markers, Unrestorable, kind_of};
+use crate::markers::{MarkerValue, Markers, Unrestorable, kind_of};
 use crate::redactor::{Redactor, Scope};
 use crate::shell::Script;
 use crate::stream::Stream;
@@ -110,7 +110,7 @@ impl Secrets {
     pub fn check_ids(&self, text: &[u8]) -> Result<(), Unrestorable> {
         let mut without_id =
             self.markers.find(text).filter(|found| !found.has_id).map(|found| &text[found.at]);
-        match without_id.find(|marker| matches!(self.markers.entry(marker), Some(Entry::Beginning))) {
+        match without_id.find(|marker| matches!(self.markers.entry(marker), Some(MarkerValue::Beginning))) {
             Some(marker) => Err(Unrestorable::WithoutId(String::from_utf8_lossy(marker).into_owned())),
             None => Ok(()),
         }
@@ -138,8 +138,8 @@ impl Secrets {
             let marker = &text[found.at.clone()];
             let name = || String::from_utf8_lossy(marker).into_owned();
             let value = match self.markers.entry(marker) {
-                Some(Entry::Literal) => continue,
-                Some(Entry::Value(value)) if !self.is_known(&redactor, &value) => value,
+                Some(MarkerValue::Literal) => continue,
+                Some(MarkerValue::Value(value)) if !self.is_known(&redactor, &value) => value,
                 Some(_) => return Err(Unrestorable::Withheld(name())),
                 None => return Err(Unrestorable::Unknown(name())),
             };

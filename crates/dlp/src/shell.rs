@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 #[derive(Clone, PartialEq)]
-enum Context {
+enum Quoting {
     /// Between `$(` or `(` and its `)`. The top level is the same.
     Words,
     Single,
@@ -17,11 +17,11 @@ enum Context {
     /// Between backquotes or in `${...}`, where quoting has rules of its own. It ends at this byte.
     Expansion(u8),
     Comment,
-    Document(Document),
+    Document(HereDoc),
 }
 
 #[derive(Clone, PartialEq)]
-struct Document {
+struct HereDoc {
     delimiter: Vec<u8>,
     expands: bool,
     strips_tabs: bool,
@@ -31,9 +31,9 @@ pub(crate) struct Script<'a> {
     text: &'a [u8],
     at: usize,
     /// Innermost last.
-    open: Vec<Context>,
+    open: Vec<Quoting>,
     /// Here-documents that begin after the current line.
-    announced: VecDeque<Document>,
+    announced: VecDeque<HereDoc>,
 }
 
 impl<'a> Script<'a> {
@@ -55,64 +55,64 @@ impl<'a> Script<'a> {
         let in_single = || value.split(|&byte| byte == b'\'').collect::<Vec<_>>().join(&br"'\''"[..]);
         let is_plain = value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+,-./:=@_%".contains(byte));
         let leaves_document = self.open.iter().any(|context| {
-            matches!(context, Context::Document(document)
+            matches!(context, Quoting::Document(document)
                 if value.split(|&byte| byte == b'\n').any(|line| document.ends_at(line)))
         });
-        let in_expansion = self.open.iter().any(|context| matches!(context, Context::Expansion(_)));
-        Some(match self.open.last().unwrap_or(&Context::Words) {
+        let in_expansion = self.open.iter().any(|context| matches!(context, Quoting::Expansion(_)));
+        Some(match self.open.last().unwrap_or(&Quoting::Words) {
             _ if leaves_document || value.contains(&0) || in_expansion && !is_plain => return None,
-            Context::Single => in_single(),
-            Context::Document(Document { expands: false, .. }) => value.to_vec(),
+            Quoting::Single => in_single(),
+            Quoting::Document(HereDoc { expands: false, .. }) => value.to_vec(),
             _ if is_joined => return None,
-            Context::Comment => (!value.contains(&b'\n')).then(|| value.to_vec())?,
+            Quoting::Comment => (!value.contains(&b'\n')).then(|| value.to_vec())?,
             _ if is_plain => value.to_vec(),
-            Context::Words => [b"'", &in_single()[..], b"'"].concat(),
-            Context::Double => escaped(b"\\$`\""),
-            Context::Escapes => escaped(b"\\'"),
-            Context::Document(_) => escaped(b"\\$`"),
-            Context::Expansion(_) => return None,
+            Quoting::Words => [b"'", &in_single()[..], b"'"].concat(),
+            Quoting::Double => escaped(b"\\$`\""),
+            Quoting::Escapes => escaped(b"\\'"),
+            Quoting::Document(_) => escaped(b"\\$`"),
+            Quoting::Expansion(_) => return None,
         })
     }
 
     /// Reads one piece of syntax, and returns its length.
     fn step(&mut self) -> usize {
         let (before, rest) = self.text.split_at(self.at);
-        let context = self.open.last().unwrap_or(&Context::Words);
-        if let (Context::Document(document), Some(b'\n')) = (context, before.last())
+        let context = self.open.last().unwrap_or(&Quoting::Words);
+        if let (Quoting::Document(document), Some(b'\n')) = (context, before.last())
             && let Some(line) = rest.split(|&byte| byte == b'\n').next().filter(|line| document.ends_at(line))
         {
             self.open.pop();
-            self.open.extend(self.announced.pop_front().map(Context::Document));
+            self.open.extend(self.announced.pop_front().map(Quoting::Document));
             return line.len() + 1;
         }
         let starts_word = before.last().is_none_or(|byte| b" \t\n;&|(".contains(byte));
         let (opened, length) = match (context, rest) {
-            (Context::Comment, [b'\n', ..]) => (None, 0),
-            (Context::Single | Context::Escapes, [b'\'', ..]) | (Context::Double, [b'"', ..]) => (None, 1),
-            (Context::Single | Context::Comment | Context::Document(Document { expands: false, .. }), _) => {
+            (Quoting::Comment, [b'\n', ..]) => (None, 0),
+            (Quoting::Single | Quoting::Escapes, [b'\'', ..]) | (Quoting::Double, [b'"', ..]) => (None, 1),
+            (Quoting::Single | Quoting::Comment | Quoting::Document(HereDoc { expands: false, .. }), _) => {
                 return 1;
             }
             (_, [b'\\', ..]) => return 2,
-            (Context::Escapes, _) => return 1,
-            (Context::Expansion(end), [byte, ..]) if byte == end => (None, 1),
-            (Context::Expansion(b'`'), _) => return 1,
-            (_, [b'`', ..]) => (Some(Context::Expansion(b'`')), 1),
-            (_, [b'$', b'{', ..]) => (Some(Context::Expansion(b'}')), 2),
-            (_, [b'$', b'(', ..]) => (Some(Context::Words), 2),
-            (Context::Double | Context::Document(_) | Context::Expansion(_), _) => return 1,
-            (_, [b'$', b'\'', ..]) => (Some(Context::Escapes), 2),
-            (_, [b'\'', ..]) => (Some(Context::Single), 1),
-            (_, [b'"', ..]) => (Some(Context::Double), 1),
-            (_, [b'(', ..]) => (Some(Context::Words), 1),
+            (Quoting::Escapes, _) => return 1,
+            (Quoting::Expansion(end), [byte, ..]) if byte == end => (None, 1),
+            (Quoting::Expansion(b'`'), _) => return 1,
+            (_, [b'`', ..]) => (Some(Quoting::Expansion(b'`')), 1),
+            (_, [b'$', b'{', ..]) => (Some(Quoting::Expansion(b'}')), 2),
+            (_, [b'$', b'(', ..]) => (Some(Quoting::Words), 2),
+            (Quoting::Double | Quoting::Document(_) | Quoting::Expansion(_), _) => return 1,
+            (_, [b'$', b'\'', ..]) => (Some(Quoting::Escapes), 2),
+            (_, [b'\'', ..]) => (Some(Quoting::Single), 1),
+            (_, [b'"', ..]) => (Some(Quoting::Double), 1),
+            (_, [b'(', ..]) => (Some(Quoting::Words), 1),
             (_, [b')', ..]) => (None, 1),
-            (_, [b'#', ..]) if starts_word => (Some(Context::Comment), 1),
+            (_, [b'#', ..]) if starts_word => (Some(Quoting::Comment), 1),
             (_, [b'<', b'<', b'<', ..]) => return 3,
             (_, [b'<', b'<', word @ ..]) => {
-                self.announced.extend(Document::announced_by(word));
+                self.announced.extend(HereDoc::announced_by(word));
                 return 2;
             }
             (_, [b'\n', ..]) => {
-                self.open.extend(self.announced.pop_front().map(Context::Document));
+                self.open.extend(self.announced.pop_front().map(Quoting::Document));
                 return 1;
             }
             _ => return 1,
@@ -125,7 +125,7 @@ impl<'a> Script<'a> {
     }
 }
 
-impl Document {
+impl HereDoc {
     /// `text` follows `<<`. A number there is a shift in arithmetic.
     fn announced_by(text: &[u8]) -> Option<Self> {
         let word = text.strip_prefix(b"-").unwrap_or(text).trim_ascii_start();

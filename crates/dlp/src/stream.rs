@@ -5,9 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::colours::Colours;
-use crate::finding::Finding;
+use crate::finding::Detection;
 use crate::markers::Markers;
-use crate::redactor::{BLOCK, Frontier, Match, Progress, Redactor, Scanned};
+use crate::redactor::{BLOCK, Emitted, Frontier, Match, Redactor, Scanned};
 use crate::rule::LOOK_BEHIND;
 
 /// A stream never holds back more than this, besides colour codes.
@@ -29,7 +29,7 @@ pub struct Stream {
     phase: usize,
     matches: Vec<Match>,
     frontier: Frontier,
-    progress: Progress,
+    progress: Emitted,
     found: BTreeMap<String, u64>,
 }
 
@@ -44,7 +44,7 @@ impl Stream {
             phase: 0,
             matches: Vec::new(),
             frontier: Frontier::default(),
-            progress: Progress::default(),
+            progress: Emitted::default(),
             found: BTreeMap::new(),
         }
     }
@@ -82,7 +82,7 @@ impl Stream {
         &mut self,
         input: Option<&[u8]>,
         output: &mut Vec<u8>,
-        mut visit: impl FnMut(Finding, &[u8]),
+        mut visit: impl FnMut(Detection, &[u8]),
     ) {
         let parts =
             input.iter().flat_map(|input| input.chunks(PART)).chain(input.is_none().then_some(&[][..]));
@@ -179,8 +179,7 @@ impl Stream {
         self.window.drain(..by);
         self.colours.slide(by);
         self.phase = (self.phase + by) % BLOCK;
-        let (Frontier { resume, .. }, Progress { written, masked }) =
-            (&mut self.frontier, &mut self.progress);
+        let (Frontier { resume, .. }, Emitted { written, masked }) = (&mut self.frontier, &mut self.progress);
         let of_matches = self
             .matches
             .iter_mut()

@@ -8,9 +8,9 @@ use agentsh_policy::network::{Host, ServiceUrl};
 use parking_lot::Mutex;
 
 use crate::credentials::Masks;
-use crate::gateway::Rules;
+use crate::gateway::PolicySource;
 use crate::model::masking::Restored;
-use crate::model::mcp::Memory;
+use crate::model::mcp::ToolHistory;
 use crate::model::mcp::pins::Pins;
 use crate::model::notes::Notes;
 use crate::recent::Recent;
@@ -20,15 +20,15 @@ use crate::tls::{Roots, Verifier};
 const MAX_RESTORED: usize = 512;
 
 /// The base URL of a model API. It is parsed from `http[s]://host[:port][/path]`.
-pub type Endpoint = ServiceUrl;
+pub type ModelUrl = ServiceUrl;
 
 /// An API key, and what the agent holds in its place.
 #[derive(Clone)]
-pub struct Key {
+pub struct ModelKey {
     pub placeholder: String,
     pub value: Vec<u8>,
     /// Those that get it.
-    pub endpoints: Vec<Endpoint>,
+    pub endpoints: Vec<ModelUrl>,
 }
 
 /// One request to a model API. It has nothing of the conversation.
@@ -56,9 +56,9 @@ pub struct Usage {
 
 pub struct AgentConfig {
     /// Decides the agent's own connections and look-ups. It has to allow the endpoints.
-    pub rules: Rules,
-    pub endpoints: Vec<Endpoint>,
-    pub keys: Vec<Key>,
+    pub rules: PolicySource,
+    pub endpoints: Vec<ModelUrl>,
+    pub keys: Vec<ModelKey>,
     /// In PEM. Endpoints are verified against these as well as the machine's roots.
     pub certificates: String,
     pub secrets: Arc<Secrets>,
@@ -76,7 +76,7 @@ pub struct Agent {
     /// Of its keys.
     pub(crate) masks: Arc<Masks>,
     pub(crate) notes: Mutex<Notes>,
-    pub(crate) tools: Memory,
+    pub(crate) tools: ToolHistory,
     restored: Mutex<VecDeque<Arc<Restored>>>,
     /// The markers for which a tool call was refused.
     refused: Mutex<Recent<Vec<u8>, ()>>,
@@ -89,7 +89,7 @@ impl Agent {
             masks: Arc::new(Masks::of_all(config.keys.iter().map(|key| key.value.trim_ascii()))),
             config,
             notes: Mutex::default(),
-            tools: Memory::default(),
+            tools: ToolHistory::default(),
             restored: Mutex::default(),
             refused: Mutex::default(),
             verifier: OnceLock::new(),
@@ -103,7 +103,7 @@ impl Agent {
         self.notes.lock().push(line);
     }
 
-    pub(crate) fn endpoints_at(&self, host: &Host, port: u16) -> impl Iterator<Item = &Endpoint> {
+    pub(crate) fn endpoints_at(&self, host: &Host, port: u16) -> impl Iterator<Item = &ModelUrl> {
         self.config.endpoints.iter().filter(move |it| it.host == *host && it.port == port)
     }
 

@@ -23,7 +23,7 @@ pub enum UnfitSecret {
     Control,
 }
 
-pub struct Held {
+pub struct HeldSecret {
     service: String,
     upstream: ServiceUrl,
     secret: Vec<u8>,
@@ -31,7 +31,7 @@ pub struct Held {
     pub(crate) masks: Arc<Masks>,
 }
 
-impl Held {
+impl HeldSecret {
     pub fn new(service: &Service, secret: Vec<u8>, placeholder: String) -> Result<Self, UnfitSecret> {
         if !(MIN_SECRET..=MAX_SECRET).contains(&secret.len()) {
             return Err(UnfitSecret::Length);

@@ -15,7 +15,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::dns::resolver::Resolver;
 use crate::feeds::{Feeds, FeedsConfig};
-use crate::gateway::{Gateway, Rules, Transport};
+use crate::gateway::{Gateway, PolicySource, Transport};
 use crate::proxy::scan::Scanner;
 use crate::proxy::upstream::Upstream;
 use crate::tls::Roots;
@@ -47,10 +47,10 @@ impl EgressConfig {
     }
 }
 
-type Job = Box<dyn FnOnce() + Send>;
+type RuntimeJob = Box<dyn FnOnce() + Send>;
 
 pub struct Egress {
-    jobs: UnboundedSender<Job>,
+    jobs: UnboundedSender<RuntimeJob>,
     pub(crate) registries: Arc<dyn RegistryRecord>,
     pub(crate) feeds: Option<Arc<Feeds>>,
     pub(crate) upstream: Upstream,
@@ -70,7 +70,7 @@ impl Egress {
 
     /// One that consults the threat feeds of `running`, and shares nothing else with it.
     pub fn for_dry_run(config: EgressConfig, running: Option<&Self>) -> Arc<Self> {
-        let (jobs, inbox) = unbounded_channel::<Job>();
+        let (jobs, inbox) = unbounded_channel::<RuntimeJob>();
         // Without the thread no listener can start, so everything that needs one is refused.
         let _ = thread::Builder::new().name("egress".to_owned()).spawn(move || run_jobs(inbox));
         Arc::new(Self {
@@ -100,7 +100,7 @@ impl Egress {
     }
 
     /// `rules` is called for every decision, so that a session's policy can change while it runs.
-    pub fn gateway(self: &Arc<Self>, rules: Rules, scanner: Option<Scanner>) -> Gateway {
+    pub fn gateway(self: &Arc<Self>, rules: PolicySource, scanner: Option<Scanner>) -> Gateway {
         Gateway::new(Arc::clone(self), rules, scanner)
     }
 
@@ -126,7 +126,7 @@ impl Egress {
         };
         self.owner(peer, Transport::Tcp).is_some()
             || self.shielded.lock().iter().any(reaches)
-            || (has_beacon(peer.port()) && is_local())
+            || (has_port_marker(peer.port()) && is_local())
     }
 
     /// Runs `job` within the runtime, which the first job starts.
@@ -136,7 +136,7 @@ impl Egress {
 }
 
 /// Whether some daemon serves its API on this port. The name is that of `agentsh_broker::Beacon`.
-fn has_beacon(port: u16) -> bool {
+fn has_port_marker(port: u16) -> bool {
     static PROBE: OnceLock<UnixDatagram> = OnceLock::new();
     let socket =
         PROBE.get().map_or_else(|| UnixDatagram::unbound().map(|made| PROBE.get_or_init(|| made)), Ok);
@@ -145,7 +145,7 @@ fn has_beacon(port: u16) -> bool {
     !probe.is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
 }
 
-fn start_feeds(jobs: &UnboundedSender<Job>, config: FeedsConfig) -> Option<Arc<Feeds>> {
+fn start_feeds(jobs: &UnboundedSender<RuntimeJob>, config: FeedsConfig) -> Option<Arc<Feeds>> {
     let (reply, started) = mpsc::channel();
     jobs.send(Box::new(move || drop(reply.send(Feeds::start(config, &Handle::current()))))).ok()?;
     started.recv().ok()
@@ -153,7 +153,7 @@ fn start_feeds(jobs: &UnboundedSender<Job>, config: FeedsConfig) -> Option<Arc<F
 
 /// Broker threads run with a caller's credentials and with signals blocked. A thread inherits both,
 /// so the runtime's are started from this one, which waits until there is work.
-fn run_jobs(mut inbox: UnboundedReceiver<Job>) {
+fn run_jobs(mut inbox: UnboundedReceiver<RuntimeJob>) {
     let Some(first) = inbox.blocking_recv() else { return };
     // The clients need cores too, and a worker that wakes another costs more than a short request.
     let workers = (thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, MAX_WORKERS);

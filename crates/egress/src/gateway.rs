@@ -12,19 +12,19 @@ use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
 use crate::agent::Agent;
-use crate::credentials::Held;
+use crate::credentials::HeldSecret;
 use crate::egress::Egress;
-use crate::listeners::{self, Caller, Service};
+use crate::listeners::{self, Flow, ListenerKind};
+use crate::observer::FlowObserver;
 use crate::proxy::early;
 use crate::proxy::scan::Scanner;
-use crate::session::Session;
-use crate::tls::Authority;
-use crate::witness::Witness;
+use crate::session::NetSession;
+use crate::tls::SessionCa;
 
 const DNS_PORT: u16 = 53;
 
 /// The session's policy as it is now.
-pub type Rules = Arc<dyn Fn() -> Arc<Policy> + Send + Sync>;
+pub type PolicySource = Arc<dyn Fn() -> Arc<Policy> + Send + Sync>;
 
 /// Connects to the unix socket at a path, on the session's behalf. It may block briefly.
 pub(crate) type OpenSocket = Arc<dyn Fn(&str) -> io::Result<UnixStream> + Send + Sync>;
@@ -49,19 +49,19 @@ pub enum Route {
 
 /// Dropping it closes its listeners and every connection through them.
 pub struct Gateway {
-    pub(crate) session: Arc<Session>,
+    pub(crate) session: Arc<NetSession>,
     /// By service, and by whether it is on `::1`.
-    listeners: Mutex<HashMap<(Service, bool), SocketAddr>>,
+    listeners: Mutex<HashMap<(ListenerKind, bool), SocketAddr>>,
     /// By grant.
     agents: Mutex<Vec<(Arc<str>, Weak<Agent>)>>,
     _alive: watch::Sender<()>,
 }
 
 impl Gateway {
-    pub(crate) fn new(egress: Arc<Egress>, rules: Rules, scanner: Option<Scanner>) -> Self {
+    pub(crate) fn new(egress: Arc<Egress>, rules: PolicySource, scanner: Option<Scanner>) -> Self {
         let (alive, watcher) = watch::channel(());
         Self {
-            session: Arc::new(Session::new(egress, rules, scanner, watcher)),
+            session: Arc::new(NetSession::new(egress, rules, scanner, watcher)),
             listeners: Mutex::default(),
             agents: Mutex::default(),
             _alive: alive,
@@ -87,7 +87,7 @@ impl Gateway {
         peer: SocketAddr,
         transport: Transport,
         ipv6_only: bool,
-        witness: Arc<dyn Witness>,
+        observer: Arc<dyn FlowObserver>,
     ) -> io::Result<SocketAddr> {
         let peer = SocketAddr::new(destination(peer.ip()), peer.port());
         let own = self.listeners.lock().iter().find_map(|(&(service, _), &address)| {
@@ -95,15 +95,15 @@ impl Gateway {
         });
         let service = match (own, transport, peer.port()) {
             // A program may dial again what `getpeername` told it, but where that led is not known.
-            (Some(Service::Transparent), ..) => return Err(io::ErrorKind::ConnectionRefused.into()),
+            (Some(ListenerKind::Transparent), ..) => return Err(io::ErrorKind::ConnectionRefused.into()),
             (Some(service), ..) => service,
-            (None, Transport::Udp, DNS_PORT) => Service::DnsUdp,
+            (None, Transport::Udp, DNS_PORT) => ListenerKind::DnsUdp,
             (None, Transport::Udp, _) => return Err(io::ErrorKind::InvalidInput.into()),
-            (None, Transport::Tcp, DNS_PORT) => Service::DnsTcp,
-            (None, Transport::Tcp, _) => Service::Transparent,
+            (None, Transport::Tcp, DNS_PORT) => ListenerKind::DnsTcp,
+            (None, Transport::Tcp, _) => ListenerKind::Transparent,
         };
         let listener = self.listener(service, ipv6_only)?;
-        self.session.arrivals.expect(listener, transport, source_port, peer, witness);
+        self.session.arrivals.expect(listener, transport, source_port, peer, observer);
         Ok(listener)
     }
 
@@ -121,12 +121,12 @@ impl Gateway {
         &self,
         (source_port, peer): (u16, SocketAddr),
         blocks: bool,
-        witness: Arc<dyn Witness>,
+        observer: Arc<dyn FlowObserver>,
     ) -> impl Future<Output = Option<io::Error>> + Send + use<> {
         let (peer, session) =
             (SocketAddr::new(destination(peer.ip()), peer.port()), Arc::clone(&self.session));
         let (caller, (failure, answer)) =
-            (Caller { session: Arc::clone(&session), witness }, oneshot::channel());
+            (Flow { session: Arc::clone(&session), observer }, oneshot::channel());
         let dial = move || session.spawn(early::dial(caller, (source_port, peer), blocks, failure));
         // Without a runtime, `divert` fails too.
         let _ = self.session.egress.submit(dial);
@@ -135,16 +135,16 @@ impl Gateway {
 
     /// The HTTP and CONNECT proxy, for `HTTP_PROXY` and its kin.
     pub fn proxy_address(&self) -> io::Result<SocketAddr> {
-        self.listener(Service::Explicit, false)
+        self.listener(ListenerKind::Explicit, false)
     }
 
     /// The session's certificate authority, which the first call makes. Until then, TLS that a rule
     /// wants to inspect is refused.
-    pub fn authority(&self) -> io::Result<&Authority> {
+    pub fn authority(&self) -> io::Result<&SessionCa> {
         if let Some(authority) = self.session.authority.get() {
             return Ok(authority);
         }
-        let made = Authority::new()?;
+        let made = SessionCa::new()?;
         Ok(self.session.authority.get_or_init(|| made))
     }
 
@@ -154,11 +154,11 @@ impl Gateway {
     }
 
     /// Replaces the secrets of the policy's services. A service that has none here is not served.
-    pub fn hold(&self, credentials: Vec<Arc<Held>>) {
+    pub fn hold(&self, credentials: Vec<Arc<HeldSecret>>) {
         *self.session.credentials.lock() = credentials;
     }
 
-    /// Serves `agent` for as long as it lives. A socket is the agent's if its [`Witness`] says so.
+    /// Serves `agent` for as long as it lives. A socket is the agent's if its [`FlowObserver`] says so.
     pub fn attach(&self, grant: Arc<str>, agent: &Arc<Agent>) {
         let mut agents = self.agents.lock();
         agents.retain(|(_, agent)| agent.strong_count() > 0);
@@ -169,7 +169,7 @@ impl Gateway {
         self.agents.lock().iter().filter(|(own, _)| **own == *grant).find_map(|(_, agent)| agent.upgrade())
     }
 
-    fn listener(&self, service: Service, ipv6: bool) -> io::Result<SocketAddr> {
+    fn listener(&self, service: ListenerKind, ipv6: bool) -> io::Result<SocketAddr> {
         let mut listeners = self.listeners.lock();
         if let Some(&address) = listeners.get(&(service, ipv6)) {
             return Ok(address);

@@ -14,9 +14,9 @@ use tokio::sync::Semaphore;
 
 use crate::agent::Agent;
 use crate::gateway::Transport;
+use crate::observer::FlowObserver;
 use crate::recent::Recent;
-use crate::session::Session;
-use crate::witness::Witness;
+use crate::session::NetSession;
 use crate::{dns, proxy};
 
 /// For each listener. Further connections wait in the backlog.
@@ -29,14 +29,14 @@ const ARRIVAL_TIME: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Service {
+pub enum ListenerKind {
     DnsUdp,
     DnsTcp,
     Transparent,
     Explicit,
 }
 
-impl Service {
+impl ListenerKind {
     pub fn transport(self) -> Transport {
         if self == Self::DnsUdp { Transport::Udp } else { Transport::Tcp }
     }
@@ -44,72 +44,72 @@ impl Service {
 
 /// One socket of the session.
 #[derive(Clone)]
-pub struct Caller {
-    pub session: Arc<Session>,
-    pub witness: Arc<dyn Witness>,
+pub struct Flow {
+    pub session: Arc<NetSession>,
+    pub observer: Arc<dyn FlowObserver>,
 }
 
-impl Caller {
+impl Flow {
     /// The rules for this socket, as they are now.
     pub fn policy(&self) -> Arc<Policy> {
-        self.witness.agent().map_or(&self.session.rules, |agent| &agent.config.rules)()
+        self.observer.agent().map_or(&self.session.rules, |agent| &agent.config.rules)()
     }
 
     /// The agent, if this socket is its own and one of its model APIs is at this host and port.
     pub fn agent_at(&self, host: &Host, port: u16) -> Option<&Arc<Agent>> {
-        self.witness.agent().filter(|agent| agent.endpoints_at(host, port).next().is_some())
+        self.observer.agent().filter(|agent| agent.endpoints_at(host, port).next().is_some())
     }
 }
 
-struct Arrival {
+struct ExpectedFlow {
     peer: SocketAddr,
-    witness: Arc<dyn Witness>,
+    observer: Arc<dyn FlowObserver>,
     announced: Instant,
 }
 
 /// The announced sockets, by listener and source port.
 #[derive(Default)]
-pub struct Arrivals(Mutex<Recent<(SocketAddr, Transport, u16), Arrival>>);
+pub struct ExpectedFlows(Mutex<Recent<(SocketAddr, Transport, u16), ExpectedFlow>>);
 
-impl Arrivals {
+impl ExpectedFlows {
     pub fn expect(
         &self,
         listener: SocketAddr,
         transport: Transport,
         source_port: u16,
         peer: SocketAddr,
-        witness: Arc<dyn Witness>,
+        observer: Arc<dyn FlowObserver>,
     ) {
-        let arrival = Arrival { peer, witness, announced: Instant::now() };
+        let arrival = ExpectedFlow { peer, observer, announced: Instant::now() };
         self.0.lock().insert((listener, transport, source_port), arrival);
     }
 
-    fn connection(&self, listener: SocketAddr, source_port: u16) -> Option<Arrival> {
+    fn connection(&self, listener: SocketAddr, source_port: u16) -> Option<ExpectedFlow> {
         let arrival = self.0.lock().remove(&(listener, Transport::Tcp, source_port))?;
         (arrival.announced.elapsed() < ARRIVAL_TIME).then_some(arrival)
     }
 
     /// A connected socket is announced once and then sends unseen, so its entry stays.
-    fn datagram(&self, listener: SocketAddr, source_port: u16) -> Option<Arc<dyn Witness>> {
-        Some(Arc::clone(&self.0.lock().get(&(listener, Transport::Udp, source_port))?.witness))
+    fn datagram(&self, listener: SocketAddr, source_port: u16) -> Option<Arc<dyn FlowObserver>> {
+        Some(Arc::clone(&self.0.lock().get(&(listener, Transport::Udp, source_port))?.observer))
     }
 }
 
 /// Marks an address as this session's for as long as its listener is open.
-struct Claim {
-    session: Arc<Session>,
+struct AddressGuard {
+    session: Arc<NetSession>,
     address: SocketAddr,
-    service: Service,
+    service: ListenerKind,
 }
 
-impl Claim {
-    fn new(session: &Arc<Session>, address: SocketAddr, service: Service) -> Self {
+impl AddressGuard {
+    fn new(session: &Arc<NetSession>, address: SocketAddr, service: ListenerKind) -> Self {
         session.egress.listeners.lock().insert((address, service.transport()), session.id);
         Self { session: Arc::clone(session), address, service }
     }
 }
 
-impl Drop for Claim {
+impl Drop for AddressGuard {
     fn drop(&mut self) {
         let key = (self.address, self.service.transport());
         let mut listeners = self.session.egress.listeners.lock();
@@ -121,14 +121,14 @@ impl Drop for Claim {
 }
 
 /// Binds at once, so that clients queue in the kernel while the runtime starts.
-pub fn start(session: &Arc<Session>, service: Service, ipv6: bool) -> io::Result<SocketAddr> {
+pub fn start(session: &Arc<NetSession>, service: ListenerKind, ipv6: bool) -> io::Result<SocketAddr> {
     let loopback: IpAddr = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
     let owner = Arc::clone(session);
-    if service == Service::DnsUdp {
+    if service == ListenerKind::DnsUdp {
         let socket = std::net::UdpSocket::bind((loopback, 0))?;
         socket.set_nonblocking(true)?;
         let address = socket.local_addr()?;
-        let claim = Claim::new(session, address, service);
+        let claim = AddressGuard::new(session, address, service);
         session.egress.submit(move || owner.spawn(receive(socket, claim)))?;
         return Ok(address);
     }
@@ -138,12 +138,12 @@ pub fn start(session: &Arc<Session>, service: Service, ipv6: bool) -> io::Result
     // Each accepted socket inherits this.
     rustix::net::sockopt::set_tcp_nodelay(&listener, true)?;
     let address = listener.local_addr()?;
-    let claim = Claim::new(session, address, service);
+    let claim = AddressGuard::new(session, address, service);
     session.egress.submit(move || owner.spawn(accept(listener, claim)))?;
     Ok(address)
 }
 
-async fn accept(listener: std::net::TcpListener, claim: Claim) -> io::Result<()> {
+async fn accept(listener: std::net::TcpListener, claim: AddressGuard) -> io::Result<()> {
     let listener = TcpListener::from_std(listener)?;
     let (session, service) = (&claim.session, claim.service);
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -153,24 +153,24 @@ async fn accept(listener: std::net::TcpListener, claim: Claim) -> io::Result<()>
             continue;
         };
         let Some(arrival) = session.arrivals.connection(claim.address, source.port()) else { continue };
-        let caller = Caller { session: Arc::clone(session), witness: arrival.witness };
+        let caller = Flow { session: Arc::clone(session), observer: arrival.observer };
         session.spawn(async move {
             let _slot = slot;
             match service {
-                Service::Transparent => {
+                ListenerKind::Transparent => {
                     let served = proxy::serve(&caller, stream, Some(arrival.peer)).await;
                     caller.session.early.forget(source.port());
                     served
                 }
-                Service::Explicit => proxy::serve(&caller, stream, None).await,
-                Service::DnsTcp | Service::DnsUdp => dns::serve_stream(&caller, stream).await,
+                ListenerKind::Explicit => proxy::serve(&caller, stream, None).await,
+                ListenerKind::DnsTcp | ListenerKind::DnsUdp => dns::serve_stream(&caller, stream).await,
             }
         });
     }
     Ok(())
 }
 
-async fn receive(socket: std::net::UdpSocket, claim: Claim) -> io::Result<()> {
+async fn receive(socket: std::net::UdpSocket, claim: AddressGuard) -> io::Result<()> {
     let socket = Arc::new(UdpSocket::from_std(socket)?);
     let session = &claim.session;
     let slots = Arc::new(Semaphore::new(MAX_QUERIES));
@@ -180,8 +180,8 @@ async fn receive(socket: std::net::UdpSocket, claim: Claim) -> io::Result<()> {
             tokio::time::sleep(RETRY_PAUSE).await;
             continue;
         };
-        let Some(witness) = session.arrivals.datagram(claim.address, source.port()) else { continue };
-        let caller = Caller { session: Arc::clone(session), witness };
+        let Some(observer) = session.arrivals.datagram(claim.address, source.port()) else { continue };
+        let caller = Flow { session: Arc::clone(session), observer };
         let (socket, request) = (Arc::clone(&socket), buffer[..length].to_vec());
         session.spawn(async move {
             let _slot = slot;

@@ -12,29 +12,29 @@ use agentsh_policy::network::{ECOSYSTEMS, Endpoint, RegistryHosts, RegistryRecor
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
-use crate::credentials::Held;
-use crate::dns::answers::Answers;
+use crate::credentials::HeldSecret;
+use crate::dns::answers::DnsAnswers;
 use crate::egress::Egress;
-use crate::gateway::{OpenSocket, Rules};
-use crate::listeners::Arrivals;
+use crate::gateway::{OpenSocket, PolicySource};
+use crate::listeners::ExpectedFlows;
 use crate::proxy::early::Early;
 use crate::proxy::scan::Scanner;
-use crate::tls::Authority;
+use crate::tls::SessionCa;
 
 /// How many pushes are read at a time. Each takes a thread, and some memory.
 const MAX_PUSHES: usize = 4;
 
-pub struct Session {
+pub struct NetSession {
     pub id: u64,
     pub egress: Arc<Egress>,
-    pub rules: Rules,
-    pub answers: Mutex<Answers>,
-    pub arrivals: Arrivals,
+    pub rules: PolicySource,
+    pub answers: Mutex<DnsAnswers>,
+    pub arrivals: ExpectedFlows,
     pub early: Early,
     pub scanner: Option<Scanner>,
-    pub authority: OnceLock<Authority>,
+    pub authority: OnceLock<SessionCa>,
     pub open_socket: OnceLock<OpenSocket>,
-    pub credentials: Mutex<Vec<Arc<Held>>>,
+    pub credentials: Mutex<Vec<Arc<HeldSecret>>>,
     /// The hosts that `git_rules` name: when each was looked up, and its addresses.
     pub git_hosts: Mutex<HashMap<String, (Instant, Vec<IpAddr>)>>,
     pub pushes: Semaphore,
@@ -60,10 +60,10 @@ impl RegistryHosts for KnownHosts<'_> {
     }
 }
 
-impl Session {
+impl NetSession {
     pub fn new(
         egress: Arc<Egress>,
-        rules: Rules,
+        rules: PolicySource,
         scanner: Option<Scanner>,
         alive: watch::Receiver<()>,
     ) -> Self {
@@ -74,7 +74,7 @@ impl Session {
             egress,
             rules,
             answers: Mutex::default(),
-            arrivals: Arrivals::default(),
+            arrivals: ExpectedFlows::default(),
             early: Early::default(),
             scanner,
             authority: OnceLock::new(),

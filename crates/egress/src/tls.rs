@@ -21,7 +21,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::proxy::Stream;
+use crate::proxy::Duplex;
 
 /// Each names a file of certificates that some client trusts.
 pub const TRUST_VARIABLES: [&str; 9] = [
@@ -119,9 +119,9 @@ impl Verifier {
     pub(crate) async fn connect(
         &self,
         host: &Host,
-        server: impl Stream,
+        server: impl Duplex,
         offers_http2: bool,
-    ) -> io::Result<(Box<dyn Stream>, bool)> {
+    ) -> io::Result<(Box<dyn Duplex>, bool)> {
         let name = match host {
             Host::Name(name) => ServerName::try_from(name.clone()).map_err(io::Error::other)?,
             Host::Address(address) => (*address).into(),
@@ -135,13 +135,13 @@ impl Verifier {
 }
 
 /// Its key is only ever in this process's memory.
-pub struct Authority {
+pub struct SessionCa {
     issuer: Issuer<'static, KeyPair>,
     /// In PEM.
     pub certificate: String,
 }
 
-impl Authority {
+impl SessionCa {
     pub(crate) fn new() -> io::Result<Self> {
         let key = KeyPair::generate().map_err(io::Error::other)?;
         let mut params = CertificateParams::default();
@@ -158,8 +158,8 @@ impl Authority {
     pub(crate) async fn accept(
         &self,
         host: &Host,
-        client: impl Stream,
-    ) -> io::Result<(Box<dyn Stream>, bool)> {
+        client: impl Duplex,
+    ) -> io::Result<(Box<dyn Duplex>, bool)> {
         let config = self.posing_as(host).map_err(io::Error::other)?;
         let stream = TlsAcceptor::from(Arc::new(config)).accept(client).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP_2);
@@ -187,9 +187,9 @@ impl Authority {
 
 /// Many peers close without saying so in TLS, and clients accept that. HTTP's own framing still
 /// shows a message that was cut.
-fn lenient(stream: impl Stream) -> Box<dyn Stream> {
-    struct Reader<R>(R);
-    impl<R: AsyncRead + Unpin> AsyncRead for Reader<R> {
+fn lenient(stream: impl Duplex) -> Box<dyn Duplex> {
+    struct CertReader<R>(R);
+    impl<R: AsyncRead + Unpin> AsyncRead for CertReader<R> {
         fn poll_read(
             mut self: Pin<&mut Self>,
             cx: &mut Context<'_>,
@@ -204,5 +204,5 @@ fn lenient(stream: impl Stream) -> Box<dyn Stream> {
         }
     }
     let (reader, writer) = tokio::io::split(stream);
-    Box::new(tokio::io::join(Reader(reader), writer))
+    Box::new(tokio::io::join(CertReader(reader), writer))
 }

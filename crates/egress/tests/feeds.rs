@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use agentsh_egress::feeds::{FeedStatus, Feeds, FeedsConfig, Format, List};
+use agentsh_egress::feeds::{FeedFormat, FeedList, FeedStatus, Feeds, FeedsConfig};
 use agentsh_policy::{Decision, LoadError, yaml};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
@@ -276,12 +276,15 @@ fn a_mistake_in_the_config_names_its_line() {
 fn a_list_and_its_lines_are_bounded() {
     let line = |size: usize| {
         let text = format!("a.test #{}\nb.test", "x".repeat(size - 9));
-        let list = List::read(text.as_bytes(), Format::DomainList).unwrap();
+        let list = FeedList::read(text.as_bytes(), FeedFormat::DomainList).unwrap();
         (list.names.len(), list.skipped)
     };
     assert_eq!((line(65_536), line(65_537)), ((2, 0), (1, 1)));
     let zeros = |size| {
-        List::read(BufReader::new(fs::File::open("/dev/zero").unwrap().take(size)), Format::DomainList)
+        FeedList::read(
+            BufReader::new(fs::File::open("/dev/zero").unwrap().take(size)),
+            FeedFormat::DomainList,
+        )
     };
     assert!(zeros(100_000_000).is_ok());
     assert_eq!(zeros(u64::MAX).err().unwrap().to_string(), "it is larger than 100 MB");
@@ -308,14 +311,16 @@ fn junk_between_the_names_of_a_list_hides_none_of_them() {
     let junk = ["a", ".", "*.", " ", "#", "\r", "\n", "ü", "\u{feff}", "xn--", "0.0.0.0 ", "::1%", "\0", "-"];
     for seed in 0..300 {
         let rng = &mut fastrand::Rng::with_seed(seed);
-        let (format, start) = [(Format::DomainList, ""), (Format::Hostfile, "0.0.0.0 ")][seed as usize % 2];
+        let (format, start) =
+            [(FeedFormat::DomainList, ""), (FeedFormat::Hostfile, "0.0.0.0 ")][seed as usize % 2];
         let mut text = Vec::new();
         for at in 0..5 {
             (0..rng.usize(..12)).for_each(|_| text.extend(junk[rng.usize(..junk.len())].bytes()));
             text.extend(rng.bool().then(|| rng.u8(..)));
             text.extend(format!("\n{start}N{at}.test\n").bytes());
         }
-        let list = List::read(BufReader::with_capacity(rng.usize(1..20), text.as_slice()), format).unwrap();
+        let list =
+            FeedList::read(BufReader::with_capacity(rng.usize(1..20), text.as_slice()), format).unwrap();
         assert!((0..5).all(|at| list.names.covers(&format!("a.n{at}.test"))), "seed {seed}");
         assert!(!list.names.covers("other.test"), "seed {seed}");
     }

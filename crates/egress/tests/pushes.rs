@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use agentsh_egress::git::{Malformed, read};
-use agentsh_policy::git::Operation::{self, Create, Delete, Force, Update};
+use agentsh_policy::git::RefOp::{self, Create, Delete, Force, Update};
 
 fn sh(folder: &Path, script: &str) -> Vec<u8> {
     let script =
@@ -43,7 +43,7 @@ fn push(folder: &Path, (old, new): (&str, &str), options: &str) -> Vec<u8> {
     [command.as_bytes(), b"0000", &pack].concat()
 }
 
-fn operations(bytes: &[u8]) -> Result<Vec<Operation>, Malformed> {
+fn operations(bytes: &[u8]) -> Result<Vec<RefOp>, Malformed> {
     Ok(read(BufReader::with_capacity(7, bytes))?.list.iter().map(|it| it.operation).collect())
 }
 

@@ -11,7 +11,7 @@ use crate::{Error, Ruleset, Version, ports, trees};
 const DNS_PORT: u16 = 53;
 
 /// Where a session runs.
-pub struct Site<'a> {
+pub struct SessionPaths<'a> {
     pub workspace: &'a Path,
     /// Open whatever the policy says.
     pub proxy_port: Option<u16>,
@@ -32,12 +32,16 @@ pub struct Shortfall {
     pub unkept: BTreeSet<String>,
 }
 
-pub fn alone(version: Version, policy: &Policy, site: &Site<'_>) -> Result<(Ruleset, Shortfall), Error> {
+pub fn alone(
+    version: Version,
+    policy: &Policy,
+    session_paths: &SessionPaths<'_>,
+) -> Result<(Ruleset, Shortfall), Error> {
     let mut shortfall = Shortfall::default();
     let mut open = ports::open(&policy.network, version.governs_tcp(), &mut shortfall);
     let resolves_names = open.contains(&true);
-    site.api_ports.iter().for_each(|&port| open[usize::from(port)] = false);
-    site.proxy_port.iter().for_each(|&port| open[usize::from(port)] = true);
+    session_paths.api_ports.iter().for_each(|&port| open[usize::from(port)] = false);
+    session_paths.proxy_port.iter().for_each(|&port| open[usize::from(port)] = true);
 
     let mut network = BitFlags::<AccessNet>::empty();
     if open[1..].contains(&false) {
@@ -61,6 +65,6 @@ pub fn alone(version: Version, policy: &Policy, site: &Site<'_>) -> Result<(Rule
             (&mut ruleset).add_rule(NetPort::new(port, rights))?;
         }
     }
-    trees::grant(&mut ruleset, version, &policy.files, site.workspace, &mut shortfall)?;
+    trees::grant(&mut ruleset, version, &policy.files, session_paths.workspace, &mut shortfall)?;
     Ok((Ruleset::new(version, ruleset)?, shortfall))
 }

@@ -19,7 +19,7 @@ use landlock::{
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-pub use self::alone::{Shortfall, Site, alone};
+pub use self::alone::{SessionPaths, Shortfall, alone};
 pub use self::floor::floor;
 
 #[derive(Debug, thiserror::Error)]

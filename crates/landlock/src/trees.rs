@@ -62,13 +62,13 @@ impl Need {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Step {
+enum TreeAction {
     Withhold,
     Divide,
     Grant,
 }
 
-struct Folder<'a> {
+struct TreeNode<'a> {
     path: &'a Path,
     claims: Vec<Claim<'a>>,
     /// Its entries come and go, and must have its rights.
@@ -131,17 +131,17 @@ impl Walk<'_> {
                 let is_for_work = path.starts_with(self.workspace) || stat.st_mode & libc::S_ISVTX != 0;
                 let fills = self.meets(&path.join(ANY_NAME), Need::Permits(Ops::MKFILE));
                 let is_busy = (is_for_work && fills) || path == "/dev/pts";
-                let folder = Folder { path, claims: self.rules.claims(bytes(path)), is_busy };
+                let folder = TreeNode { path, claims: self.rules.claims(bytes(path)), is_busy };
                 for (rights, needs) in open {
                     let mut unheld = Vec::new();
                     match needs.iter().map(|&need| self.step(&folder, need, &mut unheld)).min() {
-                        Some(Step::Grant) => {
+                        Some(TreeAction::Grant) => {
                             granted |= rights;
                             for (name, place) in unheld {
                                 self.shortfall.files.entry(name).or_default().extend(place);
                             }
                         }
-                        Some(Step::Divide) => divided |= rights,
+                        Some(TreeAction::Divide) => divided |= rights,
                         _ => {}
                     }
                 }
@@ -179,7 +179,12 @@ impl Walk<'_> {
     }
 
     /// `unheld` gets the rules that a grant would break, and the folder if it is only here.
-    fn step(&mut self, folder: &Folder<'_>, need: Need, unheld: &mut Vec<(String, Option<PathBuf>)>) -> Step {
+    fn step(
+        &mut self,
+        folder: &TreeNode<'_>,
+        need: Need,
+        unheld: &mut Vec<(String, Option<PathBuf>)>,
+    ) -> TreeAction {
         let (op, path) = (need.op(), folder.path);
         let makes_files = op.intersects(Ops::MKFILE | Ops::SYMLINK | Ops::MKNOD);
         let default = self.rules.default_for(op);
@@ -199,15 +204,15 @@ impl Walk<'_> {
             heard.iter().partition(|claim| need.is_met_by(claim.rule));
         let objections: Vec<_> = objections.into_iter().filter(|claim| !claim.is_favour).collect();
         let has_parts = heard.iter().any(|claim| claim.cover == Cover::Part || claim.except == Cover::Part);
-        let divide_or_withhold = if has_parts { Step::Divide } else { Step::Withhold };
+        let divide_or_withhold = if has_parts { TreeAction::Divide } else { TreeAction::Withhold };
 
         if let Need::Unkept(_) = need {
             self.shortfall.unkept.extend(objections.iter().map(|claim| claim.rule.name.clone()));
             let is_beneath = objections.iter().any(|it| it.cover == Cover::Part || it.except == Cover::Part);
             return match objections.is_empty() {
-                true => Step::Grant,
+                true => TreeAction::Grant,
                 false if is_beneath || self.meets(&path.join(ANY_NAME), need) => divide_or_withhold,
-                false => Step::Withhold,
+                false => TreeAction::Withhold,
             };
         }
         // A process's own part of /proc has no lasting name, and programs need to read it.
@@ -218,23 +223,23 @@ impl Walk<'_> {
             let lost = lost.filter(|claim| !claim.rule.origin.built_in);
             self.shortfall.narrowed.extend(lost.map(|claim| claim.rule.name.clone()));
             let leads_on = grants.iter().any(|claim| claim.cover >= Cover::Part && !claim.is_favour);
-            return if leads_on && path != "/proc" { divide_or_withhold } else { Step::Withhold };
+            return if leads_on && path != "/proc" { divide_or_withhold } else { TreeAction::Withhold };
         }
         // Names are not secret, and a divided folder could not be listed.
         if op == Ops::LIST {
-            return Step::Grant;
+            return TreeAction::Grant;
         }
         if !folder.is_busy
             && !is_own_process
             && has_parts
             && objections.iter().any(|claim| claim.cover >= Cover::Part)
         {
-            return Step::Divide;
+            return TreeAction::Divide;
         }
         let place = |claim: &Claim<'_>| (claim.cover >= Cover::Part).then(|| path.to_owned());
         // Nothing lies deeper there than `/dev/pts/*`.
         let broken = objections.iter().filter(|claim| path != "/dev/pts" || claim.cover != Cover::Whole);
         unheld.extend(broken.map(|claim| (claim.rule.name.clone(), place(claim))));
-        Step::Grant
+        TreeAction::Grant
     }
 }

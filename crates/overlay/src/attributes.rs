@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use agentsh_policy::files::Ops;
-use agentsh_quarantine::Access as Loses;
+use agentsh_quarantine::Intent as Loses;
 use rustix::fs::{self, Access, AtFlags, FallocateFlags, Gid, Mode, OFlags, Stat, StatVfs, Timestamps, Uid};
 use rustix::io::{Errno, Result};
 
@@ -15,7 +15,7 @@ use crate::rules::Judge;
 use crate::tree::by_descriptor;
 use crate::workspace::Workspace;
 
-pub struct Changes {
+pub struct AttrChanges {
     pub mode: Option<u32>,
     pub owner: (Option<u32>, Option<u32>),
     pub length: Option<u64>,
@@ -58,7 +58,7 @@ impl Workspace {
         Ok(if self.tree.holds_changes() { self.reach_to_change(id, OFlags::PATH)? } else { reached }.file)
     }
 
-    pub fn change(&self, judge: &Judge<'_>, id: u64, changes: Changes) -> Result<(Stat, Duration)> {
+    pub fn change(&self, judge: &Judge<'_>, id: u64, changes: AttrChanges) -> Result<(Stat, Duration)> {
         let _layout = self.shared.layout.read();
         if let (user, group) = changes.owner
             && (user.is_some() || group.is_some())

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use agentsh_policy::files::Ops;
-use agentsh_quarantine::Target;
+use agentsh_quarantine::DirEntryRef;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Stat};
 use rustix::io::{Errno, Result};
 
@@ -15,7 +15,7 @@ use crate::tree::{by_descriptor, file_type, is_trash};
 use crate::workspace::Workspace;
 
 /// What a look-up found.
-pub enum Found {
+pub enum LookupResult {
     Node(Box<Known>),
     /// Nothing, which the kernel may remember for this long.
     Nothing(Duration),
@@ -27,14 +27,14 @@ impl Workspace {
         self.shared.nodes.lock().attach(Some(name), stat, true)
     }
 
-    pub fn look_up(&self, name: Name) -> Result<Found> {
+    pub fn look_up(&self, name: Name) -> Result<LookupResult> {
         let _layout = self.shared.layout.read();
         match self.tree.stat(&self.path_in(name.parent, &name.name)?) {
-            Ok(stat) => Ok(Found::Node(Box::new(self.introduce(name, stat)))),
+            Ok(stat) => Ok(LookupResult::Node(Box::new(self.introduce(name, stat)))),
             Err(Errno::NOENT) if self.shared.nodes.lock().is_watched(name.parent) => Err(Errno::NOENT),
             Err(Errno::NOENT) => {
                 self.shared.freshness.note(Cached::Entry(name));
-                Ok(Found::Nothing(TTL))
+                Ok(LookupResult::Nothing(TTL))
             }
             // A folder on the way has been replaced outside.
             Err(Errno::LOOP | Errno::NOTDIR) => Err(Errno::STALE),
@@ -111,7 +111,7 @@ impl Workspace {
         self.require_empty(&path, &stat)?;
         self.tree.hide(&path)?;
         let kept = judge.keep((&path, &stat), op, |batch, path| {
-            batch.delete(Target { folder: folder.as_fd(), name: &name.name, path, stat: &stat })
+            batch.delete(DirEntryRef { folder: folder.as_fd(), name: &name.name, path, stat: &stat })
         })?;
         if !kept && !self.tree.is_original(&path) {
             fs::unlinkat(&folder, &*name.name, flags)?;
@@ -151,7 +151,7 @@ impl Workspace {
         let kept = displaced.filter(|_| swapped.is_none()).map_or(Ok(false), |stat| {
             judge.keep((&to, &stat), Ops::RENAME, |batch, path| {
                 batch.replace(
-                    Target { folder: destination.as_fd(), name: &new.name, path, stat: &stat },
+                    DirEntryRef { folder: destination.as_fd(), name: &new.name, path, stat: &stat },
                     rename,
                 )
             })

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use agentsh_base::path::join;
 use agentsh_policy::files::Ops;
-use agentsh_quarantine::Access;
+use agentsh_quarantine::Intent;
 use agentsh_sys as sys;
 use fuser::{BackingId, FopenFlags};
 use parking_lot::Mutex;
@@ -99,7 +99,7 @@ impl OpenFiles {
     }
 }
 
-pub struct Opened {
+pub struct OpenedFile {
     pub handle: Arc<Handle>,
     pub backing: Option<Arc<BackingId>>,
 }
@@ -125,7 +125,7 @@ impl Workspace {
         flags: OFlags,
         is_original: bool,
         register: Register<'_>,
-    ) -> Opened {
+    ) -> OpenedFile {
         let (id, file) = (self.files.counter.fetch_add(1, Relaxed), Arc::new(file));
         let handle = Arc::new(Handle {
             id,
@@ -148,10 +148,16 @@ impl Workspace {
             OnNode { handles: SmallVec::new(), backing: backing.and_then(|it| it.ok()).map(Arc::new) }
         });
         open.handles.push(Arc::clone(&handle));
-        Opened { handle, backing: open.backing.clone() }
+        OpenedFile { handle, backing: open.backing.clone() }
     }
 
-    pub fn open(&self, judge: &Judge<'_>, id: u64, flags: OFlags, register: Register<'_>) -> Result<Opened> {
+    pub fn open(
+        &self,
+        judge: &Judge<'_>,
+        id: u64,
+        flags: OFlags,
+        register: Register<'_>,
+    ) -> Result<OpenedFile> {
         let _layout = self.shared.layout.read();
         let check = |path: Option<&[u8]>| needs(flags).try_for_each(|op| judge.check_reached(path, op));
         let reached = if flags.intersects(OFlags::ACCMODE) && self.tree.holds_changes() {
@@ -161,7 +167,7 @@ impl Workspace {
             let reached = self.reach(id, real_flags(flags))?;
             check(reached.path.as_deref()).map(|()| reached)?
         };
-        if let Some(access) = Access::of(flags) {
+        if let Some(access) = Intent::of(flags) {
             judge.before(access, reached.file.as_fd(), reached.path.as_deref(), &reached.stat)?;
         }
         // The copy may have been made only since we opened it.
@@ -184,7 +190,7 @@ impl Workspace {
         name: Name,
         (flags, mode, umask): (OFlags, u32, u32),
         register: Register<'_>,
-    ) -> Result<(Known, Opened)> {
+    ) -> Result<(Known, OpenedFile)> {
         let _layout = self.shared.layout.read();
         let is_named = !name.name.is_empty();
         let (path, last, how) = if is_named {

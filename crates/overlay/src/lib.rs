@@ -6,6 +6,7 @@
 //! a table, a killed daemon would wait forever for itself to close the device. So nothing that owns
 //! a descriptor may pass between [`Overlay`] and those threads, except the device, once.
 
+mod affinity;
 mod attributes;
 mod entries;
 mod files;
@@ -15,7 +16,6 @@ mod locks;
 mod nodes;
 mod protocol;
 mod rules;
-mod seat;
 mod serve;
 mod tree;
 mod workspace;
@@ -30,8 +30,8 @@ use agentsh_policy::{Policy, Rule};
 use agentsh_quarantine::{Label, Settings, Summary};
 use rustix::fs::{self, Mode, OFlags};
 
-use crate::serve::Order;
-use crate::workspace::Shared;
+use crate::serve::Notification;
+use crate::workspace::FuseShared;
 
 /// The process behind a request.
 pub trait Requester: Actor {
@@ -53,7 +53,7 @@ pub struct Spec {
     pub policy: Arc<Policy>,
     pub requesters: Arc<dyn Requesters>,
     pub trash: Settings,
-    pub review: Option<Review>,
+    pub review: Option<ReviewSpec>,
     /// The mount has `default_permissions`.
     pub kernel_checks_access: bool,
     /// Gives the calling thread the user's rights over files. With `CAP_SYS_ADMIN` besides, the
@@ -62,15 +62,15 @@ pub struct Spec {
 }
 
 /// Where changes are held, and under what name.
-pub struct Review {
+pub struct ReviewSpec {
     pub state: PathBuf,
     pub session: String,
 }
 
 /// The connection is served until the mount is gone.
 pub struct Overlay {
-    shared: Arc<Shared>,
-    orders: mpsc::Sender<Order>,
+    shared: Arc<FuseShared>,
+    orders: mpsc::Sender<Notification>,
     /// The real folder, unless changes are held.
     real: Option<OwnedFd>,
 }
@@ -100,7 +100,7 @@ impl Overlay {
     /// Tells the kernel that the real file's attributes were changed.
     pub fn changed(&self, inode: u64) {
         if self.shared.nodes.lock().may_be_cached(inode) {
-            self.ask(|done| Order::Invalidate(inode, done));
+            self.ask(|done| Notification::Invalidate(inode, done));
         }
     }
 
@@ -113,7 +113,7 @@ impl Overlay {
 
     /// Has requests served on this CPU, or with `None` on any.
     pub fn serve_on(&self, cpu: Option<usize>) {
-        self.shared.seat.want(cpu);
+        self.shared.affinity.want(cpu);
     }
 
     /// Whether [`Self::refresh`] has anything to do.
@@ -124,7 +124,7 @@ impl Overlay {
     /// Blocks until every edit that was made outside so far shows in the mount.
     pub fn refresh(&self) {
         if self.may_be_stale() {
-            self.ask(Order::Refresh);
+            self.ask(Notification::Refresh);
         }
     }
 
@@ -135,15 +135,16 @@ impl Overlay {
 
     /// Closes a command's share of the trash, for now or, with `for_good`, for good.
     pub fn finish(&self, command: &str, for_good: bool) -> Summary {
-        self.ask(|done| Order::Finish { command: command.to_owned(), for_good, done }).unwrap_or_default()
+        self.ask(|done| Notification::Finish { command: command.to_owned(), for_good, done })
+            .unwrap_or_default()
     }
 
     /// Blocks until the mount is gone and the held changes are free to be settled, or for a second.
     pub fn close(&self) {
-        self.ask(Order::Close);
+        self.ask(Notification::Close);
     }
 
-    fn ask<T>(&self, order: impl FnOnce(mpsc::SyncSender<T>) -> Order) -> Option<T> {
+    fn ask<T>(&self, order: impl FnOnce(mpsc::SyncSender<T>) -> Notification) -> Option<T> {
         let (done, answer) = mpsc::sync_channel(1);
         self.orders.send(order(done)).ok()?;
         answer.recv().ok()

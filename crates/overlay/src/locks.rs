@@ -29,7 +29,7 @@ const IMPATIENT_TRIES: u32 = 4;
 
 /// `kind` is `F_RDLCK`, `F_WRLCK` or `F_UNLCK`, and `end` the last byte.
 #[derive(Clone, Copy)]
-pub struct Range {
+pub struct LockRange {
     pub owner: u64,
     pub pid: u32,
     pub kind: i32,
@@ -37,7 +37,7 @@ pub struct Range {
     pub end: u64,
 }
 
-impl Range {
+impl LockRange {
     fn raw(self) -> libc::flock {
         let length = if self.end >= i64::MAX as u64 { 0 } else { self.end - self.start + 1 };
         libc::flock {
@@ -50,7 +50,7 @@ impl Range {
     }
 }
 
-struct Owner {
+struct LockHolder {
     id: u64,
     pid: u32,
     file: Arc<OwnedFd>,
@@ -60,7 +60,7 @@ struct Owner {
     process: Option<OwnedFd>,
 }
 
-impl Owner {
+impl LockHolder {
     fn has_ended(&self) -> bool {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
         let is_ready = |process| poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default()));
@@ -70,13 +70,13 @@ impl Owner {
 
 #[derive(Default)]
 pub struct Locks {
-    by_node: Mutex<FxHashMap<u64, Vec<Owner>>>,
+    by_node: Mutex<FxHashMap<u64, Vec<LockHolder>>>,
     /// By request, and whether that has been interrupted.
     waiters: Mutex<FxHashMap<u64, Arc<AtomicBool>>>,
 }
 
 impl Locks {
-    fn file_of(&self, handle: &Handle, range: Range) -> Result<Arc<OwnedFd>> {
+    fn file_of(&self, handle: &Handle, range: LockRange) -> Result<Arc<OwnedFd>> {
         let mut by_node = self.by_node.lock();
         let owners = by_node.entry(handle.node).or_default();
         owners.retain(|owner| !owner.has_ended());
@@ -90,7 +90,7 @@ impl Locks {
         let process = Pid::from_raw(range.pid.cast_signed())
             .filter(|_| handle.access != OFlags::RDWR)
             .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        owners.push(Owner {
+        owners.push(LockHolder {
             id: range.owner,
             pid: range.pid,
             file: Arc::clone(&file),
@@ -100,12 +100,12 @@ impl Locks {
         Ok(file)
     }
 
-    pub fn set(&self, handle: &Handle, range: Range) -> Result<()> {
+    pub fn set(&self, handle: &Handle, range: LockRange) -> Result<()> {
         sys::files::lock_range(self.file_of(handle, range)?.as_fd(), libc::F_OFD_SETLK, &mut range.raw())
     }
 
     /// The lock that stands in the way of `range`, or one of kind `F_UNLCK`.
-    pub fn test(&self, handle: &Handle, range: Range) -> Result<Range> {
+    pub fn test(&self, handle: &Handle, range: LockRange) -> Result<LockRange> {
         let mut raw = range.raw();
         sys::files::lock_range(self.file_of(handle, range)?.as_fd(), libc::F_OFD_GETLK, &mut raw)?;
         let inside = || {
@@ -114,7 +114,7 @@ impl Locks {
             others.find(|owner| owner.id != range.owner && owner.pid != 0).map(|owner| owner.pid)
         };
         let start = raw.l_start.cast_unsigned();
-        Ok(Range {
+        Ok(LockRange {
             pid: u32::try_from(raw.l_pid).ok().or_else(inside).unwrap_or(0),
             kind: raw.l_type.into(),
             start,
@@ -123,7 +123,7 @@ impl Locks {
         })
     }
 
-    fn drop_owners(&self, node: u64, chosen: impl Fn(&Owner) -> bool) {
+    fn drop_owners(&self, node: u64, chosen: impl Fn(&LockHolder) -> bool) {
         let mut by_node = self.by_node.lock();
         if let Some(owners) = by_node.get_mut(&node) {
             owners.retain(|owner| !chosen(owner));

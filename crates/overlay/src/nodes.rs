@@ -35,7 +35,7 @@ impl Name {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-enum Key {
+enum NodeKey {
     Inode(u64, u64),
     /// While changes are held, a file's inode is swapped for a copy at its first change.
     Name(Name),
@@ -44,12 +44,12 @@ enum Key {
 
 /// What a real file must be to pass for a node.
 #[derive(Clone, Copy)]
-pub struct Identity {
+pub struct FileIdentity {
     inode: Option<(u64, u64)>,
     file_type: FileType,
 }
 
-impl Identity {
+impl FileIdentity {
     /// A folder that was replaced outside lives on as whatever has its name, since a process may
     /// have it as its working folder.
     pub fn admits(self, stat: &Stat) -> bool {
@@ -59,8 +59,8 @@ impl Identity {
     }
 }
 
-struct Node {
-    key: Key,
+struct FuseNode {
+    key: NodeKey,
     file_type: FileType,
     /// Latest first. Only a file with hard links has several.
     names: SmallVec<[Name; 1]>,
@@ -74,8 +74,8 @@ struct Node {
     remains: Option<Box<Stat>>,
 }
 
-impl Node {
-    fn new(key: Key, stat: &Stat, generation: u64) -> Self {
+impl FuseNode {
+    fn new(key: NodeKey, stat: &Stat, generation: u64) -> Self {
         Self {
             key,
             file_type: file_type(stat),
@@ -99,8 +99,8 @@ pub struct Known {
 }
 
 pub struct Nodes {
-    by_id: FxHashMap<u64, Node>,
-    by_key: FxHashMap<Key, u64>,
+    by_id: FxHashMap<u64, FuseNode>,
+    by_key: FxHashMap<NodeKey, u64>,
     device: u64,
     by_name: bool,
     counter: u64,
@@ -108,14 +108,15 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new(root: &Stat, by_name: bool) -> Self {
-        let by_id = FxHashMap::from_iter([(ROOT, Node { lookups: 1, ..Node::new(Key::Gone, root, 0) })]);
+        let by_id =
+            FxHashMap::from_iter([(ROOT, FuseNode { lookups: 1, ..FuseNode::new(NodeKey::Gone, root, 0) })]);
         Self { by_id, by_key: FxHashMap::default(), device: root.st_dev, by_name, counter: 0 }
     }
 
-    fn key(&self, name: Option<&Name>, stat: &Stat) -> Key {
+    fn key(&self, name: Option<&Name>, stat: &Stat) -> NodeKey {
         match name {
-            Some(name) if self.by_name => Key::Name(name.clone()),
-            _ => Key::Inode(stat.st_dev, stat.st_ino),
+            Some(name) if self.by_name => NodeKey::Name(name.clone()),
+            _ => NodeKey::Inode(stat.st_dev, stat.st_ino),
         }
     }
 
@@ -128,9 +129,10 @@ impl Nodes {
             && !self.by_id.contains_key(&stat.st_ino);
         let fresh = if is_free { stat.st_ino } else { FIRST_SPARE + self.counter };
         let id = *self.by_key.entry(key.clone()).or_insert(fresh);
-        let node = self.by_id.entry(id).or_insert_with(|| Node::new(key, &stat, self.counter));
+        let node = self.by_id.entry(id).or_insert_with(|| FuseNode::new(key, &stat, self.counter));
         if node.open == 0 && (node.remains.is_some() || node.file_type != file_type(&stat)) {
-            *node = Node { lookups: node.lookups, ..Node::new(node.key.clone(), &stat, self.counter) };
+            *node =
+                FuseNode { lookups: node.lookups, ..FuseNode::new(node.key.clone(), &stat, self.counter) };
         }
         node.lookups += 1;
         let generation = node.generation;
@@ -147,8 +149,8 @@ impl Nodes {
         node.names.truncate(MAX_NAMES - 1);
         node.names.insert(0, name.clone());
         node.remains = None;
-        if self.by_name && node.key == Key::Gone {
-            node.key = Key::Name(name);
+        if self.by_name && node.key == NodeKey::Gone {
+            node.key = NodeKey::Name(name);
             self.by_key.insert(node.key.clone(), id);
         }
     }
@@ -160,7 +162,7 @@ impl Nodes {
         let node = self.by_id.get_mut(&id)?;
         node.names.retain(|known| known != name);
         if self.by_name {
-            node.key = Key::Gone;
+            node.key = NodeKey::Gone;
         }
         if node.names.is_empty() && (stat.st_nlink <= 1 || node.file_type == FileType::Directory) {
             let mut remains = *stat;
@@ -196,13 +198,13 @@ impl Nodes {
         self.whereabouts(id)?.0.into_iter().next().ok_or(Errno::NOENT)
     }
 
-    pub fn whereabouts(&self, id: u64) -> Result<(SmallVec<[Vec<u8>; 1]>, Identity)> {
+    pub fn whereabouts(&self, id: u64) -> Result<(SmallVec<[Vec<u8>; 1]>, FileIdentity)> {
         let node = self.by_id.get(&id).ok_or(Errno::STALE)?;
         let paths = node.names.iter().filter_map(|name| self.spell(name));
-        let inode = if let Key::Inode(device, inode) = node.key { Some((device, inode)) } else { None };
+        let inode = if let NodeKey::Inode(device, inode) = node.key { Some((device, inode)) } else { None };
         Ok((
             paths.chain((id == ROOT).then(Vec::new)).collect(),
-            Identity { inode, file_type: node.file_type },
+            FileIdentity { inode, file_type: node.file_type },
         ))
     }
 

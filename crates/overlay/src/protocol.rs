@@ -18,10 +18,10 @@ use fuser::{
 use rustix::fs::{self, FileType, Mode, OFlags, SeekFrom, Stat, Timespec, Timestamps, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use crate::attributes::Changes;
-use crate::entries::Found;
-use crate::files::Opened;
-use crate::locks::{Range, lock_whole};
+use crate::attributes::AttrChanges;
+use crate::entries::LookupResult;
+use crate::files::OpenedFile;
+use crate::locks::{LockRange, lock_whole};
 use crate::nodes::{Known, Name};
 use crate::rules::Judge;
 use crate::tree::file_type;
@@ -31,7 +31,7 @@ const MAX_WRITE: u32 = 1 << 20;
 /// Allows the real folder to be on overlayfs, as in a container.
 const STACK_DEPTH: u32 = 2;
 
-pub struct Protocol(pub Arc<Workspace>);
+pub struct FuseHandler(pub Arc<Workspace>);
 
 /// Sends the error, or else what the closure makes of the value.
 macro_rules! answer {
@@ -137,10 +137,10 @@ fn send_sized(reply: ReplyXattr, room: u32, outcome: Result<Vec<u8>>) {
     });
 }
 
-impl Protocol {
+impl FuseHandler {
     /// The workspace, once this thread is on the CPU where it is wanted.
     fn here(&self) -> &Arc<Workspace> {
-        self.0.shared.seat.take();
+        self.0.shared.affinity.take();
         &self.0
     }
 
@@ -150,7 +150,7 @@ impl Protocol {
 
     fn create_file(&self, request: &Request, name: Name, how: (OFlags, u32, u32), reply: ReplyCreate) {
         let outcome = self.here().create(&self.judge(request), name, how, &|file| reply.open_backing(file));
-        answer!(reply, outcome, |(Known { id, generation, stat, ttl }, Opened { handle, backing })| {
+        answer!(reply, outcome, |(Known { id, generation, stat, ttl }, OpenedFile { handle, backing })| {
             let (attributes, generation) = (attributes(id, &stat), Generation(generation));
             let (id, flags) = (FileHandle(handle.id), handle.flags());
             match backing {
@@ -163,7 +163,7 @@ impl Protocol {
     }
 }
 
-impl fuser::Filesystem for Protocol {
+impl fuser::Filesystem for FuseHandler {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
         let workspace = &self.0;
         let mut wanted = InitFlags::FUSE_DO_READDIRPLUS
@@ -193,8 +193,8 @@ impl fuser::Filesystem for Protocol {
 
     fn lookup(&self, _: &Request, parent: INodeNo, last: &OsStr, reply: ReplyEntry) {
         answer!(reply, self.here().look_up(name(parent, last)), |found| match found {
-            Found::Node(known) => send_entry(reply, Ok(*known)),
-            Found::Nothing(ttl) => reply.entry(&ttl, &absent(), Generation(0)),
+            LookupResult::Node(known) => send_entry(reply, Ok(*known)),
+            LookupResult::Nothing(ttl) => reply.entry(&ttl, &absent(), Generation(0)),
         });
     }
 
@@ -229,7 +229,8 @@ impl fuser::Filesystem for Protocol {
         let times = accessed
             .or(modified)
             .map(|_| Timestamps { last_access: timespec(accessed), last_modification: timespec(modified) });
-        let changes = Changes { mode, owner: (user, group), length, times, handle: handle.map(|it| it.0) };
+        let changes =
+            AttrChanges { mode, owner: (user, group), length, times, handle: handle.map(|it| it.0) };
         let outcome = self.here().change(&self.judge(request), id.0, changes);
         answer!(reply, outcome, |(stat, ttl)| reply.attr(&ttl, &attributes(id.0, &stat)));
     }
@@ -319,7 +320,7 @@ impl fuser::Filesystem for Protocol {
         let outcome = self
             .here()
             .open(&self.judge(request), id.0, open_flags(flags.0), &|file| reply.open_backing(file));
-        answer!(reply, outcome, |Opened { handle, backing }| match backing {
+        answer!(reply, outcome, |OpenedFile { handle, backing }| match backing {
             Some(backing) => reply.opened_passthrough(FileHandle(handle.id), handle.flags(), &backing),
             None => reply.opened(FileHandle(handle.id), handle.flags()),
         });
@@ -548,7 +549,7 @@ impl fuser::Filesystem for Protocol {
         pid: u32,
         reply: ReplyLock,
     ) {
-        let range = Range { owner: owner.0, pid, kind, start, end };
+        let range = LockRange { owner: owner.0, pid, kind, start, end };
         let outcome =
             self.here().files.get(handle.0).and_then(|handle| self.here().locks.test(&handle, range));
         answer!(reply, outcome, |found| reply.locked(found.start, found.end, found.kind, found.pid));
@@ -567,7 +568,7 @@ impl fuser::Filesystem for Protocol {
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        let range = Range { owner: owner.0, pid, kind, start, end };
+        let range = LockRange { owner: owner.0, pid, kind, start, end };
         let attempt =
             move |workspace: &Workspace| workspace.locks.set(&*workspace.files.get(handle.0)?, range);
         self.here().acquire((request.request_id().0, waits), attempt, |outcome| answer!(reply, outcome));

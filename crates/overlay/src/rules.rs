@@ -7,7 +7,7 @@ use std::sync::Arc;
 use agentsh_base::path::join;
 use agentsh_policy::files::{Actor, FileTarget, Kind, Move, Ops, Unjudged};
 use agentsh_policy::{Decision, Rule};
-use agentsh_quarantine::{Access, Batch, Renamed, Token};
+use agentsh_quarantine::{Batch, Intent, Renamed, Token};
 use rustix::fs::{AtFlags, FileType, Gid, Stat, Uid, chownat, statat};
 use rustix::io::{Errno, Result};
 
@@ -188,13 +188,13 @@ impl<'a> Judge<'a> {
     /// Keeps what `access` could destroy of a file that still has its name.
     pub fn before(
         &self,
-        access: Access,
+        access: Intent,
         file: BorrowedFd<'_>,
         path: Option<&[u8]>,
         stat: &Stat,
     ) -> Result<()> {
         let Some(path) = path else { return Ok(()) };
-        let op = if access == Access::Truncate { Ops::TRUNCATE } else { Ops::MODIFY };
+        let op = if access == Intent::Truncate { Ops::TRUNCATE } else { Ops::MODIFY };
         self.keep((path, stat), op, |batch, path| batch.before(access, file, path, stat)).map(drop)
     }
 

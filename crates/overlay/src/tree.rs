@@ -15,7 +15,7 @@ use rustix::io::{Errno, Result};
 const PATH_MAX: usize = 4096;
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY);
 
-pub struct Tree {
+pub struct MergedTree {
     real: OwnedFd,
     held: Option<Held>,
 }
@@ -68,7 +68,7 @@ fn read_folder(folder: &OwnedFd, mut visit: impl FnMut(Listed)) -> Result<()> {
     Ok(())
 }
 
-impl Tree {
+impl MergedTree {
     pub fn new(folder: &Path, held: Option<Held>) -> Result<Self> {
         Ok(Self { real: fs::open(folder, FOLDER | OFlags::CLOEXEC, Mode::empty())?, held })
     }

@@ -11,22 +11,22 @@ use rustc_hash::FxHashSet;
 use rustix::fs::{self, OFlags, Stat};
 use rustix::io::{Errno, Result};
 
+use crate::affinity::SharedAffinity;
 use crate::files::OpenFiles;
 use crate::folders::OpenFolders;
 use crate::freshness::Freshness;
 use crate::locks::Locks;
 use crate::nodes::Nodes;
-use crate::seat::Seat;
-use crate::tree::{self, Tree};
+use crate::tree::{self, MergedTree};
 use crate::{Requesters, Spec};
 
 /// What the daemon's other threads see too. It owns no descriptor.
-pub struct Shared {
+pub struct FuseShared {
     pub nodes: Mutex<Nodes>,
     /// Held for reading while a node's path is in use, and for writing by a rename.
     pub layout: RwLock<()>,
     pub freshness: Freshness,
-    pub seat: Seat,
+    pub affinity: SharedAffinity,
     /// Those that have a share of the trash.
     pub commands: Mutex<FxHashSet<String>>,
     /// Where the new and changed files are, if changes are held.
@@ -34,8 +34,8 @@ pub struct Shared {
 }
 
 pub struct Workspace {
-    pub shared: Arc<Shared>,
-    pub tree: Tree,
+    pub shared: Arc<FuseShared>,
+    pub tree: MergedTree,
     /// The real folder's path, as rules see it.
     pub folder: Vec<u8>,
     pub policy: Arc<Policy>,
@@ -56,7 +56,7 @@ pub struct Reached {
     pub stat: Stat,
 }
 
-impl Shared {
+impl FuseShared {
     /// Opens the first of a node's names that still leads to it. `ESTALE` has the kernel look the
     /// name up afresh.
     pub fn reach(&self, id: u64, open: impl Fn(&[u8]) -> Result<OwnedFd>) -> Result<Reached> {
@@ -85,13 +85,13 @@ impl Workspace {
         let held_folder =
             held.as_ref().map(|held| fs::readlink(tree::by_descriptor(&held.upper()), Vec::new()));
         let held_folder = held_folder.transpose()?.map(Vec::from);
-        let tree = Tree::new(&spec.folder, held)?;
+        let tree = MergedTree::new(&spec.folder, held)?;
         let nodes = Nodes::new(&fs::fstat(tree.open(b"", OFlags::PATH)?)?, tree.holds_changes());
-        let shared = Shared {
+        let shared = FuseShared {
             nodes: Mutex::new(nodes),
             layout: RwLock::default(),
             freshness: Freshness::default(),
-            seat: Seat::default(),
+            affinity: SharedAffinity::default(),
             commands: Mutex::default(),
             held_folder,
         };

@@ -13,7 +13,7 @@ use agentsh_policy::files::Inode;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use rustix::fs::{self, FileType, Mode, OFlags};
 
-use crate::look::Look;
+use crate::look::FileState;
 
 const MAX_FILE: u64 = 1 << 20;
 const MAX_INDEX: u64 = 256 << 20;
@@ -21,7 +21,7 @@ const MAX_INDEX: u64 = 256 << 20;
 /// The content of a regular file. Nothing else is opened, because opening a device can have effects.
 pub fn read(path: &[u8], limit: u64, pinned: Option<Inode>) -> Option<Vec<u8>> {
     let pin = fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    Look::of(&pin).ok().filter(|look| {
+    FileState::of(&pin).ok().filter(|look| {
         look.file_type == FileType::RegularFile
             && look.stamp.1 <= limit
             && pinned.is_none_or(|it| it == look.inode)
@@ -35,7 +35,8 @@ pub fn read(path: &[u8], limit: u64, pinned: Option<Inode>) -> Option<Vec<u8>> {
 /// The folder that holds the index of the nearest repository or linked worktree.
 fn git_folder(path: &[u8], real: &dyn Fn(&[u8]) -> Vec<u8>) -> Option<Vec<u8>> {
     let mut tops = (0..path.len()).rev().filter(|&at| path[at] == b'/').map(|at| &path[..=at]);
-    let (top, look) = tops.find_map(|top| Some((top, Look::at(&real(&[top, b".git"].concat())).ok()?)))?;
+    let (top, look) =
+        tops.find_map(|top| Some((top, FileState::at(&real(&[top, b".git"].concat())).ok()?)))?;
     let own = [top, b".git"].concat();
     if look.file_type == FileType::Directory {
         return Some(own);

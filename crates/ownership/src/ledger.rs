@@ -13,8 +13,8 @@ use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 
 use crate::git;
-use crate::log::{Cursor, Entry, Log};
-use crate::look::{Id, Look, Stamp};
+use crate::log::{LogEntry, LogOffset, OwnerLog};
+use crate::look::{ContentStamp, FileState, Id};
 
 /// Under review, the workspace's new and changed files lie in a folder of their own.
 #[derive(Debug)]
@@ -24,7 +24,7 @@ pub struct HeldChanges {
 }
 
 /// For the thread that watches the files that are being written.
-pub enum Order {
+pub enum WatchRequest {
     /// There is something to watch.
     Wake,
     Settle(SyncSender<()>),
@@ -33,23 +33,23 @@ pub enum Order {
 
 #[derive(Debug)]
 pub struct Ledger {
-    log: Log,
+    log: OwnerLog,
     held: Option<HeldChanges>,
-    known: Mutex<Known>,
+    known: Mutex<KnownFiles>,
     /// The files that this session has open for writing, or had a moment ago.
     pub(crate) unsettled: Mutex<FxHashMap<Id, Owner>>,
-    pub(crate) watcher: OnceLock<Sender<Order>>,
+    pub(crate) watcher: OnceLock<Sender<WatchRequest>>,
 }
 
 #[derive(Debug, Default)]
-struct Known {
+struct KnownFiles {
     /// Each with the hash of its path.
-    files: FxHashMap<Id, (Owner, Stamp, u64)>,
-    cursor: Cursor,
+    files: FxHashMap<Id, (Owner, ContentStamp, u64)>,
+    cursor: LogOffset,
 }
 
-impl Known {
-    fn add(files: &mut FxHashMap<Id, (Owner, Stamp, u64)>, entry: &Entry) {
+impl KnownFiles {
+    fn add(files: &mut FxHashMap<Id, (Owner, ContentStamp, u64)>, entry: &LogEntry) {
         files.insert(entry.id, (entry.owner, entry.stamp, FxBuildHasher.hash_one(entry.path.as_slice())));
     }
 }
@@ -58,14 +58,16 @@ impl Ledger {
     /// Nothing is read until a rule asks.
     pub fn new(state: &Path, held: Option<HeldChanges>) -> Self {
         let (known, unsettled, watcher) = Default::default();
-        Self { log: Log::in_state(state), held, known, unsettled, watcher }
+        Self { log: OwnerLog::in_state(state), held, known, unsettled, watcher }
     }
 
     /// Blocks until each file that the session has finished writing is on record.
     pub fn settle(&self) {
         let (done, answer) = sync_channel(1);
         let is_needed = !self.unsettled.lock().is_empty();
-        if is_needed && self.watcher.get().is_some_and(|watcher| watcher.send(Order::Settle(done)).is_ok()) {
+        if is_needed
+            && self.watcher.get().is_some_and(|watcher| watcher.send(WatchRequest::Settle(done)).is_ok())
+        {
             let _ = answer.recv();
         }
     }
@@ -74,19 +76,20 @@ impl Ledger {
     pub(crate) fn real<'p>(&self, path: &'p [u8]) -> Cow<'p, [u8]> {
         let copy = self.held.as_ref().and_then(|held| {
             let rest = agentsh_base::path::within(path, &held.workspace).filter(|rest| !rest.is_empty())?;
-            Some([&held.folder, rest].concat()).filter(|copy| !matches!(Look::at(copy), Err(Errno::NOENT)))
+            Some([&held.folder, rest].concat())
+                .filter(|copy| !matches!(FileState::at(copy), Err(Errno::NOENT)))
         });
         copy.map_or(Cow::Borrowed(path), Cow::Owned)
     }
 
-    pub(crate) fn look(&self, path: &[u8]) -> Result<Look> {
-        Look::at(&self.real(path))
+    pub(crate) fn look(&self, path: &[u8]) -> Result<FileState> {
+        FileState::at(&self.real(path))
     }
 
-    pub(crate) fn record(&self, entry: &Entry) {
+    pub(crate) fn record(&self, entry: &LogEntry) {
         if self.log.append(entry).is_err() {
             // It then lasts as long as the session.
-            Known::add(&mut self.known.lock().files, entry);
+            KnownFiles::add(&mut self.known.lock().files, entry);
         }
     }
 
@@ -95,14 +98,14 @@ impl Ledger {
         self.unsettled.lock().contains_key(&id) || self.last_entry(id).is_some()
     }
 
-    fn last_entry(&self, id: Id) -> Option<(Owner, Stamp, u64)> {
-        let Known { files, cursor } = &mut *self.known.lock();
-        let _ = self.log.read(cursor, |entry| Known::add(files, &entry));
+    fn last_entry(&self, id: Id) -> Option<(Owner, ContentStamp, u64)> {
+        let KnownFiles { files, cursor } = &mut *self.known.lock();
+        let _ = self.log.read(cursor, |entry| KnownFiles::add(files, &entry));
         files.get(&id).copied()
     }
 
     /// Whose the file was when it was last recorded, and whether it still looks as it did then.
-    pub(crate) fn on_record(&self, look: &Look, path: &[u8]) -> Option<(Owner, bool)> {
+    pub(crate) fn on_record(&self, look: &FileState, path: &[u8]) -> Option<(Owner, bool)> {
         if let Some(&owner) = self.unsettled.lock().get(&look.id) {
             return Some((owner, true));
         }

@@ -13,4 +13,4 @@ mod writers;
 
 pub use ledger::{HeldChanges, Ledger};
 pub use log::FOLDER;
-pub use tracker::{Change, Tracker};
+pub use tracker::{ChangeGuard, Tracker};

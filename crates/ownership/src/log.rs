@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use crate::look::{Id, Look, Stamp};
+use crate::look::{ContentStamp, FileState, Id};
 
 /// Within the state folder.
 pub const FOLDER: &str = "owned";
@@ -30,16 +30,16 @@ const OWNERS: [(&str, Owner); 3] =
     [("made", Owner::Session), ("adopted", Owner::Adopted), ("lost", Owner::User)];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Entry {
+pub struct LogEntry {
     pub owner: Owner,
     pub id: Id,
-    pub stamp: Stamp,
+    pub stamp: ContentStamp,
     /// Where it was last seen.
     pub path: Vec<u8>,
 }
 
-impl Entry {
-    pub fn new(owner: Owner, look: &Look, path: &[u8]) -> Self {
+impl LogEntry {
+    pub fn new(owner: Owner, look: &FileState, path: &[u8]) -> Self {
         Self { owner, id: look.id, stamp: look.stamp, path: path.to_vec() }
     }
 
@@ -60,25 +60,25 @@ impl Entry {
     }
 
     fn is_worth_keeping(&self) -> bool {
-        match Look::at(&self.path) {
+        match FileState::at(&self.path) {
             Ok(look) => look.id == self.id,
             Err(errno) => !matches!(errno, Errno::NOENT | Errno::NOTDIR),
         }
     }
 }
 
-fn entries(text: &[u8]) -> impl Iterator<Item = Entry> {
-    text.split(|&byte| byte == 0).filter_map(Entry::decode)
+fn entries(text: &[u8]) -> impl Iterator<Item = LogEntry> {
+    text.split(|&byte| byte == 0).filter_map(LogEntry::decode)
 }
 
 /// How far a reader has come: in which file, and at which byte.
 #[derive(Debug, Default)]
-pub struct Cursor(Option<Id>, u64);
+pub struct LogOffset(Option<Id>, u64);
 
 #[derive(Debug)]
-pub struct Log(PathBuf);
+pub struct OwnerLog(PathBuf);
 
-impl Log {
+impl OwnerLog {
     pub fn in_state(state: &Path) -> Self {
         Self(state.join(FOLDER).join(FILE))
     }
@@ -95,20 +95,20 @@ impl Log {
     }
 
     /// Hands `visit` the entries that have been added since `cursor`.
-    pub fn read(&self, cursor: &mut Cursor, visit: impl FnMut(Entry)) -> io::Result<()> {
+    pub fn read(&self, cursor: &mut LogOffset, visit: impl FnMut(LogEntry)) -> io::Result<()> {
         let mut file = Self::open(&self.0, false)?;
-        let (look, mut text) = (Look::of(&file)?, Vec::new());
+        let (look, mut text) = (FileState::of(&file)?, Vec::new());
         let (id, length) = (Some(look.id), look.stamp.1);
         let start = if cursor.0 == id && cursor.1 <= length { cursor.1 } else { 0 };
         file.seek(SeekFrom::Start(start))?;
         file.take(length - start).read_to_end(&mut text)?;
         let whole = text.iter().rposition(|&byte| byte == 0).unwrap_or(0);
         entries(&text[..whole]).for_each(visit);
-        *cursor = Cursor(id, start + whole as u64);
+        *cursor = LogOffset(id, start + whole as u64);
         Ok(())
     }
 
-    pub fn append(&self, entry: &Entry) -> io::Result<()> {
+    pub fn append(&self, entry: &LogEntry) -> io::Result<()> {
         let (mut file, length) = loop {
             let file = Self::open(&self.0, true).or_else(|_| {
                 DirBuilder::new().recursive(true).mode(0o700).create(self.0.parent().unwrap_or(&self.0))?;
@@ -136,9 +136,9 @@ impl Log {
     fn compact(&self, mut file: File) -> io::Result<()> {
         let mut text = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut text))?;
-        let latest: FxHashMap<Id, Entry> = entries(&text).map(|entry| (entry.id, entry)).collect();
+        let latest: FxHashMap<Id, LogEntry> = entries(&text).map(|entry| (entry.id, entry)).collect();
         let kept: Vec<u8> =
-            latest.values().filter(|it| it.is_worth_keeping()).flat_map(Entry::encode).collect();
+            latest.values().filter(|it| it.is_worth_keeping()).flat_map(LogEntry::encode).collect();
         let staged = self.0.with_extension("new");
         let mut new = Self::open(&staged, true)?;
         new.set_len(0)?;
@@ -160,7 +160,7 @@ mod tests {
 
     use super::*;
 
-    fn all(log: &Log, cursor: &mut Cursor) -> Vec<Entry> {
+    fn all(log: &OwnerLog, cursor: &mut LogOffset) -> Vec<LogEntry> {
         let mut found = Vec::new();
         log.read(cursor, |entry| found.push(entry)).unwrap();
         found
@@ -169,14 +169,14 @@ mod tests {
     #[test]
     fn version_1_is_read_and_an_entry_that_was_cut_short_spoils_no_other() {
         let state = tempfile::tempdir().unwrap();
-        let log = Log::in_state(state.path());
+        let log = OwnerLog::in_state(state.path());
         std::fs::create_dir(state.path().join(FOLDER)).unwrap();
         std::fs::write(&log.0, b"agentsh-owned 1 0\n\0made 7 8 0 -9 10 /a b\n\xff\0\0made 11 1").unwrap();
         let id = Id { number: 7, born: 8, device: 0 };
-        let first = Entry { owner: Owner::Session, id, stamp: (-9, 10), path: b"/a b\n\xff".to_vec() };
-        let mut cursor = Cursor::default();
+        let first = LogEntry { owner: Owner::Session, id, stamp: (-9, 10), path: b"/a b\n\xff".to_vec() };
+        let mut cursor = LogOffset::default();
         assert_eq!(all(&log, &mut cursor), std::slice::from_ref(&first));
-        let second = Entry { owner: Owner::User, ..first };
+        let second = LogEntry { owner: Owner::User, ..first };
         log.append(&second).unwrap();
         assert_eq!(all(&log, &mut cursor), [second]);
         assert_eq!(all(&log, &mut cursor), []);
@@ -185,14 +185,14 @@ mod tests {
     #[test]
     fn the_log_keeps_what_is_still_there_and_does_not_grow_with_the_rest() {
         let state = tempfile::tempdir().unwrap();
-        let (log, path) = (Log::in_state(state.path()), state.path().as_os_str().as_bytes());
-        let lasting = Entry::new(Owner::Session, &Look::at(path).unwrap(), path);
+        let (log, path) = (OwnerLog::in_state(state.path()), state.path().as_os_str().as_bytes());
+        let lasting = LogEntry::new(Owner::Session, &FileState::at(path).unwrap(), path);
         log.append(&lasting).unwrap();
         for number in 0..3000 {
             let (id, path) = (Id { number, born: 1, device: 0 }, [path, &b"/gone".repeat(200)].concat());
-            log.append(&Entry { id, path, ..lasting.clone() }).unwrap();
+            log.append(&LogEntry { id, path, ..lasting.clone() }).unwrap();
         }
         assert!(log.0.metadata().unwrap().len() <= STEP);
-        assert_eq!(all(&log, &mut Cursor::default())[0], lasting);
+        assert_eq!(all(&log, &mut LogOffset::default())[0], lasting);
     }
 }

@@ -17,12 +17,12 @@ pub struct Id {
 
 /// The time of the last change of content, and the size. A rename, a link and a stay in the trash leave
 /// both alone. A session can set them only on a file that is still its own, or that has been disowned.
-pub type Stamp = (i64, u64);
+pub type ContentStamp = (i64, u64);
 
 #[derive(Debug, Clone, Copy)]
-pub struct Look {
+pub struct FileState {
     pub id: Id,
-    pub stamp: Stamp,
+    pub stamp: ContentStamp,
     /// When anything about it last changed, which no program can set.
     pub changed: i64,
     pub inode: Inode,
@@ -33,7 +33,7 @@ fn nanoseconds(time: StatxTimestamp) -> i64 {
     time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
 }
 
-impl Look {
+impl FileState {
     pub fn at(path: &[u8]) -> Result<Self> {
         Self::take(fs::CWD, path, AtFlags::SYMLINK_NOFOLLOW)
     }

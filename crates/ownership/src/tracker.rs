@@ -9,9 +9,9 @@ use agentsh_policy::Policy;
 use agentsh_policy::files::{Inode, Move, Owner};
 use rustix::fs::{self, FileType, Mode, OFlags};
 
-use crate::ledger::{Ledger, Order};
-use crate::log::Entry;
-use crate::look::{Id, Look};
+use crate::ledger::{Ledger, WatchRequest};
+use crate::log::LogEntry;
+use crate::look::{FileState, Id};
 use crate::writers::Writers;
 
 /// How soon other sessions learn of a file that a running command has finished.
@@ -27,20 +27,20 @@ pub struct Tracker {
 }
 
 /// While it lasts, what happens to the file is the session's doing.
-pub struct Change<'a> {
+pub struct ChangeGuard<'a> {
     ledger: &'a Ledger,
     writers: &'a Writers,
     id: Id,
 }
 
-impl Change<'_> {
+impl ChangeGuard<'_> {
     /// It goes on until the session closes `file`, which is in `folder`.
     pub fn lasts_for(self, file: BorrowedFd<'_>, folder: BorrowedFd<'_>) {
         self.writers.hand_over(self.id, file, folder);
     }
 }
 
-impl Drop for Change<'_> {
+impl Drop for ChangeGuard<'_> {
     fn drop(&mut self) {
         self.writers.end(self.ledger, self.id);
     }
@@ -81,20 +81,20 @@ impl Tracker {
     }
 
     /// The session has just made a file, and nothing is in it yet.
-    pub fn created(&self, path: &[u8]) -> Option<Change<'_>> {
+    pub fn created(&self, path: &[u8]) -> Option<ChangeGuard<'_>> {
         // Another file may have taken the name already, but an empty one holds no secret.
         self.begin(self.pin(path)?, |look| (look.stamp.1 == 0).then_some(Owner::Session))
     }
 
     /// The session has given a file from `O_TMPFILE` its first name.
-    pub fn named(&self, path: &[u8], inode: Inode) -> Option<Change<'_>> {
+    pub fn named(&self, path: &[u8], inode: Inode) -> Option<ChangeGuard<'_>> {
         self.begin(self.pin(path)?, |look| (look.inode == inode).then_some(Owner::Session))
     }
 
     /// The policy lets the session change this file's content, length or times, and it is about to.
-    pub fn changing(&self, path: &[u8]) -> Option<Change<'_>> {
+    pub fn changing(&self, path: &[u8]) -> Option<ChangeGuard<'_>> {
         let pin = self.pin(path)?;
-        let before = Look::of(&pin).ok()?;
+        let before = FileState::of(&pin).ok()?;
         let is_own = matches!(self.ledger.on_record(&before, path), Some((_, true)));
         // After an edit, git no longer has its content.
         let is_tracked = !is_own && self.policy.files.is_tracked(path, Some(before.inode));
@@ -128,7 +128,7 @@ impl Tracker {
         self.ledger.look(path).iter().for_each(|look| self.record(owner, look, path));
     }
 
-    fn carried(&self, from: &[u8], to: &[u8]) -> Option<(Owner, Look)> {
+    fn carried(&self, from: &[u8], to: &[u8]) -> Option<(Owner, FileState)> {
         let files = &self.policy.files;
         if !files.hangs_on_owner(to) {
             return None;
@@ -145,12 +145,12 @@ impl Tracker {
     pub fn close(&self) {
         if let Some(watcher) = self.ledger.watcher.get() {
             self.ledger.settle();
-            let _ = watcher.send(Order::Stop);
+            let _ = watcher.send(WatchRequest::Stop);
         }
     }
 
-    fn record(&self, owner: Owner, look: &Look, path: &[u8]) {
-        self.ledger.record(&Entry::new(owner, look, &self.ledger.real(path)));
+    fn record(&self, owner: Owner, look: &FileState, path: &[u8]) {
+        self.ledger.record(&LogEntry::new(owner, look, &self.ledger.real(path)));
     }
 
     /// The regular file at `path`, if its owner matters.
@@ -160,10 +160,14 @@ impl Tracker {
         }
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let pin = fs::open(&*self.ledger.real(path), flags, Mode::empty()).ok()?;
-        (Look::of(&pin).ok()?.file_type == FileType::RegularFile).then_some(pin)
+        (FileState::of(&pin).ok()?.file_type == FileType::RegularFile).then_some(pin)
     }
 
-    fn begin(&self, pin: OwnedFd, owner: impl FnOnce(&Look) -> Option<Owner>) -> Option<Change<'_>> {
+    fn begin(
+        &self,
+        pin: OwnedFd,
+        owner: impl FnOnce(&FileState) -> Option<Owner>,
+    ) -> Option<ChangeGuard<'_>> {
         let writers = self.writers.get_or_init(|| {
             let (writers, (orders, inbox)) = (Arc::new(Writers::new()), channel());
             let (watched, ledger) = (Arc::clone(&writers), Arc::clone(&self.ledger));
@@ -175,8 +179,9 @@ impl Tracker {
             writers
         });
         let watcher = self.ledger.watcher.get()?;
-        let change = Change { ledger: &self.ledger, writers, id: writers.begin(&self.ledger, pin, owner)? };
-        watcher.send(Order::Wake).ok().map(|()| change)
+        let change =
+            ChangeGuard { ledger: &self.ledger, writers, id: writers.begin(&self.ledger, pin, owner)? };
+        watcher.send(WatchRequest::Wake).ok().map(|()| change)
     }
 }
 
@@ -186,17 +191,19 @@ impl Drop for Tracker {
     }
 }
 
-fn watch(writers: &Writers, ledger: &Ledger, orders: &Receiver<Order>) {
+fn watch(writers: &Writers, ledger: &Ledger, orders: &Receiver<WatchRequest>) {
     let mut is_busy = false;
     loop {
         match orders.recv_timeout(if is_busy { SETTLE_EVERY } else { Duration::MAX }) {
-            Ok(Order::Wake) => is_busy = true,
-            Ok(Order::Settle(done)) => {
+            Ok(WatchRequest::Wake) => is_busy = true,
+            Ok(WatchRequest::Settle(done)) => {
                 is_busy = writers.settle(ledger);
                 let _ = done.send(());
             }
             Err(RecvTimeoutError::Timeout) => is_busy = writers.settle(ledger),
-            Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => return writers.settle_all(ledger),
+            Ok(WatchRequest::Stop) | Err(RecvTimeoutError::Disconnected) => {
+                return writers.settle_all(ledger);
+            }
         }
     }
 }

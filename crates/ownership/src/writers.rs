@@ -12,14 +12,14 @@ use rustc_hash::FxHashMap;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use crate::ledger::Ledger;
-use crate::log::Entry;
-use crate::look::{Id, Look};
+use crate::log::LogEntry;
+use crate::look::{FileState, Id};
 
 fn path_to(file: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-struct Written {
+struct WrittenFile {
     /// The real file, wherever it moves.
     pin: OwnedFd,
     owner: Owner,
@@ -32,22 +32,22 @@ struct Written {
     close_watch: Option<i32>,
 }
 
-impl Written {
+impl WrittenFile {
     fn is_in_use(&self) -> bool {
         self.calls + self.descriptions > 0
     }
 }
 
 #[derive(Default)]
-struct Files {
-    by_id: FxHashMap<Id, Written>,
+struct WatchedFiles {
+    by_id: FxHashMap<Id, WrittenFile>,
     folder_watches: Vec<i32>,
 }
 
 pub struct Writers {
     /// Without it, a file is recorded as it is when it is opened, and so a write disowns it.
     inotify: Option<OwnedFd>,
-    files: Mutex<Files>,
+    files: Mutex<WatchedFiles>,
 }
 
 impl Writers {
@@ -71,20 +71,21 @@ impl Writers {
         &self,
         ledger: &Ledger,
         pin: OwnedFd,
-        owner: impl FnOnce(&Look) -> Option<Owner>,
+        owner: impl FnOnce(&FileState) -> Option<Owner>,
     ) -> Option<Id> {
-        let id = Look::of(&pin).ok()?.id;
+        let id = FileState::of(&pin).ok()?.id;
         let mut files = self.files.lock();
         self.settle_locked(ledger, &mut files);
         if let Some(written) = files.by_id.get_mut(&id) {
             written.calls += 1;
             return Some(id);
         }
-        let owner = owner(&Look::of(&pin).ok()?)?;
+        let owner = owner(&FileState::of(&pin).ok()?)?;
         let write_watch = self.watch(&pin, WatchFlags::MODIFY);
-        files
-            .by_id
-            .insert(id, Written { pin, owner, calls: 1, descriptions: 0, write_watch, close_watch: None });
+        files.by_id.insert(
+            id,
+            WrittenFile { pin, owner, calls: 1, descriptions: 0, write_watch, close_watch: None },
+        );
         ledger.unsettled.lock().insert(id, owner);
         Some(id)
     }
@@ -129,10 +130,10 @@ impl Writers {
         self.settle_locked(ledger, &mut files);
     }
 
-    fn settle_locked(&self, ledger: &Ledger, files: &mut Files) {
+    fn settle_locked(&self, ledger: &Ledger, files: &mut WatchedFiles) {
         self.read_events(files);
         let idle = files.by_id.iter().filter(|(_, written)| !written.is_in_use());
-        let looks: Vec<_> = idle.map(|(&id, written)| (id, Look::of(&written.pin))).collect();
+        let looks: Vec<_> = idle.map(|(&id, written)| (id, FileState::of(&written.pin))).collect();
         if looks.is_empty() {
             return;
         }
@@ -141,7 +142,7 @@ impl Writers {
         for (id, look) in looks {
             let Some(written) = files.by_id.remove(&id) else { continue };
             if let (Ok(look), Ok(path)) = (look, rustix::fs::readlink(path_to(&written.pin), Vec::new())) {
-                ledger.record(&Entry::new(written.owner, &look, path.as_bytes()));
+                ledger.record(&LogEntry::new(written.owner, &look, path.as_bytes()));
             }
             ledger.unsettled.lock().remove(&id);
             let other = written.close_watch.filter(|_| written.close_watch != written.write_watch);
@@ -152,7 +153,7 @@ impl Writers {
         }
     }
 
-    fn read_events(&self, files: &mut Files) {
+    fn read_events(&self, files: &mut WatchedFiles) {
         let Some(inotify) = &self.inotify else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(inotify, &mut buffer);

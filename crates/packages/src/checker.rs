@@ -7,10 +7,10 @@ use std::time::Duration;
 use agentsh_policy::Decision;
 use agentsh_policy::packages::{Action, Ecosystem, Fact, PackageRules};
 
-use crate::config::Config;
-use crate::package::{Package, Source};
-use crate::providers::{Answers, DepsDev, Export, Folder, Osv, Service};
-use crate::report::{Finding, Report, Unchecked};
+use crate::config::ChecksConfig;
+use crate::package::{Package, Supply};
+use crate::providers::{Answers, DepsDev, Export, JsonService, Osv, OsvFolder};
+use crate::report::{CheckReport, Finding, Unchecked};
 use crate::typosquats;
 
 const MAY_BE_PRIVATE: &str = "the name may be private, and package_checks.public does not list it";
@@ -23,14 +23,14 @@ pub enum Depth {
 }
 
 struct Providers {
-    folder: Option<Folder>,
+    folder: Option<OsvFolder>,
     osv: Option<Osv>,
     export: Option<Export>,
     depsdev: Option<DepsDev>,
 }
 
 pub struct Checker {
-    pub config: Config,
+    pub config: ChecksConfig,
     cache_dir: PathBuf,
     /// Where OSV records are, if the config names no folder and one of these exists.
     usual_folders: Vec<PathBuf>,
@@ -47,7 +47,7 @@ impl std::fmt::Debug for Checker {
 impl Checker {
     /// Does no I/O. `client` makes an HTTP client with this deadline.
     pub fn new(
-        config: Config,
+        config: ChecksConfig,
         cache_dir: PathBuf,
         usual_folders: Vec<PathBuf>,
         client: fn(Duration) -> ureq::Agent,
@@ -66,16 +66,22 @@ impl Checker {
             let usual = || self.usual_folders.iter().map(PathBuf::as_path).find(|folder| folder.is_dir());
             let (records, ttl) = (config.folder().or_else(usual), config.cache_ttl());
             let service = |name| {
-                Some(Service::new(name, config.remote(name, records.is_some())?, cache_dir, ttl, self.client))
+                Some(JsonService::new(
+                    name,
+                    config.remote(name, records.is_some())?,
+                    cache_dir,
+                    ttl,
+                    self.client,
+                ))
             };
             let osv = service("osv").map(Osv);
             let export = config.export(records.is_some());
             let export =
-                export.map(|remote| Export(Service::new("export", remote, cache_dir, ttl, self.client)));
+                export.map(|remote| Export(JsonService::new("export", remote, cache_dir, ttl, self.client)));
             // A URL that is written down outranks a folder that is only found.
             let records =
                 records.filter(|_| config.is_on("osv") && (export.is_none() || config.folder().is_some()));
-            let folder = records.map(|folder| Folder::new(folder, cache_dir, ttl));
+            let folder = records.map(|folder| OsvFolder::new(folder, cache_dir, ttl));
             Providers { folder, osv, export, depsdev: service("depsdev").map(DepsDev) }
         })
     }
@@ -107,8 +113,8 @@ impl Checker {
     }
 
     fn may_tell(&self, package: &Package) -> bool {
-        let is_public = package.source == Source::Public
-            || (package.source == Source::Registry && self.config.public.matches(&package.name));
+        let is_public = package.source == Supply::Public
+            || (package.source == Supply::Registry && self.config.public.matches(&package.name));
         is_public && package.is_well_formed() && !self.is_private(package) && !self.config.forbids_telling()
     }
 
@@ -121,13 +127,13 @@ impl Checker {
     }
 
     /// May block for as long as the services' timeouts.
-    pub fn check(&self, rules: &PackageRules, packages: &[Package], depth: Depth) -> Report {
+    pub fn check(&self, rules: &PackageRules, packages: &[Package], depth: Depth) -> CheckReport {
         let mut packages: Vec<&Package> = packages.iter().collect();
         packages.sort_by_key(|it| (it.ecosystem, &it.name, &it.version, it.source, !it.is_new));
         packages.dedup_by(|one, other| {
             (&one.name, &one.version, one.ecosystem) == (&other.name, &other.version, other.ecosystem)
         });
-        let mut report = Report { packages: packages.len(), ..Report::default() };
+        let mut report = CheckReport { packages: packages.len(), ..CheckReport::default() };
         let mut facts: Vec<Vec<Fact>> = vec![Vec::new(); packages.len()];
         if depth == Depth::Full && !packages.is_empty() {
             self.ask_providers(rules, &packages, &mut facts, &mut report.unchecked);

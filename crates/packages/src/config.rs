@@ -17,7 +17,7 @@ const EXPORT_URL: &str = "https://storage.googleapis.com/osv-vulnerabilities";
 const DEPSDEV_URL: &str = "https://api.deps.dev";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Scope {
+pub enum CheckScope {
     #[default]
     All,
     /// What the command names, and what it adds to the lock file.
@@ -26,7 +26,7 @@ pub enum Scope {
 }
 
 keywords!(
-    Scope,
+    CheckScope,
     "scope",
     [
         ("all", Self::All),
@@ -58,9 +58,9 @@ impl FromStr for BaseUrl {
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {
+pub struct ChecksConfig {
     enabled: Option<Word<Flag>>,
-    scope: Word<Scope>,
+    scope: Word<CheckScope>,
     on_failure: Option<Word<Action>>,
     on_unresolved: Option<Word<Action>>,
     /// Names that the services may be told when they come from a client's main registry, whichever that is.
@@ -78,7 +78,7 @@ struct Provider {
     enabled: Option<Word<Flag>>,
     timeout: Option<Word<Span>>,
     on_failure: Option<Word<Action>>,
-    options: Options,
+    options: ProviderOptions,
     priority: Option<Ignored>,
     api_key_env: Option<Ignored>,
     r#type: Option<String>,
@@ -88,7 +88,7 @@ struct Provider {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(extend("patternProperties" = { "^base_url$": {} }))]
-struct Options {
+struct ProviderOptions {
     #[serde(alias = "base_url")]
     url: Option<Word<BaseUrl>>,
     folder: Option<PathBuf>,
@@ -113,13 +113,13 @@ impl Provider {
     }
 }
 
-impl Config {
+impl ChecksConfig {
     /// Makes paths mean the same from any folder. Returns the line, name and reason of each key that has
     /// no effect, or the line and cause of a fault.
     #[expect(clippy::type_complexity)]
     pub fn settle(&mut self, folder: &Path) -> Result<Vec<(u64, String, &'static str)>, (u64, String)> {
         let mut inert = Vec::new();
-        let is_off = self.scope() == Scope::None;
+        let is_off = self.scope() == CheckScope::None;
         for (name, written) in &mut self.providers {
             let (line, provider) = (written.line, written.value.get_or_insert_default());
             let key = format!("package_checks.providers.{name}");
@@ -141,7 +141,7 @@ impl Config {
                 inert.push((line, key, "it is off, and this build lacks it"));
                 continue;
             }
-            let Options { url, folder: records, export_url, export_timeout } = &mut provider.options;
+            let ProviderOptions { url, folder: records, export_url, export_timeout } = &mut provider.options;
             let is_for_osv = records.is_some() || export_url.is_some() || export_timeout.is_some();
             if (is_for_osv && name != "osv") || (url.is_some() && name == "local") {
                 return Err((
@@ -162,14 +162,16 @@ impl Config {
         Ok(inert)
     }
 
-    pub fn scope(&self) -> Scope {
-        if self.enabled.is_some_and(|flag| !flag.0.0) { Scope::None } else { self.scope.0 }
+    pub fn scope(&self) -> CheckScope {
+        if self.enabled.is_some_and(|flag| !flag.0.0) { CheckScope::None } else { self.scope.0 }
     }
 
     /// How many providers are asked for without a name.
     fn nameless_providers(&self) -> usize {
         let written = self.providers.iter().filter_map(|(key, it)| Some((key, it.value.as_ref()?)));
-        written.filter(|(key, it)| it.is_nameless(key) && it.is_on() && self.scope() != Scope::None).count()
+        written
+            .filter(|(key, it)| it.is_nameless(key) && it.is_on() && self.scope() != CheckScope::None)
+            .count()
     }
 
     /// A list of one cannot have named both services, and may have named neither.
@@ -192,7 +194,7 @@ impl Config {
 
     /// Installs are to be checked even under a policy with no package rules.
     pub fn is_demanded(&self) -> bool {
-        self.enabled.is_some() && self.scope() != Scope::None
+        self.enabled.is_some() && self.scope() != CheckScope::None
     }
 
     pub fn resolve_timeout(&self) -> Duration {

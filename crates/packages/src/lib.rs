@@ -21,8 +21,8 @@ pub mod typosquats;
 
 pub use checker::{Checker, Depth};
 pub use commands::Install;
-pub use config::{Config, Scope};
+pub use config::{CheckScope, ChecksConfig};
 pub use error::{LockError, ProviderError, ResolveError};
-pub use package::{Package, Source};
-pub use report::{Finding, Objection, Report, Unchecked};
-pub use settings::Settings;
+pub use package::{Package, Supply};
+pub use report::{CheckReport, Finding, Objection, Unchecked};
+pub use settings::ClientSettings;

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use agentsh_policy::packages::{Ecosystem, Fact, Subject};
+use agentsh_policy::packages::{Ecosystem, Fact, PackageRef};
 use serde::{Deserialize, Serialize};
 
 /// npm's limit, and the longest of the three.
@@ -10,7 +10,7 @@ const MAX_NAME_BYTES: usize = 214;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Source {
+pub enum Supply {
     /// The registry that is built into the client. Only such a name is known to be no secret.
     Public,
     /// The client's main registry, which may be a company's own.
@@ -24,7 +24,7 @@ pub struct Package {
     pub ecosystem: Ecosystem,
     pub name: String,
     pub version: Option<String>,
-    pub source: Source,
+    pub source: Supply,
     /// The command names it or adds it. Otherwise the project had it already.
     pub is_new: bool,
     pub licence: Option<String>,
@@ -57,7 +57,7 @@ pub(crate) fn tidy(text: &str, limit: usize) -> String {
 }
 
 impl Package {
-    pub fn new(ecosystem: Ecosystem, name: &str, version: Option<&str>, source: Source) -> Self {
+    pub fn new(ecosystem: Ecosystem, name: &str, version: Option<&str>, source: Supply) -> Self {
         // The services know a crate only as its author spelt it.
         let name = if ecosystem == Ecosystem::Pypi { ecosystem.normalize(name) } else { name.to_owned() };
         let version = version.map(str::to_owned);
@@ -95,7 +95,7 @@ impl Package {
                 && is_word(version, b".-+!_")
                 && (is_whole || ecosystem == Ecosystem::Pypi)
         };
-        let package = Self::new(ecosystem, name, version.filter(is_exact), Source::Registry);
+        let package = Self::new(ecosystem, name, version.filter(is_exact), Supply::Registry);
         // Of a name that is all separators, PyPI's spelling leaves nothing.
         (!package.name.is_empty()).then_some(Self { is_new: true, ..package })
     }
@@ -111,8 +111,8 @@ impl Package {
         is_word(&self.name, b"-_.~@/") && self.version.as_ref().is_none_or(|it| is_word(it, b".-+!_"))
     }
 
-    pub(crate) fn subject(&self) -> Subject<'_> {
-        Subject { ecosystem: self.ecosystem, name: &self.name, version: self.version.as_deref() }
+    pub(crate) fn subject(&self) -> PackageRef<'_> {
+        PackageRef { ecosystem: self.ecosystem, name: &self.name, version: self.version.as_deref() }
     }
 
     /// What tells it from other packages, in a cache.

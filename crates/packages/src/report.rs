@@ -30,7 +30,7 @@ pub struct Unchecked {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Report {
+pub struct CheckReport {
     pub packages: usize,
     pub findings: Vec<Finding>,
     pub unchecked: Vec<Unchecked>,
@@ -90,7 +90,7 @@ impl Unchecked {
     }
 }
 
-impl Report {
+impl CheckReport {
     pub fn action(&self) -> Action {
         let actions =
             self.findings.iter().map(|it| it.action).chain(self.unchecked.iter().map(|it| it.action));

@@ -12,9 +12,9 @@ use agentsh_policy::environment;
 use agentsh_policy::packages::Ecosystem;
 
 use crate::locks::read_text;
-use crate::package::{Package, Source};
+use crate::package::{Package, Supply};
 
-struct Places {
+struct ConfigPaths {
     /// In the project, in each folder above it and above the client, and in the home folder.
     nearby: &'static str,
     /// In `XDG_CONFIG_HOME`, `XDG_CONFIG_DIRS` and `/etc`.
@@ -25,21 +25,21 @@ struct Places {
     words: &'static str,
 }
 
-const PLACES: [Places; 3] = [
-    Places {
+const PLACES: [ConfigPaths; 3] = [
+    ConfigPaths {
         nearby: ".npmrc npmrc etc/npmrc .yarnrc etc/yarnrc share/.yarnrc .yarnrc.yml pnpm-workspace.yaml bunfig.toml \
                  .bunfig.toml",
         configs: "npmrc yarnrc pnpm/rc pnpm/config.yaml pnpm/auth.ini yarn/config .bunfig.toml",
         variables: "npm_config_ pnpm_config_ yarn_ bun_config_",
         words: "regist --reg scopes userconfig globalconfig auth-file authfile yarnrc rc-filename --config env-file pnpr",
     },
-    Places {
+    ConfigPaths {
         nearby: "pip.conf .pip/pip.conf uv.toml pyproject.toml",
         configs: "pip.conf pip/pip.conf uv/uv.toml",
         variables: "pip_ uv_ poetry_",
         words: "index find-links pypi-url mirror config-file source",
     },
-    Places {
+    ConfigPaths {
         nearby: ".cargo/config .cargo/config.toml",
         configs: "",
         variables: "cargo_registry_ cargo_source_",
@@ -51,7 +51,7 @@ const LOGIN_WORDS: &str = "-auth npmauth -password token";
 const LOGIN_LEFT_OUT: &str = "# A credential is left out.";
 
 #[derive(Debug, Default)]
-pub struct Settings {
+pub struct ClientSettings {
     /// Each setting as a line of its file, or as `name=value`. In lower case, with `-` for `_`.
     lines: Vec<String>,
     /// How many of the first are from the command line.
@@ -102,7 +102,7 @@ fn files(ecosystem: Ecosystem, variables: &[Vec<u8>], folders: &[&Path]) -> Vec<
     files
 }
 
-impl Settings {
+impl ClientSettings {
     /// `folders` are the project's and the client's own. `options` are those of its command line.
     pub fn read(ecosystem: Ecosystem, variables: &[Vec<u8>], folders: &[&Path], options: &[String]) -> Self {
         let places = &PLACES[ecosystem as usize];
@@ -144,7 +144,7 @@ impl Settings {
         settings
     }
 
-    fn note(&mut self, places: &Places, written: &str) {
+    fn note(&mut self, places: &ConfigPaths, written: &str) {
         let line = written.to_ascii_lowercase().replace('_', "-");
         let holds = |words: &str| words.split(' ').any(|word| line.contains(word));
         let scope = written.split_once(":registry").and_then(|(key, _)| Some(&key[key.find('@')?..]));
@@ -182,14 +182,14 @@ impl Settings {
 
     /// Says more closely where a package comes from that is known to come from a registry.
     pub fn place(&self, package: &mut Package) {
-        if package.source != Source::Registry {
+        if package.source != Supply::Registry {
             return;
         }
         let is_there = package.host.is_none() || package.host == self.built_in_host;
         if self.private_scopes.iter().any(|scope| package.name.starts_with(scope)) {
-            package.source = Source::Elsewhere;
+            package.source = Supply::Elsewhere;
         } else if self.is_built_in && is_there && !(self.has_login && package.name.starts_with('@')) {
-            package.source = Source::Public;
+            package.source = Supply::Public;
         }
     }
 }

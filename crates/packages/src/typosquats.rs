@@ -31,7 +31,7 @@ const SPELLINGS: [(&str, &str); 12] = [
     ("vv", "w"),
 ];
 
-struct Target<'a> {
+struct Imitated<'a> {
     name: &'a str,
     /// As it is compared.
     plain: String,
@@ -39,7 +39,7 @@ struct Target<'a> {
 
 pub struct Popular<'a> {
     ecosystem: Ecosystem,
-    targets: Vec<Target<'a>>,
+    targets: Vec<Imitated<'a>>,
     established: HashSet<String>,
     /// Only their owners can publish in these.
     scopes: HashSet<&'a str>,
@@ -160,7 +160,7 @@ fn is_slip(name: &[u8], target: &[u8], is_best_known: bool) -> bool {
 impl<'a> Popular<'a> {
     pub fn new(ecosystem: Ecosystem, list: &'a str) -> Self {
         let names = list.lines().take_while(|line| !line.is_empty());
-        let targets: Vec<_> = names.map(|name| Target { name, plain: ecosystem.normalize(name) }).collect();
+        let targets: Vec<_> = names.map(|name| Imitated { name, plain: ecosystem.normalize(name) }).collect();
         let (mut by_outline, mut by_words, mut by_length) =
             (HashMap::new(), HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (rank, target) in targets.iter().enumerate() {

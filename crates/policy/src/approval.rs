@@ -10,7 +10,7 @@ use crate::rule::{Decision, Notice, Rule};
 const NO_APPROVER: &str = "there is no approver, so `approve` denies";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Answer {
+pub enum Consent {
     Granted,
     Denied,
     TimedOut,
@@ -23,7 +23,7 @@ pub struct Approval {
     /// How long to wait, if the rule says.
     pub timeout: Option<Duration>,
     /// Only on the copy of a rule that stands for one operation.
-    pub answer: Option<Answer>,
+    pub answer: Option<Consent>,
 }
 
 impl Rule {
@@ -33,7 +33,7 @@ impl Rule {
     }
 
     pub fn is_granted(&self) -> bool {
-        self.approval.answer == Some(Answer::Granted)
+        self.approval.answer == Some(Consent::Granted)
     }
 
     /// Whether both are copies of one rule.
@@ -47,17 +47,17 @@ impl Rule {
     }
 
     /// This rule as it ended for one operation. `why` is a sentence that goes before its message.
-    pub fn answered(&self, answer: Answer, why: &str) -> Self {
+    pub fn answered(&self, answer: Consent, why: &str) -> Self {
         let message = format!("{why} {}", self.message).trim().to_owned();
         Self { message, approval: Approval { answer: Some(answer), ..self.approval }, ..self.clone() }
     }
 
     pub fn without_approver(&self) -> Self {
-        self.answered(Answer::Unasked, "It needs approval, and there is no approver.")
+        self.answered(Consent::Unasked, "It needs approval, and there is no approver.")
     }
 
     pub fn unaskable(&self) -> Self {
-        self.answered(Answer::Unasked, "It needs approval, which cannot be asked for this operation.")
+        self.answered(Consent::Unasked, "It needs approval, which cannot be asked for this operation.")
     }
 }
 

@@ -75,7 +75,7 @@ pub enum Proof {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Client {
+pub struct ClientProfile {
     pub grant: &'static str,
     pub proofs: Vec<Proof>,
 }
@@ -118,13 +118,13 @@ pub fn recognise(
     program: &[u8],
     argv: &[Vec<u8>],
     resolve: &dyn Fn(&[u8]) -> Option<Vec<u8>>,
-) -> Option<Client> {
+) -> Option<ClientProfile> {
     let (name, args) = (basename(program), argv.get(1..)?);
     if !has_program_name(program) {
         return None;
     }
     let (client, args) = match NATIVE.iter().find(|(known, _)| known.as_bytes() == name) {
-        Some(&(_, grant)) => (Client { grant, proofs: Vec::new() }, args),
+        Some(&(_, grant)) => (ClientProfile { grant, proofs: Vec::new() }, args),
         None if name == b"java" => maven(args)?,
         None => interpreted(name, args, resolve)?,
     };
@@ -146,13 +146,13 @@ fn interpreted<'a>(
     interpreter: &[u8],
     args: &'a [Vec<u8>],
     resolve: &dyn Fn(&[u8]) -> Option<Vec<u8>>,
-) -> Option<(Client, &'a [Vec<u8>])> {
+) -> Option<(ClientProfile, &'a [Vec<u8>])> {
     let is_python = interpreter.starts_with(b"python");
     let is_harmless = |option: &&Vec<u8>| match option.strip_prefix(b"-") {
         Some(letters) if is_python => !letters.is_empty() && letters.iter().all(|it| b"BEIPsu".contains(it)),
         _ => is_harmless_to_node(option),
     };
-    let pip = |proof| Client { grant: PIP, proofs: vec![proof] };
+    let pip = |proof| ClientProfile { grant: PIP, proofs: vec![proof] };
     let (script, rest) = args[args.iter().take_while(is_harmless).count()..].split_first()?;
     let name = basename(script);
     match (script.as_slice(), rest) {
@@ -171,12 +171,12 @@ fn interpreted<'a>(
                 interpreter.starts_with(known.as_bytes())
                     && ends.split(' ').any(|end| real.ends_with(end.as_bytes()))
             })?;
-            Some((Client { grant, proofs: vec![Proof::Installed(script.clone())] }, rest))
+            Some((ClientProfile { grant, proofs: vec![Proof::Installed(script.clone())] }, rest))
         }
     }
 }
 
-fn maven(args: &[Vec<u8>]) -> Option<(Client, &[Vec<u8>])> {
+fn maven(args: &[Vec<u8>]) -> Option<(ClientProfile, &[Vec<u8>])> {
     let (options, rest) = args.split_at(args.iter().position(|word| word == MAVEN_MAIN)?);
     let (mut options, mut proofs) = (options.iter(), Vec::new());
     while let Some(option) = options.next() {
@@ -191,7 +191,7 @@ fn maven(args: &[Vec<u8>]) -> Option<(Client, &[Vec<u8>])> {
             return None;
         }
     }
-    (proofs.len() == 3).then(|| (Client { grant: "maven", proofs }, &rest[1..]))
+    (proofs.len() == 3).then(|| (ClientProfile { grant: "maven", proofs }, &rest[1..]))
 }
 
 /// What the variables that make a program load other code call for. `None` if they rule a grant out.

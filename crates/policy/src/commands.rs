@@ -7,10 +7,10 @@ use agentsh_base::path::basename;
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
 
-use crate::document::{self, RedirectTarget};
+use crate::document::{self, RedirectCommand};
 use crate::environment::{EnvOverride, Variables, check_names};
 use crate::glob::Wildcard;
-use crate::load::{BASELINE, Compiler, Context, Host};
+use crate::load::{BASELINE, Compiler, Context, Platform};
 use crate::packages::RESOLVER_ARGUMENT;
 use crate::paths::{self};
 use crate::rule::{Decision, Notice, Rule};
@@ -22,7 +22,7 @@ use crate::{LoadError, ValueError, expression, keywords};
 pub(crate) const FETCH: &str = "agentsh-fetch";
 const PROGRAM_FOLDERS: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
-/// The [`Host::variable`] that holds the path of our own binary.
+/// The [`Platform::variable`] that holds the path of our own binary.
 pub const OWN_PROGRAM: &str = "AGENTSH_PROGRAM";
 
 /// A program about to start.
@@ -73,19 +73,19 @@ pub(crate) enum Nesting {
 keywords!(Nesting, "context", [("direct", Self::Direct), ("nested", Self::Nested)]);
 
 #[derive(Debug)]
-enum Program {
+enum ProgramPattern {
     Name(Vec<Wildcard>),
     Path(PathTree<()>),
 }
 
 /// One entry of `commands`: a program, then words to find in order among its arguments.
 #[derive(Debug)]
-pub(crate) struct Entry {
-    program: Program,
+pub(crate) struct Matcher {
+    program: ProgramPattern,
     words: Vec<Vec<Wildcard>>,
 }
 
-impl Entry {
+impl Matcher {
     pub(crate) fn compile(text: &str, refuses: bool, context: &Context<'_>) -> Result<Self, ValueError> {
         let mut words = text.split_whitespace();
         let first = words.next().ok_or("an entry of `commands` is empty")?;
@@ -93,9 +93,9 @@ impl Entry {
         let bracket = first.strip_suffix('[').filter(|folder| folder.is_empty() || folder.ends_with('/'));
         let first = &bracket.map_or_else(|| first.to_owned(), |folder| format!("{folder}\\["));
         let program = if first.contains('/') {
-            Program::Path(paths::compile(first, refuses, context)?.into_iter().collect())
+            ProgramPattern::Path(paths::compile(first, refuses, context)?.into_iter().collect())
         } else {
-            Program::Name(Wildcard::parse_all(&first.to_ascii_lowercase())?)
+            ProgramPattern::Name(Wildcard::parse_all(&first.to_ascii_lowercase())?)
         };
         Ok(Self { program, words: words.map(Wildcard::parse_all).collect::<Result<_, _>>()? })
     }
@@ -104,11 +104,13 @@ impl Entry {
         // Installing the shim moves a shell to NAME.real, and rules go on calling it NAME.
         let plain = path.strip_suffix(b".real").unwrap_or(path);
         match &self.program {
-            Program::Name(names) => {
+            ProgramPattern::Name(names) => {
                 let name = basename(plain).to_ascii_lowercase();
                 names.iter().any(|wildcard| wildcard.matches(&name))
             }
-            Program::Path(tree) => path.starts_with(b"/") && (tree.contains(path) || tree.contains(plain)),
+            ProgramPattern::Path(tree) => {
+                path.starts_with(b"/") && (tree.contains(path) || tree.contains(plain))
+            }
         }
     }
 
@@ -119,13 +121,13 @@ impl Entry {
     }
 
     fn names_every_program(&self) -> bool {
-        matches!(&self.program, Program::Name(names) if names.iter().any(Wildcard::matches_everything))
+        matches!(&self.program, ProgramPattern::Name(names) if names.iter().any(Wildcard::matches_everything))
     }
 }
 
 /// What runs in place of a redirected command.
 #[derive(Debug, Clone)]
-pub struct Redirect {
+pub struct ExecRedirect {
     command: String,
     before: Vec<String>,
     keep_args: bool,
@@ -133,7 +135,7 @@ pub struct Redirect {
     pub environment: Variables,
 }
 
-impl Redirect {
+impl ExecRedirect {
     /// The new argv, whose first word is looked up in `PATH` unless it has a slash.
     pub fn argv(&self, args: &[Vec<u8>]) -> Vec<Vec<u8>> {
         let bytes = |word: &String| word.clone().into_bytes();
@@ -142,9 +144,9 @@ impl Redirect {
         head.chain(kept.iter().cloned()).chain(self.after.iter().map(bytes)).collect()
     }
 
-    fn compile(written: &Either<String, RedirectTarget>, host: &dyn Host) -> Result<Self, ValueError> {
+    fn compile(written: &Either<String, RedirectCommand>, host: &dyn Platform) -> Result<Self, ValueError> {
         let target = match written {
-            Either::Short(line) => &RedirectTarget::from_line(line),
+            Either::Short(line) => &RedirectCommand::from_line(line),
             Either::Long(target) => target,
         };
         let mut redirect = Self {
@@ -172,10 +174,10 @@ impl Redirect {
 #[derive(Debug)]
 pub struct CommandRule {
     pub rule: Rule,
-    pub redirect: Option<Redirect>,
+    pub redirect: Option<ExecRedirect>,
     pub(crate) environment: Option<EnvOverride>,
-    entries: Option<Vec<Entry>>,
-    exceptions: Vec<Entry>,
+    entries: Option<Vec<Matcher>>,
+    exceptions: Vec<Matcher>,
     patterns: Vec<ArgsPattern>,
     depths: RangeInclusive<u32>,
 }
@@ -203,7 +205,7 @@ impl CommandRule {
 
     /// It does not tell one program from another.
     fn is_catch_all(&self) -> bool {
-        self.entries.as_ref().is_none_or(|entries| entries.iter().any(Entry::names_every_program))
+        self.entries.as_ref().is_none_or(|entries| entries.iter().any(Matcher::names_every_program))
     }
 }
 
@@ -252,7 +254,7 @@ impl CommandRules {
 
     /// The first rule that may treat the program at `path` differently according to its arguments.
     pub fn rule_on_arguments(&self, path: &[u8]) -> Option<&Rule> {
-        let has_words = |entry: &Entry| !entry.words.is_empty() && entry.names(path);
+        let has_words = |entry: &Matcher| !entry.words.is_empty() && entry.names(path);
         let depends = |it: &&CommandRule| {
             let covers =
                 it.entries.as_ref().is_none_or(|entries| entries.iter().any(|entry| entry.names(path)));
@@ -322,7 +324,7 @@ fn compile_rule(
             .push(Notice::about(&rule, "`env_block_iteration` has no effect; hide the variables instead"));
     }
     let entries = compiler.selector(&rule, "commands", &written.commands).map(|entries| {
-        entries.iter().map(|text| Entry::compile(text, rule.refuses(), compiler.context)).collect()
+        entries.iter().map(|text| Matcher::compile(text, rule.refuses(), compiler.context)).collect()
     });
     let depths = match &written.context {
         None => 0..=u32::MAX,
@@ -342,7 +344,7 @@ fn compile_rule(
         redirect: written
             .redirect_to
             .as_ref()
-            .map(|to| Redirect::compile(to, compiler.context.host))
+            .map(|to| ExecRedirect::compile(to, compiler.context.host))
             .transpose()?,
         environment: EnvOverride::new(
             &written.env_allow,
@@ -354,7 +356,7 @@ fn compile_rule(
         exceptions: written
             .except
             .values()
-            .map(|text| Entry::compile(text, !rule.refuses(), compiler.context))
+            .map(|text| Matcher::compile(text, !rule.refuses(), compiler.context))
             .collect::<Result<_, _>>()?,
         patterns: written
             .args_patterns

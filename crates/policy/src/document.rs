@@ -40,7 +40,7 @@ pub struct Document {
     #[serde(default)]
     pub git_rules: List<crate::git::WrittenRule>,
     #[serde(default)]
-    pub mcp_rules: List<crate::mcp::Section>,
+    pub mcp_rules: List<crate::mcp::McpSection>,
     #[serde(default)]
     pub dns_redirects: List<DnsRedirect>,
     #[serde(default)]
@@ -55,7 +55,7 @@ pub struct Document {
     pub env_inject: Option<Spanned<BTreeMap<String, String>>>,
     #[serde(default)]
     pub env_rules: List<EnvRule>,
-    pub resource_limits: Option<Spanned<Limits>>,
+    pub resource_limits: Option<Spanned<LimitsSection>>,
     pub audit: Option<Spanned<AuditSection>>,
     pub sudo: Option<Word<Flag>>,
     pub package_rules: Option<Spanned<List<PackageRule>>>,
@@ -218,7 +218,7 @@ rule!(FileRule: Clone {
     #[serde(default, deserialize_with = "present")]
     pub only: Option<Words<Whose>>,
     pub stand_in: Option<Word<crate::stand_in::Format>>,
-    pub changes: Option<Either<Word<crate::files::Named>, crate::files::WrittenKeys>>,
+    pub changes: Option<Either<Word<crate::files::NamedChange>, crate::files::WrittenKeys>>,
     pub redirect_to: Option<String>,
     pub preserve_tree: Option<Word<Flag>>,
 });
@@ -233,7 +233,7 @@ rule!(CommandRule: Clone {
     #[serde(default)]
     pub args_match: Words<ArgsText>,
     pub context: Option<Either<Words<Nesting>, Depths>>,
-    pub redirect_to: Option<Either<String, RedirectTarget>>,
+    pub redirect_to: Option<Either<String, RedirectCommand>>,
     #[serde(default, deserialize_with = "present")]
     pub env_allow: Option<Words<NamePattern>>,
     #[serde(default, deserialize_with = "present")]
@@ -268,7 +268,7 @@ pub struct Depths {
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct RedirectTarget {
+pub struct RedirectCommand {
     pub command: String,
     #[serde(default)]
     pub args: Words<String>,
@@ -280,7 +280,7 @@ pub struct RedirectTarget {
     pub environment: BTreeMap<String, String>,
 }
 
-impl RedirectTarget {
+impl RedirectCommand {
     /// The short form: a command and its arguments, split at blanks.
     pub fn from_line(line: &str) -> Self {
         let mut words = line.split_whitespace().map(str::to_owned);
@@ -327,7 +327,7 @@ pub struct EnvRule {
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Limits {
+pub struct LimitsSection {
     pub command_timeout: Option<Word<Span>>,
     pub session_timeout: Option<Word<Span>>,
     pub idle_timeout: Option<Word<Span>>,
@@ -341,7 +341,7 @@ pub struct Limits {
     net_bandwidth_mbps: Option<Word<Count>>,
 }
 
-impl Limits {
+impl LimitsSection {
     /// The limits that are set and that this build does not apply.
     pub fn unapplied(&self) -> Vec<&'static str> {
         let count = |limit: Option<Word<Count>>| limit.is_some_and(|count| count.0.0 > 0);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use crate::commands::{CommandRule, Entry, Invocation};
+use crate::commands::{CommandRule, Invocation, Matcher};
 use crate::glob::Wildcard;
 use crate::load::Compiler;
 use crate::rule::{Decision, Notice, Rule};
@@ -84,12 +84,12 @@ fn limit(count: Option<Word<Count>>) -> Option<usize> {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-struct Size {
+struct EnvSize {
     bytes: Option<usize>,
     keys: Option<usize>,
 }
 
-impl Size {
+impl EnvSize {
     fn check(self, variables: &Variables) -> Result<(), ValueError> {
         let bytes = variables.iter().map(|entry| entry.len() + 1).sum();
         for (limit, size, unit) in [(self.bytes, bytes, "bytes"), (self.keys, variables.len(), "variables")] {
@@ -106,7 +106,7 @@ impl Size {
 pub(crate) struct EnvOverride {
     allow: Option<Vec<NamePattern>>,
     deny: Vec<NamePattern>,
-    size: Size,
+    size: EnvSize,
 }
 
 impl EnvOverride {
@@ -119,7 +119,7 @@ impl EnvOverride {
         (allow.is_some() || deny.is_some() || max_bytes.is_some() || max_keys.is_some()).then(|| Self {
             allow: allow.as_ref().map(patterns),
             deny: deny.as_ref().map(patterns).unwrap_or_default(),
-            size: Size { bytes: limit(max_bytes), keys: limit(max_keys) },
+            size: EnvSize { bytes: limit(max_bytes), keys: limit(max_keys) },
         })
     }
 
@@ -130,7 +130,7 @@ impl EnvOverride {
 
 /// One policy file's `env_policy`.
 #[derive(Debug)]
-struct Section {
+struct EnvLayer {
     allow: Option<Vec<NamePattern>>,
     deny: Vec<NamePattern>,
     except: Vec<NamePattern>,
@@ -139,11 +139,11 @@ struct Section {
 
 #[derive(Debug)]
 pub struct EnvPolicy {
-    sections: Vec<Section>,
+    sections: Vec<EnvLayer>,
     hidden_by_default: Vec<NamePattern>,
     inject: Variables,
-    size: Size,
-    per_program: Vec<(Vec<Entry>, EnvOverride, Rule)>,
+    size: EnvSize,
+    per_program: Vec<(Vec<Matcher>, EnvOverride, Rule)>,
 }
 
 /// A command's environment after the policy.
@@ -242,7 +242,8 @@ impl EnvPolicy {
 
     /// Every entry of `env_rules` that covers the resolved program, in order.
     pub fn matching(&self, call: &Invocation<'_>) -> Vec<&Rule> {
-        let covers = |entries: &[Entry]| entries.iter().any(|entry| entry.matches(call.resolved, call.args));
+        let covers =
+            |entries: &[Matcher]| entries.iter().any(|entry| entry.matches(call.resolved, call.args));
         self.per_program.iter().filter(|(entries, ..)| covers(entries)).map(|(.., rule)| rule).collect()
     }
 
@@ -251,7 +252,7 @@ impl EnvPolicy {
             sections: Vec::new(),
             hidden_by_default: HIDDEN_BY_DEFAULT.iter().filter_map(|text| text.parse().ok()).collect(),
             inject: Vec::new(),
-            size: Size::default(),
+            size: EnvSize::default(),
             per_program: Vec::new(),
         };
         for layer in compiler.layers {
@@ -265,7 +266,7 @@ impl EnvPolicy {
                 }
                 policy.size.bytes = policy.size.bytes.or(limit(section.max_bytes));
                 policy.size.keys = policy.size.keys.or(limit(section.max_keys));
-                policy.sections.push(Section {
+                policy.sections.push(EnvLayer {
                     allow: section.allow.as_ref().map(patterns),
                     deny: patterns(&section.deny),
                     except: patterns(&section.except),
@@ -281,7 +282,7 @@ impl EnvPolicy {
                 let name = rule.name.clone().unwrap_or_else(|| format!("env_rules[{index}]"));
                 let line = rule.commands.line;
                 let entries =
-                    rule.commands.value.values().map(|text| Entry::compile(text, false, compiler.context));
+                    rule.commands.value.values().map(|text| Matcher::compile(text, false, compiler.context));
                 let entries = entries.collect::<Result<_, _>>();
                 let entries = entries.map_err(|cause| layer.error(line, format!("rule {name}: {cause}")))?;
                 let named = Rule { origin: layer.origin(line), ..Rule::built_in(&name, Decision::Allow, "") };

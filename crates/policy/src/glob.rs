@@ -10,14 +10,14 @@ const MAX_ALTERNATIVES: usize = 4096;
 const MAX_PATTERN_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Token {
+pub enum GlobToken {
     Byte(u8),
     AnyByte,
     AnyRun,
     Class { negated: bool, ranges: Vec<(u8, u8)> },
 }
 
-impl Token {
+impl GlobToken {
     pub fn accepts(&self, byte: u8) -> bool {
         match self {
             Self::Byte(expected) => *expected == byte,
@@ -31,7 +31,7 @@ impl Token {
 
 /// A pattern for one name, with `*`, `?`, `[…]` and backslash escapes.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Wildcard(Vec<Token>);
+pub struct Wildcard(Vec<GlobToken>);
 
 impl Wildcard {
     pub fn parse(pattern: &[u8]) -> Result<Self, ValueError> {
@@ -41,11 +41,11 @@ impl Wildcard {
         while let [byte, tail @ ..] = rest {
             rest = tail;
             tokens.push(match byte {
-                b'*' => Token::AnyRun,
-                b'?' => Token::AnyByte,
+                b'*' => GlobToken::AnyRun,
+                b'?' => GlobToken::AnyByte,
                 b'[' => parse_class(&mut rest)?,
-                b'\\' => Token::Byte(*rest.split_off_first().ok_or("it ends in a lone backslash")?),
-                _ => Token::Byte(*byte),
+                b'\\' => GlobToken::Byte(*rest.split_off_first().ok_or("it ends in a lone backslash")?),
+                _ => GlobToken::Byte(*byte),
             });
         }
         Ok(Self(tokens))
@@ -58,23 +58,26 @@ impl Wildcard {
         parsed.map_err(ValueError::within("pattern", pattern))
     }
 
-    pub fn tokens(&self) -> &[Token] {
+    pub fn tokens(&self) -> &[GlobToken] {
         &self.0
     }
 
     /// The only name that matches, if there is just one.
     pub fn literal(&self) -> Option<Vec<u8>> {
-        self.0.iter().map(|token| if let Token::Byte(byte) = token { Some(*byte) } else { None }).collect()
+        self.0
+            .iter()
+            .map(|token| if let GlobToken::Byte(byte) = token { Some(*byte) } else { None })
+            .collect()
     }
 
     pub fn matches_everything(&self) -> bool {
-        !self.0.is_empty() && self.0.iter().all(|token| *token == Token::AnyRun)
+        !self.0.is_empty() && self.0.iter().all(|token| *token == GlobToken::AnyRun)
     }
 
     /// Some name that matches.
     pub fn example(&self) -> Vec<u8> {
-        let pick = |token: &Token| match token {
-            Token::Byte(byte) => *byte,
+        let pick = |token: &GlobToken| match token {
+            GlobToken::Byte(byte) => *byte,
             _ => (b'x'..=u8::MAX).chain(b'!'..b'x').find(|&byte| token.accepts(byte)).unwrap_or(b'x'),
         };
         self.0.iter().map(pick).collect()
@@ -89,7 +92,7 @@ impl Wildcard {
         let mut retry = None;
         while byte < name.len() {
             match self.0.get(token) {
-                Some(Token::AnyRun) => {
+                Some(GlobToken::AnyRun) => {
                     token += 1;
                     retry = Some((token, byte));
                 }
@@ -101,11 +104,11 @@ impl Wildcard {
                 }
             }
         }
-        self.0[token..].iter().all(|token| *token == Token::AnyRun)
+        self.0[token..].iter().all(|token| *token == GlobToken::AnyRun)
     }
 }
 
-fn parse_class(rest: &mut &[u8]) -> Result<Token, ValueError> {
+fn parse_class(rest: &mut &[u8]) -> Result<GlobToken, ValueError> {
     let negated = matches!(rest.first(), Some(b'!' | b'^'));
     *rest = &rest[usize::from(negated)..];
     let mut ranges = Vec::new();
@@ -113,7 +116,7 @@ fn parse_class(rest: &mut &[u8]) -> Result<Token, ValueError> {
         let (range, tail) = match *rest {
             [b']', tail @ ..] if !ranges.is_empty() => {
                 *rest = tail;
-                return Ok(Token::Class { negated, ranges });
+                return Ok(GlobToken::Class { negated, ranges });
             }
             [low, b'-', high, tail @ ..] if *high != b']' => ((*low, *high), tail),
             [only, tail @ ..] => ((*only, *only), tail),

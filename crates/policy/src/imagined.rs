@@ -1,11 +1,11 @@
 //! Compiling a policy for no real machine, as tests and benchmarks do.
 
-use crate::{Context, Host, LoadError, Policy, Protected, Source, ValueError, presets};
+use crate::{Context, LoadError, Platform, Policy, Protected, Source, ValueError, presets};
 
 /// It has every path and the presets, and no symlink or variable.
 pub struct Plain;
 
-impl Host for Plain {
+impl Platform for Plain {
     fn find(&self, name: &str, _: &Source) -> Result<Source, ValueError> {
         presets::find(name).ok_or_else(|| ValueError::unknown("policy", name, &presets::NAMES))
     }

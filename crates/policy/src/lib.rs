@@ -1,6 +1,6 @@
 //! Policies: parsed from YAML, compiled once per session, then asked for verdicts.
 //!
-//! This crate does no I/O. What it needs to know about the machine comes through [`Host`].
+//! This crate does no I/O. What it needs to know about the machine comes through [`Platform`].
 #![forbid(unsafe_code)]
 
 pub mod agents;
@@ -42,11 +42,11 @@ pub mod yaml;
 
 use std::time::Duration;
 
-pub use approval::{Answer, Approval};
+pub use approval::{Approval, Consent};
 pub use error::{LoadError, ValueError, correction};
 pub use imagined::Plain;
 pub use limits::Limits;
-pub use load::{Context, Host, Protected, Reading, Source, check_syntax};
+pub use load::{Context, Platform, Protected, SdkReading, Source, check_syntax};
 pub use rule::{Decision, Notice, Origin, Rule};
 
 /// Everything one session may and may not do.

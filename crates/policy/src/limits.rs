@@ -28,10 +28,10 @@ impl Limits {
     pub(crate) fn of(layers: &[Layer]) -> Self {
         let sections =
             || layers.iter().filter_map(|layer| Some(&layer.document.resource_limits.as_ref()?.value));
-        let count = |key: fn(&document::Limits) -> Option<Word<Count>>| {
+        let count = |key: fn(&document::LimitsSection) -> Option<Word<Count>>| {
             sections().filter_map(key).map(|count| u64::from(count.0.0)).find(|&count| count > 0)
         };
-        let span = |key: fn(&document::Limits) -> Option<Word<Span>>| {
+        let span = |key: fn(&document::LimitsSection) -> Option<Word<Span>>| {
             sections().filter_map(key).map(|span| span.0.0).find(|span| !span.is_zero())
         };
         Self {

@@ -23,7 +23,7 @@ pub(crate) const BASELINE: &str = "built-in:baseline";
 
 /// How to take a policy that one of the published SDKs wrote.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reading {
+pub enum SdkReading {
     /// As the SDK's documentation describes it.
     Translated,
     Literal,
@@ -39,7 +39,7 @@ pub struct Source {
 }
 
 /// What compiling needs to know about the machine.
-pub trait Host {
+pub trait Platform {
     /// The policy that `from` means by `extends: name`.
     fn find(&self, name: &str, from: &Source) -> Result<Source, ValueError>;
     /// `path` with its symlinks followed as far as it exists, and never into `/proc`.
@@ -51,7 +51,7 @@ pub trait Host {
         Vec::new()
     }
     /// The MCP rules that stand in config files, each with its file.
-    fn mcp_sections(&self) -> Vec<(&str, &crate::mcp::Section)> {
+    fn mcp_sections(&self) -> Vec<(&str, &crate::mcp::McpSection)> {
         Vec::new()
     }
     /// The grant of the process whose connections the policy is to decide.
@@ -75,7 +75,7 @@ pub struct Context<'a> {
     pub protected: Protected,
     /// The operator's policies, whose rules come before the session's.
     pub system: Vec<Source>,
-    pub host: &'a dyn Host,
+    pub host: &'a dyn Platform,
 }
 
 pub(crate) struct Layer {
@@ -114,7 +114,7 @@ struct Stack {
 }
 
 impl Stack {
-    fn load(source: Source, context: &Context<'_>, reading: Reading) -> Result<Self, LoadError> {
+    fn load(source: Source, context: &Context<'_>, reading: SdkReading) -> Result<Self, LoadError> {
         let mut layers = Vec::new();
         for system in &context.system {
             gather(system.clone(), (true, false), context, &mut Vec::new(), &mut layers)?;
@@ -124,7 +124,7 @@ impl Stack {
 
         let (mut notices, mut preset_registries) = (Vec::new(), Vec::new());
         let from_sdk = (own..layers.len()).find(|&at| layers[at].document.name == sdk::NAME);
-        let from_sdk = from_sdk.filter(|_| reading == Reading::Translated);
+        let from_sdk = from_sdk.filter(|_| reading == SdkReading::Translated);
         if let Some(at) = from_sdk {
             let mut parts = Vec::new();
             for part in sdk::PARTS.into_iter().filter_map(crate::presets::find) {
@@ -154,10 +154,10 @@ pub(crate) fn in_order<W: Written>(
 
 impl Policy {
     pub fn compile(source: Source, context: &Context<'_>) -> Result<Self, LoadError> {
-        Self::compile_as(source, context, Reading::Translated)
+        Self::compile_as(source, context, SdkReading::Translated)
     }
 
-    pub fn compile_as(source: Source, context: &Context<'_>, reading: Reading) -> Result<Self, LoadError> {
+    pub fn compile_as(source: Source, context: &Context<'_>, reading: SdkReading) -> Result<Self, LoadError> {
         allowance::within(&source.label.clone(), || {
             Self::from_stack(&Stack::load(source, context, reading)?, context)
         })
@@ -167,7 +167,7 @@ impl Policy {
     pub fn explain(
         source: Source,
         context: &Context<'_>,
-        reading: Reading,
+        reading: SdkReading,
     ) -> Result<Explanation, LoadError> {
         let (policy, stack) = allowance::within(&source.label.clone(), || {
             let stack = Stack::load(source, context, reading)?;

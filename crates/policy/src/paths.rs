@@ -5,7 +5,7 @@ use agentsh_base::path::{components, within_str};
 use crate::ValueError;
 use crate::allowance::{self, NAME_BYTES};
 use crate::glob::{Wildcard, escape, expand_braces, is_special};
-use crate::load::{Context, Host};
+use crate::load::{Context, Platform};
 
 /// Each `**` inside a name doubles the patterns.
 const MAX_INNER_RUNS: usize = 6;
@@ -83,7 +83,7 @@ impl PathPattern {
     }
 
     /// This pattern and, where it starts with a symlink, its twin that starts with the target.
-    pub fn with_target(self, host: &dyn Host) -> Vec<Self> {
+    pub fn with_target(self, host: &dyn Platform) -> Vec<Self> {
         let (root, rest) = self.split();
         let target = host.resolve(&root);
         if target == root {

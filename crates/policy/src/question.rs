@@ -42,7 +42,7 @@ pub enum Question {
 
 /// Which part of agentsh takes a decision.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Layer {
+pub enum Enforcer {
     Files,
     Commands,
     Sockets,
@@ -52,17 +52,17 @@ pub enum Layer {
 }
 
 #[derive(Debug, Clone)]
-pub struct Step {
+pub struct Ruling {
     pub operation: &'static str,
     /// As it was judged: with symlinks followed, and wrappers taken off.
     pub target: String,
     pub rule: Rule,
-    pub layer: Layer,
+    pub layer: Enforcer,
 }
 
 #[derive(Debug, Clone)]
 pub struct Answer {
-    pub verdict: Step,
+    pub verdict: Ruling,
     /// What happened on the way, and what was assumed.
     pub notes: Vec<String>,
     /// For a command: each program that it involves, as it was named and where that leads.
@@ -72,7 +72,7 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(verdict: Step, notes: Vec<String>) -> Self {
+    pub fn new(verdict: Ruling, notes: Vec<String>) -> Self {
         Self { verdict, notes, programs: Vec::new(), redirect: None }
     }
 }
@@ -97,7 +97,7 @@ pub enum OracleError {
 /// Puts a question to the code that enforces a policy.
 pub type Oracle<'a> = &'a dyn Fn(&Arc<Policy>, &Question) -> Result<Answer, OracleError>;
 
-impl Step {
+impl Ruling {
     /// `allow` is met by any decision that lets the operation go ahead as it was asked.
     pub fn meets(&self, expected: Decision) -> bool {
         self.rule.decision == expected || (expected == Decision::Allow && self.rule.permits())

@@ -94,7 +94,7 @@ keywords!(
 
 /// A process, as it stands to the sender of a signal.
 #[derive(Debug, Clone, Default)]
-pub struct Target {
+pub struct Recipient {
     pub pid: u32,
     pub name: Vec<u8>,
     /// Generations below the sender: 0 for itself, 1 for a child.
@@ -119,7 +119,7 @@ pub struct SignalRule {
 }
 
 impl SignalRule {
-    fn covers(&self, target: &Target) -> bool {
+    fn covers(&self, target: &Recipient) -> bool {
         let related = self.kind.is_none_or(|kind| match kind {
             TargetKind::Own => target.descent == Some(0),
             TargetKind::Children => target.descent == Some(1),
@@ -158,13 +158,13 @@ pub struct SignalRules {
 }
 
 impl SignalRules {
-    pub fn decide(&self, signal: i32, target: &Target) -> &SignalRule {
+    pub fn decide(&self, signal: i32, target: &Recipient) -> &SignalRule {
         let default = if target.in_session { &self.within } else { &self.beyond };
         self.matching(signal, target).next().unwrap_or(default)
     }
 
     /// Every rule that covers this signal to `target`, in order.
-    pub fn matching(&self, signal: i32, target: &Target) -> impl Iterator<Item = &SignalRule> {
+    pub fn matching(&self, signal: i32, target: &Recipient) -> impl Iterator<Item = &SignalRule> {
         self.rules.iter().filter(move |rule| rule.signals.contains(signal) && rule.covers(target))
     }
 

@@ -14,7 +14,7 @@ const MAX_COMPARED: usize = 256;
 pub type States = SmallVec<[usize; 16]>;
 
 #[derive(Debug)]
-struct Node<T> {
+struct TrieNode<T> {
     wild: Vec<(Wildcard, usize)>,
     any_depth: Option<usize>,
     /// This node is a `**`, and stays live whatever name comes next.
@@ -24,7 +24,7 @@ struct Node<T> {
 
 #[derive(Debug)]
 pub struct PathTree<T> {
-    nodes: Vec<Node<T>>,
+    nodes: Vec<TrieNode<T>>,
     /// A number for each literal name, so that a look-up hashes each of a path's names once.
     names: FxHashMap<Box<[u8]>, u32>,
     /// From a node and a name's number to the next node.
@@ -41,7 +41,7 @@ impl<T> Default for PathTree<T> {
 
 impl<T> PathTree<T> {
     fn grow(&mut self, repeats: bool) {
-        self.nodes.push(Node { wild: Vec::new(), any_depth: None, repeats, values: SmallVec::new() });
+        self.nodes.push(TrieNode { wild: Vec::new(), any_depth: None, repeats, values: SmallVec::new() });
     }
 
     pub fn insert(&mut self, segments: &[Segment], value: T) {

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use rustix::fs::OFlags;
 
 use crate::error::errno;
-use crate::node::{self, Kind, Look};
+use crate::node::{self, NodeKind, Snapshot};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Change {
@@ -21,22 +21,22 @@ pub struct Change {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Side {
-    pub kind: Kind,
+    pub kind: NodeKind,
     pub mode: u32,
     pub size: u64,
 }
 
-impl From<Look> for Side {
-    fn from(Look { kind, mode, size, .. }: Look) -> Self {
+impl From<Snapshot> for Side {
+    fn from(Snapshot { kind, mode, size, .. }: Snapshot) -> Self {
         Self { kind, mode, size }
     }
 }
 
 /// A file's bytes or a symlink's target. Other kinds have none.
 pub(crate) fn content(node: impl AsFd) -> rustix::io::Result<Vec<u8>> {
-    match Kind::of(&rustix::fs::fstat(&node)?) {
-        Kind::File => read_all(node::reopen(node, OFlags::RDONLY)?),
-        Kind::Symlink => node::link_target(node),
+    match NodeKind::of(&rustix::fs::fstat(&node)?) {
+        NodeKind::File => read_all(node::reopen(node, OFlags::RDONLY)?),
+        NodeKind::Symlink => node::link_target(node),
         _ => Ok(Vec::new()),
     }
 }

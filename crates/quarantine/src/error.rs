@@ -3,7 +3,7 @@
 use agentsh_base::text::printable_name;
 use rustix::io::Errno;
 
-use crate::Changes;
+use crate::StepChanges;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -23,7 +23,7 @@ pub enum Error {
     Newer { path: Vec<u8>, found: u32, known: u32 },
     /// The last step has left nothing to bring back. Nothing was changed.
     #[error("{}", crate::trash::describe_refusal(last, earlier.as_deref()))]
-    NothingKept { last: Box<Changes>, earlier: Option<Box<Changes>> },
+    NothingKept { last: Box<StepChanges>, earlier: Option<Box<StepChanges>> },
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -62,12 +62,12 @@ pub(crate) fn errno(error: std::io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }
 
-pub(crate) trait Step<T> {
+pub(crate) trait StepContext<T> {
     /// Names what was being done, and to what.
     fn step(self, step: &'static str, path: &[u8]) -> Result<T>;
 }
 
-impl<T> Step<T> for rustix::io::Result<T> {
+impl<T> StepContext<T> for rustix::io::Result<T> {
     fn step(self, step: &'static str, path: &[u8]) -> Result<T> {
         self.map_err(|cause| Error::Io { step, path: path.to_vec(), cause })
     }

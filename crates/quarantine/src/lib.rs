@@ -19,10 +19,11 @@ pub use batches::Batches;
 pub use change::{Change, Side};
 pub use checkpoint::{Checkpoint, Checkpoints, Comparison, Progress};
 pub use error::{Error, Result};
-pub use node::Kind;
+pub use node::NodeKind;
 pub use places::{TRASH_PREFIX, state_dir, temporary_dir};
 pub use review::{Held, Review};
 pub use trash::{
-    Access, Batch, Changes, DEFAULT_QUOTA, DEFAULT_TTL, Entry, Eviction, Filter, Label, Loss, Missed, Purge,
-    Reason, Renamed, Renaming, Restore, Settings, Summary, Target, Token, Trash, Undo, Undone, Why, short_id,
+    Batch, DEFAULT_QUOTA, DEFAULT_TTL, DirEntryRef, Entry, Eviction, Filter, Intent, Label, Loss, Missed,
+    Purge, Reason, Renamed, Renaming, Restore, Settings, StepChanges, Summary, Token, Trash, Undo, Undone,
+    Unrecoverable, short_id,
 };

@@ -17,7 +17,7 @@ use crate::lines::escaped;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum NodeKind {
     File,
     Folder,
     Symlink,
@@ -27,7 +27,7 @@ pub enum Kind {
     BlockDevice,
 }
 
-impl Kind {
+impl NodeKind {
     pub(crate) fn of(stat: &Stat) -> Self {
         match FileType::from_raw_mode(stat.st_mode) {
             FileType::Directory => Self::Folder,
@@ -54,7 +54,7 @@ impl Kind {
 }
 
 pub(crate) fn is_folder(stat: &Stat) -> bool {
-    Kind::of(stat) == Kind::Folder
+    NodeKind::of(stat) == NodeKind::Folder
 }
 
 /// Device and inode number.
@@ -104,14 +104,14 @@ impl From<fs::StatxTimestamp> for Time {
 /// Enough to tell that a file has changed. It leaves out the inode and its change time, so that a
 /// file which has been to the trash and back still looks the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Look {
-    pub kind: Kind,
+pub(crate) struct Snapshot {
+    pub kind: NodeKind,
     pub mode: u32,
     pub size: u64,
     pub modified: Time,
 }
 
-impl Look {
+impl Snapshot {
     pub fn of(stat: &Stat) -> Self {
         Meta::of(stat).look()
     }
@@ -122,7 +122,7 @@ pub(crate) struct Xattr(#[serde(with = "escaped")] Vec<u8>, #[serde(with = "esca
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Meta {
-    pub kind: Kind,
+    pub kind: NodeKind,
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
@@ -137,7 +137,7 @@ impl Meta {
     /// All but the extended attributes.
     pub fn of(stat: &Stat) -> Self {
         Self {
-            kind: Kind::of(stat),
+            kind: NodeKind::of(stat),
             mode: stat.st_mode & 0o7777,
             uid: stat.st_uid,
             gid: stat.st_gid,
@@ -152,15 +152,15 @@ impl Meta {
         Self { xattrs: xattrs(node), ..Self::of(stat) }
     }
 
-    pub fn look(&self) -> Look {
-        let modified = if self.kind == Kind::Folder { Time::default() } else { self.modified };
-        Look { kind: self.kind, mode: self.mode, size: self.size, modified }
+    pub fn look(&self) -> Snapshot {
+        let modified = if self.kind == NodeKind::Folder { Time::default() } else { self.modified };
+        Snapshot { kind: self.kind, mode: self.mode, size: self.size, modified }
     }
 
     /// An owner or attribute that this user or filesystem cannot set is left out, as `cp -a` does.
     pub fn apply(&self, node: impl AsFd) -> Result<()> {
         let found = fs::fstat(&node)?;
-        if Kind::of(&found) != self.kind {
+        if NodeKind::of(&found) != self.kind {
             return Err(Errno::STALE);
         }
         let chown = |uid, gid| fs::chownat(&node, "", uid, gid, AtFlags::EMPTY_PATH).is_ok();
@@ -178,7 +178,7 @@ impl Meta {
                 let _ = fs::removexattr(by_proc(&node), name);
             }
         }
-        if !self.xattrs.is_empty() && self.kind != Kind::Symlink && found.st_mode & 0o200 == 0 {
+        if !self.xattrs.is_empty() && self.kind != NodeKind::Symlink && found.st_mode & 0o200 == 0 {
             chmod(&node, found.st_mode & 0o777 | 0o200)?;
         }
         for Xattr(name, value) in &self.xattrs {
@@ -187,7 +187,7 @@ impl Meta {
                 Err(cause) => return Err(cause),
             }
         }
-        if self.kind != Kind::Symlink {
+        if self.kind != NodeKind::Symlink {
             chmod(&node, mode)?;
         }
         self.apply_times(node)
@@ -240,7 +240,7 @@ fn xattrs(node: impl AsFd) -> Vec<Xattr> {
 /// Opens a regular file. Its owner gets in whatever its mode.
 pub(crate) fn reopen(node: impl AsFd, flags: OFlags) -> Result<File> {
     let stat = fs::fstat(&node)?;
-    if Kind::of(&stat) != Kind::File {
+    if NodeKind::of(&stat) != NodeKind::File {
         return Err(Errno::STALE);
     }
     let open = || fs::open(by_proc(&node), flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
@@ -281,13 +281,13 @@ pub(crate) fn copy_content(mut from: &File, mut to: &File) -> Result<()> {
 /// Makes a private copy of anything but a folder, with none of its metadata.
 pub(crate) fn copy(node: impl AsFd, folder: impl AsFd, name: &[u8]) -> Result<()> {
     let stat = fs::fstat(&node)?;
-    match Kind::of(&stat) {
-        Kind::File => {
+    match NodeKind::of(&stat) {
+        NodeKind::File => {
             let from = reopen(node, OFlags::RDONLY)?;
             copy_content(&from, &crate::places::create(folder, name, OFlags::EXCL)?.into())
         }
-        Kind::Folder => Err(Errno::ISDIR),
-        Kind::Symlink => fs::symlinkat(link_target(node)?, folder, name),
+        NodeKind::Folder => Err(Errno::ISDIR),
+        NodeKind::Symlink => fs::symlinkat(link_target(node)?, folder, name),
         kind => fs::mknodat(folder, name, kind.file_type(), Mode::RUSR | Mode::WUSR, stat.st_rdev),
     }
 }
@@ -296,9 +296,9 @@ pub(crate) fn copy(node: impl AsFd, folder: impl AsFd, name: &[u8]) -> Result<()
 pub(crate) fn same_content(first: impl AsFd, second: impl AsFd) -> Result<bool> {
     const CHUNK: u64 = 1 << 16;
     let stat = fs::fstat(&first)?;
-    match Kind::of(&stat) {
-        Kind::File => {}
-        Kind::Symlink => return Ok(link_target(first)? == link_target(second)?),
+    match NodeKind::of(&stat) {
+        NodeKind::File => {}
+        NodeKind::Symlink => return Ok(link_target(first)? == link_target(second)?),
         _ => return Ok(stat.st_rdev == fs::fstat(second)?.st_rdev),
     }
     let files = [reopen(first, OFlags::RDONLY)?, reopen(second, OFlags::RDONLY)?];

@@ -12,7 +12,7 @@ use rustix::fs::{self, Access, AtFlags, CWD, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
-use crate::error::{Step, errno, optional};
+use crate::error::{StepContext, errno, optional};
 use crate::{Error, Result};
 
 /// How the name of a trash on another mount starts, and that of a file we are about to put in place.

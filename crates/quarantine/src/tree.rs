@@ -8,7 +8,7 @@ use agentsh_base::path::{self, join, split};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::{Errno, Result};
 
-use crate::error::{Step, optional};
+use crate::error::{StepContext, optional};
 use crate::node::{self, is_folder};
 
 const HOLD_FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);

@@ -7,7 +7,7 @@ use agentsh_base::path::{bytes, path};
 use agentsh_policy::files::git_config;
 use agentsh_policy::paths::{CONFIG_HOMES, GIT_CONFIGS, GIT_HOOKS, PATH_FOLDERS, STARTUP_FILES};
 
-use crate::policies::{Subject, read_text};
+use crate::policies::{PolicySubject, read_text};
 
 /// The caller's variables that say where such files are.
 pub const VARIABLES: [&str; 9] = [
@@ -81,7 +81,7 @@ pub fn config_completed_by(entry: &Path) -> Option<Vec<u8>> {
 
 impl Places {
     /// It reads files, so it must run with the user's rights.
-    pub fn find(subject: &Subject) -> Self {
+    pub fn find(subject: &PolicySubject) -> Self {
         let home = &subject.home;
         let named = |name| subject.variable(name).map(path).filter(|it| it.is_absolute()).map(resolved);
         let on_path = subject.variable("PATH").unwrap_or_default().split(|&byte| byte == b':').map(path);

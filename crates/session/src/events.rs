@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use agentsh_audit::{Change, Changes, Event, EventKind, Log, Query, Store, Stored, Verdict};
+use agentsh_audit::{
+    ChangeKind, ChangeLog, Event, EventFilter, EventKind, EventStore, Log, StoredEvent, Verdict,
+};
 use agentsh_base::text::lossy;
 use agentsh_broker::{Observer, Record, Subject};
 use agentsh_dlp::{Redactor, Secrets};
-use agentsh_egress::Action;
+use agentsh_egress::AppAction;
 use agentsh_policy::files::{FileTarget, Ops};
 use agentsh_policy::{Decision, Rule};
 use parking_lot::Mutex;
@@ -45,7 +47,7 @@ pub struct Recorder {
     pub command_id: String,
     /// The W3C `traceparent` that its events belong to, if any.
     trace: Arc<Mutex<Option<String>>>,
-    changes: Arc<Mutex<Changes>>,
+    changes: Arc<Mutex<ChangeLog>>,
 }
 
 impl Recorder {
@@ -120,15 +122,15 @@ impl Recorder {
                 Event { path: target, ..self.event(EventKind::CommandRedirected) }
             }
             Subject::Command => Event { path: target, ..self.event(EventKind::Execve) },
-            Subject::Network if record.operation == Action::PUSH => {
+            Subject::Network if record.operation == AppAction::PUSH => {
                 let event = self.event(EventKind::GitPush).with("target", target.as_str());
                 let fields = ["repo", "ref", "change"].into_iter().zip(target.split(' '));
                 fields.fold(event, |event, (name, word)| event.with(name, word))
             }
-            Subject::Network if [Action::OFFER, Action::CALL].contains(&record.operation) => {
+            Subject::Network if [AppAction::OFFER, AppAction::CALL].contains(&record.operation) => {
                 let (server, tool) = target.split_once('/').unwrap_or_default();
                 let event = self
-                    .event(if record.operation == Action::CALL {
+                    .event(if record.operation == AppAction::CALL {
                         EventKind::McpCall
                     } else {
                         EventKind::McpOffer
@@ -203,9 +205,9 @@ impl Observer for Recorder {
             Some(to) => changes.moved(target, to),
             // A file from O_TMPFILE is no change until it is linked.
             None if target.ends_with(b"/#unnamed") => {}
-            None if Ops::CREATE.contains(op) => changes.note(target, Change::Created),
-            None if Ops::DELETE.contains(op) => changes.note(target, Change::Deleted),
-            None => changes.note(target, Change::Modified),
+            None if Ops::CREATE.contains(op) => changes.note(target, ChangeKind::Created),
+            None if Ops::DELETE.contains(op) => changes.note(target, ChangeKind::Deleted),
+            None => changes.note(target, ChangeKind::Modified),
         }
     }
 
@@ -215,7 +217,7 @@ impl Observer for Recorder {
 }
 
 /// Reads the log at `file` directly.
-pub fn read_events(file: &Path, query: Query) -> Result<Vec<Stored>, Error> {
+pub fn read_events(file: &Path, query: EventFilter) -> Result<Vec<StoredEvent>, Error> {
     let limit = if query.limit == 0 { DEFAULT_LIMIT } else { query.limit.min(MAX_LIMIT) };
-    Ok(Store::open(file)?.query(&Query { limit, ..query })?)
+    Ok(EventStore::open(file)?.query(&EventFilter { limit, ..query })?)
 }

@@ -11,12 +11,11 @@ use agentsh_dlp::Secrets;
 use agentsh_ownership::Ledger;
 use agentsh_packages::registries::Registries;
 use agentsh_policy::Policy;
-use agentsh_policy::network::NoRegistries;
-use agentsh_policy::network::RegistryRecord;
+use agentsh_policy::network::{NoRegistries, RegistryRecord};
 use agentsh_policy::paths::{GIT_FOLDERS, HOME_WORKSPACE, PATH_TREES, WORK_TREES, WORKSPACE_PARENT};
 use agentsh_policy::stand_in::{self, Format};
 
-use crate::policies::{Subject, as_user, read_text};
+use crate::policies::{PolicySubject, as_user, read_text};
 use crate::project;
 
 /// These hold the files of many programs, so none of them is one toolchain.
@@ -71,8 +70,8 @@ pub const LISTS: [&str; 5] = [PATH_TREES, WORK_TREES, HOME_WORKSPACE, GIT_FOLDER
 pub struct Folders([Vec<PathBuf>; 5]);
 
 impl Folders {
-    pub fn find(subject: &Subject) -> Self {
-        let Subject { workspace, home, .. } = subject;
+    pub fn find(subject: &PolicySubject) -> Self {
+        let PolicySubject { workspace, home, .. } = subject;
         let git_folders =
             Vec::from_iter(subject.folders().filter_map(|top| project::outer_git_folder(top, home)));
         let around = [project::repository(workspace, home), subject.temporary_dir.as_deref().map(path)];
@@ -110,7 +109,7 @@ pub struct HomeSecrets {
 
 impl HomeSecrets {
     /// A command's output is masked by what is known when it starts, so this comes before the first.
-    pub fn learn_ahead(&self, subject: &Subject) {
+    pub fn learn_ahead(&self, subject: &PolicySubject) {
         let policy = Arc::clone(&self.policy.read());
         let found = as_user(&subject.owner, || {
             let of_clients = policy.files.client_settings().filter_map(|(file, format)| {

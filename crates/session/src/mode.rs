@@ -11,7 +11,7 @@ use agentsh_broker::Interception;
 use agentsh_policy::{ValueError, keywords};
 
 pub use self::forecast::forecast;
-pub(crate) use self::negotiation::{Settled, Terms, require_whole};
+pub(crate) use self::negotiation::{Negotiated, SandboxInputs, require_whole};
 
 /// Which layers a session has, weakest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

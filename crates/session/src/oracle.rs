@@ -7,12 +7,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use agentsh_base::text::{command_line, lossy};
-use agentsh_broker::{FileVerdict, Identity, Inquiry, find_program, is_executable};
-use agentsh_egress::{Egress, EgressConfig, Foreseen, Kind, Upstream};
+use agentsh_broker::{DryRun, FileVerdict, Identity, find_program, is_executable};
+use agentsh_egress::{DryVerdict, Egress, EgressConfig, NetKind, Upstream};
 use agentsh_packages::registries::Registries;
 use agentsh_policy::launches::launched;
 use agentsh_policy::network::{Host, Query, Request};
-use agentsh_policy::question::{Answer, Layer, OracleError, Question, STAND_INS, Step};
+use agentsh_policy::question::{Answer, Enforcer, OracleError, Question, Ruling, STAND_INS};
 use agentsh_policy::{Decision, Policy, Rule, environment};
 
 use crate::config::Config;
@@ -44,7 +44,7 @@ impl Engine {
             }
         };
         let environment = session.map_or(&[][..], |session| &session.base_environment);
-        let oracle = Oracle { config: &self.config, environment, egress: Some(&self.network.egress) };
+        let oracle = LiveOracle { config: &self.config, environment, egress: Some(&self.network.egress) };
         let answer = match question {
             Question::Connect { .. } => oracle.ask(&policy, question),
             _ => as_user(user, || Ok(oracle.ask(&policy, question))).map_err(Error::io("test the policy"))?,
@@ -53,7 +53,7 @@ impl Engine {
     }
 }
 
-pub struct Oracle<'a> {
+pub struct LiveOracle<'a> {
     pub config: &'a Config,
     /// Programs are looked up in its `PATH`.
     pub environment: &'a [Vec<u8>],
@@ -61,16 +61,16 @@ pub struct Oracle<'a> {
     pub egress: Option<&'a Egress>,
 }
 
-impl Oracle<'_> {
+impl LiveOracle<'_> {
     pub fn ask(&self, policy: &Arc<Policy>, question: &Question) -> Result<Answer> {
-        let inquiry = || Inquiry::new(Arc::clone(policy));
+        let dry_run = || DryRun::new(Arc::clone(policy));
         match question {
             Question::File { op, path, as_found, program } => {
-                let found = inquiry()?.file(path, *op, *as_found, program.as_deref());
+                let found = dry_run()?.file(path, *op, *as_found, program.as_deref());
                 Ok(file(path, found.map_err(|cause| OracleError::Path { path: lossy(path), cause })?))
             }
             Question::Exec { program, argv, depth } => {
-                exec(&inquiry()?, self.environment.to_vec(), program.clone(), argv.clone(), *depth)
+                exec(&dry_run()?, self.environment.to_vec(), program.clone(), argv.clone(), *depth)
             }
             Question::Connect { host, port, address, request } => {
                 let request = request.as_ref().map(|(method, path)| Request {
@@ -86,28 +86,32 @@ impl Oracle<'_> {
                 let notes = Vec::from_iter(
                     is_pinned.then(|| "its definition is compared with its pin as well".to_owned()),
                 );
-                let verdict =
-                    Step { operation: "call", target: name.to_string(), rule, layer: Layer::ModelGateway };
+                let verdict = Ruling {
+                    operation: "call",
+                    target: name.to_string(),
+                    rule,
+                    layer: Enforcer::ModelGateway,
+                };
                 Ok(Answer::new(verdict, notes))
             }
             Question::Push(change) => {
                 let (target, rule) = (change.to_string(), policy.git.decide(change).clone());
                 let note = "the network rules have to allow the host as well; ask with `connect HOST:PORT`";
                 let notes = Vec::from_iter(rule.permits().then(|| note.to_owned()));
-                let verdict = Step { operation: "push", target, rule, layer: Layer::Proxy };
+                let verdict = Ruling { operation: "push", target, rule, layer: Enforcer::Proxy };
                 Ok(Answer::new(verdict, notes))
             }
         }
     }
 }
 
-fn file_step(FileVerdict { op, path, rule, .. }: &FileVerdict) -> Step {
+fn file_step(FileVerdict { op, path, rule, .. }: &FileVerdict) -> Ruling {
     let pathless = || Rule::built_in("no-path", Decision::Allow, "A pipe or a socket has no path to judge.");
-    Step {
+    Ruling {
         operation: op.name(),
         target: lossy(path),
         rule: rule.clone().unwrap_or_else(pathless),
-        layer: Layer::Files,
+        layer: Enforcer::Files,
     }
 }
 
@@ -139,7 +143,7 @@ fn file(asked: &[u8], found: FileVerdict) -> Answer {
 
 /// Follows the command through its wrappers and redirects, as far as that can be foreseen.
 fn exec(
-    inquiry: &Inquiry,
+    dry_run: &DryRun,
     mut variables: Vec<Vec<u8>>,
     mut name: Vec<u8>,
     mut argv: Vec<Vec<u8>>,
@@ -150,7 +154,7 @@ fn exec(
     for _ in 0..MAX_LAUNCHES {
         let typed = find_program(&name, &variables, is_executable)
             .unwrap_or_else(|_| [b"/usr/bin/", &name[..]].concat());
-        let found = inquiry
+        let found = dry_run
             .exec(&typed, argv.clone(), depth, redirects)
             .map_err(|cause| OracleError::Program { program: lossy(&typed), cause })?;
         programs.extend(found.files.iter().map(|(typed, file)| (typed.clone(), file.path.clone())));
@@ -162,8 +166,12 @@ fn exec(
                 .then(|| format!("{} is a script for {}", lossy(&own.path), lossy(&loaded.path))),
         );
 
-        let step =
-            |rule: Rule| Step { operation: "exec", target: target.clone(), rule, layer: Layer::Commands };
+        let step = |rule: Rule| Ruling {
+            operation: "exec",
+            target: target.clone(),
+            rule,
+            layer: Enforcer::Commands,
+        };
         let ruled = found.rule.clone().map(step);
         let readings = found.files.iter().map(|(_, file)| file_step(file));
         if let Some(verdict) = ruled.iter().cloned().chain(readings).find(|step| step.rule.refuses()) {
@@ -207,7 +215,7 @@ fn exec(
 }
 
 fn connect(
-    oracle: &Oracle<'_>,
+    oracle: &LiveOracle<'_>,
     policy: &Arc<Policy>,
     (host, port): (&Host, u16),
     address: Option<IpAddr>,
@@ -223,11 +231,12 @@ fn connect(
     let steps = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?
-        .block_on(gateway.foresee((host, port), request, assumed));
+        .block_on(gateway.dry_run((host, port), request, assumed));
 
-    let is_verdict = |step: &&Foreseen| matches!(step.kind, Kind::Dns | Kind::Connect | Kind::HttpRequest);
+    let is_verdict =
+        |step: &&DryVerdict| matches!(step.kind, NetKind::Dns | NetKind::Connect | NetKind::HttpRequest);
     let last = steps.iter().rfind(is_verdict).ok_or(OracleError::NoVerdict)?;
-    for Foreseen { rule, address, port, .. } in steps.iter().filter(|step| !is_verdict(step)) {
+    for DryVerdict { rule, address, port, .. } in steps.iter().filter(|step| !is_verdict(step)) {
         let to = address
             .filter(|&it| it != assumed)
             .map_or("another host".to_owned(), |it| Host::Address(it).to_string());
@@ -259,9 +268,9 @@ fn connect(
     ];
     notes.extend(caveats.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()));
     let layer = match last.kind {
-        Kind::Dns => Layer::Resolver,
-        _ if last.by_broker => Layer::Sockets,
-        _ => Layer::Proxy,
+        NetKind::Dns => Enforcer::Resolver,
+        _ if last.by_broker => Enforcer::Sockets,
+        _ => Enforcer::Proxy,
     };
     let (operation, target) = match request {
         Some(request) => ("request", format!("{} {host}:{port}{}", request.methods[0], request.path)),
@@ -271,5 +280,8 @@ fn connect(
     let query = Query { name, address: last.address, port, vouched: false };
     let redirect = policy.network.judge(&query, &*registries).redirect_to.filter(|_| !last.rule.refuses());
     let redirect = redirect.map(|to| format!("{}:{}", to.host, to.port.unwrap_or(port)));
-    Ok(Answer { redirect, ..Answer::new(Step { operation, target, rule: last.rule.clone(), layer }, notes) })
+    Ok(Answer {
+        redirect,
+        ..Answer::new(Ruling { operation, target, rule: last.rule.clone(), layer }, notes)
+    })
 }

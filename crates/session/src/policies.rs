@@ -10,17 +10,19 @@ use agentsh_base::symlinks::Links;
 use agentsh_broker::Identity;
 use agentsh_policy::commands::OWN_PROGRAM;
 use agentsh_policy::yaml::MAX_FILE_BYTES;
-use agentsh_policy::{Context, Host, LoadError, Policy, Protected, Reading, Source, ValueError, presets};
+use agentsh_policy::{
+    Context, LoadError, Platform, Policy, Protected, SdkReading, Source, ValueError, presets,
+};
 use parking_lot::Mutex;
 
 use crate::config::Config;
 use crate::engine::{Resumption, store_folders};
 use crate::places::{self};
-use crate::signing::{Unverified, Verifier};
+use crate::signing::{PolicyVerifier, Unverified};
 use crate::{Error, autorun, project};
 
 /// The session that a policy is for. Its paths are resolved.
-pub struct Subject {
+pub struct PolicySubject {
     pub owner: Identity,
     pub workspace: PathBuf,
     /// Rules take these for the workspace too.
@@ -34,7 +36,7 @@ pub struct Subject {
     pub variables: Vec<(&'static str, Vec<u8>)>,
 }
 
-impl Subject {
+impl PolicySubject {
     /// The workspace, and the folders that were added to it.
     pub fn folders(&self) -> impl Iterator<Item = &PathBuf> {
         std::iter::once(&self.workspace).chain(&self.added_folders)
@@ -79,7 +81,7 @@ pub fn as_user<T: Send>(
 /// Compiles the policy called `name`, or the file at that path if it is absolute.
 pub fn compile(
     name: &str,
-    subject: &Subject,
+    subject: &PolicySubject,
     config: &Config,
     socket: Option<&Path>,
     resumption: Option<&Resumption>,
@@ -93,11 +95,11 @@ pub fn compile(
 }
 
 /// The same, for the connections of an agent's own process.
-pub fn compile_for_agent(name: &str, subject: &Subject, config: &Config) -> Result<Policy, Error> {
+pub fn compile_for_agent(name: &str, subject: &PolicySubject, config: &Config) -> Result<Policy, Error> {
     Ok(load(name, subject, config, None, true, None, compiler(config))??)
 }
 
-fn compiler(config: &Config) -> impl FnOnce(Source, &Context<'_>, Reading) -> Result<Policy, LoadError> {
+fn compiler(config: &Config) -> impl FnOnce(Source, &Context<'_>, SdkReading) -> Result<Policy, LoadError> {
     |source, context, reading| match config.rehearsal {
         Some(rehearsal) => rehearsal.compiler()(source, context, reading),
         None => Policy::compile_as(source, context, reading),
@@ -110,7 +112,7 @@ impl Config {
         &self,
         name: &str,
         workspace: &Path,
-        work: impl FnOnce(Source, &Context<'_>, Reading) -> T,
+        work: impl FnOnce(Source, &Context<'_>, SdkReading) -> T,
     ) -> Result<T, Error> {
         self.with_policy_in(name, workspace, Vec::new(), work)
     }
@@ -121,14 +123,14 @@ impl Config {
         name: &str,
         workspace: &Path,
         added_folders: Vec<PathBuf>,
-        work: impl FnOnce(Source, &Context<'_>, Reading) -> T,
+        work: impl FnOnce(Source, &Context<'_>, SdkReading) -> T,
     ) -> Result<T, Error> {
         let owner =
             Identity::current().map_err(std::io::Error::from).map_err(Error::io("learn who we are"))?;
         let workspace =
             workspace.canonicalize().map_err(Error::io(format!("use {workspace:?} as the workspace")))?;
         let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|folder| folder.is_absolute());
-        let subject = Subject {
+        let subject = PolicySubject {
             owner,
             added_folders,
             is_reviewed: false,
@@ -141,7 +143,9 @@ impl Config {
             workspace,
             home: project::own_home(),
             temporary_dir: folder("TMPDIR").map(|folder| bytes(&folder)),
-            variables: Subject::variables(|name| std::env::var_os(name).map(|it| it.into_encoded_bytes())),
+            variables: PolicySubject::variables(|name| {
+                std::env::var_os(name).map(|it| it.into_encoded_bytes())
+            }),
         };
         load(name, &subject, self, self.socket.as_deref(), self.is_for_agent, None, work)
     }
@@ -184,21 +188,21 @@ fn is_from_caller(name: &str, config: &Config) -> bool {
 
 fn load<T>(
     name: &str,
-    subject: &Subject,
+    subject: &PolicySubject,
     config: &Config,
     socket: Option<&Path>,
     is_for_agent: bool,
     resumption: Option<&Resumption>,
-    build: impl FnOnce(Source, &Context<'_>, Reading) -> T,
+    build: impl FnOnce(Source, &Context<'_>, SdkReading) -> T,
 ) -> Result<T, Error> {
     let (is_default, from_caller) = (is_default(name, config), is_from_caller(name, config));
-    let machine = Machine {
+    let machine = RealHost {
         config,
         subject,
         from_caller,
         is_for_agent,
         resumption,
-        verifier: Verifier::enforcing(config, from_caller.then_some(&subject.owner))?,
+        verifier: PolicyVerifier::enforcing(config, from_caller.then_some(&subject.owner))?,
         unverified: Mutex::default(),
         links: Mutex::default(),
         autorun: OnceLock::new(),
@@ -223,7 +227,7 @@ fn load<T>(
             .collect(),
         host: &machine,
     };
-    let reading = if config.literal_policies { Reading::Literal } else { Reading::Translated };
+    let reading = if config.literal_policies { SdkReading::Literal } else { SdkReading::Translated };
     let source = source?;
     if let Some(verifier) = &machine.verifier {
         context.system.iter().chain([&source]).try_for_each(|source| verifier.verify(source))?;
@@ -298,14 +302,14 @@ fn protected(config: &Config, socket: Option<&Path>, homes: &[Vec<u8>], uid: u32
     Protected { read_only: spell(read_only), hidden: spell(hidden) }
 }
 
-struct Machine<'a> {
+struct RealHost<'a> {
     config: &'a Config,
-    subject: &'a Subject,
+    subject: &'a PolicySubject,
     /// The caller named a file, which must not lend it the daemon's rights or environment.
     from_caller: bool,
     is_for_agent: bool,
     resumption: Option<&'a Resumption>,
-    verifier: Option<Verifier<'a>>,
+    verifier: Option<PolicyVerifier<'a>>,
     /// Why a file that the policy extends was not given to it.
     unverified: Mutex<Option<Unverified>>,
     links: Mutex<Links>,
@@ -313,7 +317,7 @@ struct Machine<'a> {
     home: OnceLock<crate::home::Folders>,
 }
 
-impl Machine<'_> {
+impl RealHost<'_> {
     fn look<T: Send>(
         &self,
         as_caller: bool,
@@ -359,7 +363,7 @@ impl Machine<'_> {
     }
 }
 
-impl Host for Machine<'_> {
+impl Platform for RealHost<'_> {
     fn find(&self, name: &str, from: &Source) -> Result<Source, ValueError> {
         // A file that a session could have written must not stand in for a preset.
         let shadowable = presets::find(name).is_some()
@@ -390,7 +394,7 @@ impl Host for Machine<'_> {
         self.autorun.get_or_init(find).list(name)
     }
 
-    fn mcp_sections(&self) -> Vec<(&str, &agentsh_policy::mcp::Section)> {
+    fn mcp_sections(&self) -> Vec<(&str, &agentsh_policy::mcp::McpSection)> {
         self.config.mcp.iter().map(|(file, section)| (file.as_str(), section)).collect()
     }
 
@@ -399,7 +403,7 @@ impl Host for Machine<'_> {
     }
 
     fn variable(&self, name: &str) -> Option<Vec<u8>> {
-        let Subject { owner, workspace, project_root, temporary_dir, .. } = self.subject;
+        let PolicySubject { owner, workspace, project_root, temporary_dir, .. } = self.subject;
         match name {
             "PROJECT_ROOT" => Some(bytes(project_root)),
             "GIT_ROOT" => Some(bytes(

@@ -17,19 +17,19 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-use crate::approvals::{Approvals, Desk};
+use crate::approvals::{ApprovalQueue, Approvals};
 use crate::command::CommandRequest;
 use crate::config::Config;
 use crate::engine::Resumption;
 use crate::events::Recorder;
 use crate::limits::{Census, Limiter};
-use crate::mode::{Mode, Settled, Terms, require_whole};
-use crate::network::{Network, WayOut};
+use crate::mode::{Mode, Negotiated, SandboxInputs, require_whole};
+use crate::network::{Network, SessionEgress};
 use crate::packages::Packages;
 use crate::{Reloaded, SessionInfo, SessionRequest};
 
-use crate::policies::{self, Subject};
-use crate::workspace::{Tenant, Workspace};
+use crate::policies::{self, PolicySubject};
+use crate::workspace::{SessionFiles, WorkspaceSpec};
 use crate::{Error, project};
 
 /// What the API calls the workspace, wherever it is.
@@ -45,21 +45,21 @@ pub struct Session {
     /// As it was at the start.
     pub policy: Arc<Policy>,
     pub live: LivePolicy,
-    pub way_out: Arc<WayOut>,
+    pub egress: Arc<SessionEgress>,
     pub sandbox: Sandbox,
     pub recorder: Recorder,
     pub workspace: PathBuf,
-    pub(crate) files: Workspace,
+    pub(crate) files: SessionFiles,
     pub limits: Limiter,
     pub packages: Packages,
     pub(crate) approvals: Arc<Approvals>,
     /// For commands whose caller sends no environment.
     pub base_environment: Variables,
-    pub state: Mutex<State>,
+    pub state: Mutex<SessionState>,
     pub created: SystemTime,
     command_gone: Notify,
     pub chosen_policy: String,
-    pub subject: Subject,
+    pub subject: PolicySubject,
     real_paths: bool,
     pub mode: Mode,
     layers: Vec<&'static str>,
@@ -69,7 +69,7 @@ pub struct Session {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct SessionState {
     pub directory: PathBuf,
     /// What `export` has set, or with `None`, what `unset` has removed.
     pub exported: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
@@ -84,23 +84,24 @@ pub struct CommandHandle {
 }
 
 /// What a session takes from the daemon.
-pub struct Surroundings<'a> {
+pub struct DaemonContext<'a> {
     pub config: &'a Config,
     pub socket: Option<&'a Path>,
     pub log: &'a Arc<Log>,
     pub network: &'a Network,
-    pub desk: &'a Arc<Desk>,
+    pub approval_queue: &'a Arc<ApprovalQueue>,
     /// Set while a stored session is being started again.
     pub resumption: Option<&'a Resumption>,
 }
 
-impl Surroundings<'_> {
+impl DaemonContext<'_> {
     pub fn has_approver(&self) -> bool {
-        self.desk.is_attended() || (self.socket.is_some() && self.config.approvals.enabled == Some(true))
+        self.approval_queue.is_attended()
+            || (self.socket.is_some() && self.config.approvals.enabled == Some(true))
     }
 
     /// Also learns the registries that the policy names, while no command of it can interfere.
-    fn compile(&self, name: &str, subject: &Subject) -> Result<(Arc<Policy>, Vec<Notice>), Error> {
+    fn compile(&self, name: &str, subject: &PolicySubject) -> Result<(Arc<Policy>, Vec<Notice>), Error> {
         let policy = policies::compile(name, subject, self.config, self.socket, self.resumption)?;
         require_whole(&policy.notices, self.config)?;
         let mut notices = policy.notices.clone();
@@ -182,7 +183,7 @@ impl Session {
         owner: Identity,
         request: &SessionRequest,
         api: Arc<dyn Api>,
-        around: &Surroundings<'_>,
+        around: &DaemonContext<'_>,
     ) -> Result<Self, Error> {
         let config = around.config;
         let given = |bytes| Some(path(bytes)).filter(|path| !path.as_os_str().is_empty());
@@ -201,7 +202,7 @@ impl Session {
             .map(|home| path(home).to_owned())
             .or_else(|| agentsh_base::accounts::account_home(owner.uid));
         let home = home.unwrap_or_else(|| "/nonexistent".into());
-        let subject = Subject {
+        let subject = PolicySubject {
             owner: owner.clone(),
             workspace: workspace.clone(),
             added_folders: added_folders(&owner, &request.added_folders, request.review)?,
@@ -209,20 +210,20 @@ impl Session {
             project_root,
             home: home.canonicalize().unwrap_or(home.clone()),
             temporary_dir: variable("TMPDIR").map(<[u8]>::to_vec),
-            variables: Subject::variables(|name| {
+            variables: PolicySubject::variables(|name| {
                 environment::get(&request.environment, name).map(<[u8]>::to_vec)
             }),
         };
         let (policy, mut notices) = around.compile(&request.policy, &subject)?;
         let live: LivePolicy = Arc::new(Arc::clone(&policy).into());
-        let way_out = Arc::new(WayOut::new(around.network, &owner, &live)?);
-        notices.extend(way_out.notices());
+        let egress = Arc::new(SessionEgress::new(around.network, &owner, &live)?);
+        notices.extend(egress.notices());
         let recorder =
-            Recorder::new(Arc::clone(around.log), owner.uid, &id, Arc::clone(way_out.output_secrets()));
+            Recorder::new(Arc::clone(around.log), owner.uid, &id, Arc::clone(egress.output_secrets()));
         let label = Label { session: id.clone(), workspace: workspace.clone(), ..Label::default() };
         let callers = Callers::new(Arc::new(recorder.clone()), label);
         let real_paths = request.real_paths || config.real_paths;
-        let tenant = Tenant {
+        let spec = WorkspaceSpec {
             id: id.clone(),
             owner: owner.clone(),
             folder: workspace.clone(),
@@ -234,25 +235,25 @@ impl Session {
         let packages = Packages::new(around, &live, &mut notices)?;
         let mut limits = Limiter::new(policy.limits.within(config.limits), config.uses_cgroups, &mut notices);
         require_whole(&notices, config)?;
-        let terms = Terms {
+        let terms = SandboxInputs {
             config,
-            tenant: &tenant,
+            spec: &spec,
             live: &live,
-            way_out: &way_out,
+            egress: &egress,
             limiter: &limits,
             api,
             vetter: packages.vetter(),
         };
-        let Settled { mode, layers, notices: of_mode, sandbox, files } = terms.settle()?;
+        let Negotiated { mode, layers, notices: of_mode, sandbox, files } = terms.settle()?;
         notices.splice(..0, of_mode);
         if mode.has_brokers() && policy.files.asks_whose() {
-            sandbox.track_ownership(files.tracker(&tenant));
+            sandbox.track_ownership(files.tracker(&spec));
         }
-        let (secrets, registries) = (way_out.output_secrets().clone(), around.network.registries.clone());
+        let (secrets, registries) = (egress.output_secrets().clone(), around.network.registries.clone());
         let known = crate::home::HomeSecrets { secrets, registries, policy: Arc::clone(&live) };
         known.learn_ahead(&subject);
         sandbox.share_secrets(Box::new(known));
-        limits.watch(Census::below(sandbox.warden(), tenant.callers), &recorder)?;
+        limits.watch(Census::below(sandbox.warden(), spec.callers), &recorder)?;
         sandbox.prepare();
 
         let mut base_environment =
@@ -275,7 +276,7 @@ impl Session {
             .with("gaps", Vec::from_iter(notices.iter().filter(|it| it.degrades).map(|it| it.text.clone())));
         recorder.record(created.with("workspace", workspace.to_string_lossy()).with("owner", owner.uid));
         Ok(Self {
-            state: Mutex::new(State { directory: workspace.clone(), ..State::default() }),
+            state: Mutex::new(SessionState { directory: workspace.clone(), ..SessionState::default() }),
             created: SystemTime::now(),
             command_gone: Notify::new(),
             real_paths,
@@ -294,7 +295,7 @@ impl Session {
             chosen_policy: request.policy.clone(),
             subject,
             live,
-            way_out,
+            egress,
             mode,
             layers,
             notices,
@@ -304,7 +305,7 @@ impl Session {
 
     /// Reads the policy again, and puts its command and network rules in force. If it does not load,
     /// nothing changes.
-    pub fn reload(&self, around: &Surroundings<'_>) -> Result<Reloaded, Error> {
+    pub fn reload(&self, around: &DaemonContext<'_>) -> Result<Reloaded, Error> {
         const LIVE: [&str; 10] = [
             "package_rules",
             "command_rules",
@@ -345,8 +346,8 @@ impl Session {
                 "{file} was not part of the policy when the session started; that needs a new session"
             )));
         }
-        self.way_out.adopt(&policy)?;
-        notices.extend(self.way_out.notices());
+        self.egress.adopt(&policy)?;
+        notices.extend(self.egress.notices());
         let reloaded = Reloaded {
             applied: owned(policy.differences(&current, &LIVE)),
             needs_new_session: owned(policy.differences(&self.policy, &FIXED)),
@@ -375,7 +376,7 @@ impl Session {
     pub fn end(&self) {
         self.sandbox.end();
         self.limits.close(&self.recorder);
-        self.way_out.close();
+        self.egress.close();
         self.files.close();
         self.sweep_trash();
     }

@@ -10,14 +10,14 @@ use crate::config::Config;
 use crate::policies::as_user;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Mode {
+pub enum SigningMode {
     #[default]
     Off,
     Warn,
     Enforce,
 }
 
-keywords!(Mode, "mode", [("off", Self::Off), ("warn", Self::Warn), ("enforce", Self::Enforce)]);
+keywords!(SigningMode, "mode", [("off", Self::Off), ("warn", Self::Warn), ("enforce", Self::Enforce)]);
 
 #[derive(Debug, Clone)]
 pub struct Signing {
@@ -48,14 +48,14 @@ impl From<Unverified> for crate::Error {
 }
 
 /// The trust store as it is now, so that a key which is taken out stops counting at the next load.
-pub struct Verifier<'a> {
+pub struct PolicyVerifier<'a> {
     config: &'a Config,
     store: TrustStore,
     /// Who named the policy's file, and must not borrow the daemon's rights through a link beside it.
     caller: Option<&'a Identity>,
 }
 
-impl<'a> Verifier<'a> {
+impl<'a> PolicyVerifier<'a> {
     fn new(config: &'a Config, signing: &Signing, caller: Option<&'a Identity>) -> Result<Self, Unverified> {
         Ok(Self { config, store: TrustStore::load(&signing.trust_store)?, caller })
     }
@@ -88,7 +88,7 @@ impl Config {
     /// What `warn` has to say of a policy. Under `enforce`, a policy with such a fault does not load.
     pub fn signature_warnings(&self, policy: &Policy, caller: Option<&Identity>) -> Vec<Notice> {
         let Some(signing) = self.signing.as_ref().filter(|it| !it.is_enforced) else { return Vec::new() };
-        let faults = match Verifier::new(self, signing, caller) {
+        let faults = match PolicyVerifier::new(self, signing, caller) {
             Ok(verifier) => {
                 let rejected = policy.sources().iter().filter_map(|source| verifier.verify(source).err());
                 verifier.store.check_modes().err().map(Unverified::from).into_iter().chain(rejected).collect()
@@ -107,7 +107,7 @@ impl Config {
     pub(crate) fn verify_profile(&mut self, profile: &Source) -> Result<(), Unverified> {
         let Some(signing) = self.signing.clone() else { return Ok(()) };
         let is_enforced = signing.is_enforced;
-        match Verifier::new(self, &signing, None).and_then(|verifier| verifier.verify(profile)) {
+        match PolicyVerifier::new(self, &signing, None).and_then(|verifier| verifier.verify(profile)) {
             Err(fault @ Unverified::Rejected(..)) if !is_enforced => {
                 self.signing = Some(Signing { profile_warning: Some(fault.to_string()), ..signing });
             }

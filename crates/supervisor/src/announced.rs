@@ -18,7 +18,7 @@ use rustix::io::{Errno, Result};
 use crate::launch::channel;
 
 /// What to announce instead, if anything, or the number of an error.
-type Answer = std::result::Result<Option<Replacement>, i32>;
+type Substitute = std::result::Result<Option<Replacement>, i32>;
 
 /// Where the broker is told that the exec's arguments lie.
 const BASE: u64 = 0x1000;
@@ -26,7 +26,8 @@ const BASE: u64 = 0x1000;
 /// In the command's process: returns what it may start in place of `exec`, if not that.
 pub fn announce(daemon: &UnixStream, exec: &Replacement) -> Result<Option<Replacement>> {
     let asked = channel::send(daemon, &(std::process::id(), exec), &[]);
-    let (answer, _) = asked.and_then(|()| channel::receive::<Answer>(daemon)).map_err(|_| Errno::ACCESS)?;
+    let (answer, _) =
+        asked.and_then(|()| channel::receive::<Substitute>(daemon)).map_err(|_| Errno::ACCESS)?;
     answer.map_err(Errno::from_raw_os_error)
 }
 
@@ -45,7 +46,7 @@ pub fn listen(session: Arc<Supervised>) -> io::Result<UnixStream> {
                 arguments,
                 other: Cell::new(None),
             };
-            let answer: Answer =
+            let answer: Substitute =
                 broker::decide(&session, &call).map(|_| call.other.take()).map_err(Errno::raw_os_error);
             channel::send(&socket, &answer, &[])?;
         }

@@ -112,13 +112,13 @@ pub enum Error {
     Export(#[from] std::io::Error),
 }
 
-struct Rules<'a> {
+struct FilterBuilder<'a> {
     context: ScmpFilterContext,
     blocklist: &'a Blocklist,
     wiring: Wiring,
 }
 
-impl Rules<'_> {
+impl FilterBuilder<'_> {
     fn add(
         &mut self,
         action: ScmpAction,
@@ -179,19 +179,19 @@ fn has(argument: u32, flag: i32) -> ScmpArgCompare {
 
 /// Compiles the filter to BPF.
 pub fn compile(spec: &SandboxSpec, wiring: Wiring, has_fanotify: bool) -> Result<Vec<u8>, Error> {
-    let site = Site {
+    let options = FilterOptions {
         scoped: spec.scoped,
         is_root: spec.broker.owner.uid == 0,
         shows_trash: spec.broker.shows_trash.is_some(),
         has_overlay: spec.broker.mount.is_some(),
         has_fanotify,
     };
-    compile_for(&spec.broker.policy.read(), &spec.broker.blocklist, site, wiring)
+    compile_for(&spec.broker.policy.read(), &spec.broker.blocklist, options, wiring)
 }
 
 /// What else bears on which calls are trapped.
 #[derive(Clone, Copy)]
-struct Site {
+struct FilterOptions {
     scoped: bool,
     is_root: bool,
     shows_trash: bool,
@@ -199,14 +199,19 @@ struct Site {
     has_fanotify: bool,
 }
 
-fn compile_for(policy: &Policy, blocklist: &Blocklist, site: Site, wiring: Wiring) -> Result<Vec<u8>, Error> {
+fn compile_for(
+    policy: &Policy,
+    blocklist: &Blocklist,
+    options: FilterOptions,
+    wiring: Wiring,
+) -> Result<Vec<u8>, Error> {
     if wiring == Wiring::Nothing {
         return Ok(answer_probe());
     }
     // Whether the kernel knows an action shows when the filter is loaded, with a better error.
     static ANY_ACTION: std::sync::Once = std::sync::Once::new();
     ANY_ACTION.call_once(|| drop(libseccomp::set_api(6)));
-    let mut rules = Rules { context: ScmpFilterContext::new(ScmpAction::Allow)?, blocklist, wiring };
+    let mut rules = FilterBuilder { context: ScmpFilterContext::new(ScmpAction::Allow)?, blocklist, wiring };
     rules.context.set_act_badarch(rules.refusal(-1, BlockAction::Kill, 0))?;
     for blocked in &blocklist.syscalls {
         let refusal = rules.refusal(blocked.0, blocklist.on_block, libc::EPERM);
@@ -215,12 +220,12 @@ fn compile_for(policy: &Policy, blocklist: &Blocklist, site: Site, wiring: Wirin
     BROKERED.iter().chain(arch::OLD_BROKERED).try_for_each(|&number| rules.trap(number, &[]))?;
     always_blocked().try_for_each(|number| rules.block(number, &[]))?;
     // A launcher enters one more layer. No command can make a ruleset.
-    let is_absent = |number: &&i64| !site.has_fanotify || **number != libc::SYS_landlock_restrict_self;
+    let is_absent = |number: &&i64| !options.has_fanotify || **number != libc::SYS_landlock_restrict_self;
     ABSENT.iter().filter(is_absent).try_for_each(|&number| rules.fail(number, &[], libc::ENOSYS))?;
-    ID_CHANGES.iter().filter(|_| site.is_root).try_for_each(|&number| rules.trap(number, &[]))?;
-    add_file_rules(&mut rules, policy, site)?;
+    ID_CHANGES.iter().filter(|_| options.is_root).try_for_each(|&number| rules.trap(number, &[]))?;
+    add_file_rules(&mut rules, policy, options)?;
     add_socket_rules(&mut rules, policy)?;
-    add_process_rules(&mut rules, policy, site.scoped)?;
+    add_process_rules(&mut rules, policy, options.scoped)?;
 
     let exported =
         rustix::fs::memfd_create("filter", rustix::fs::MemfdFlags::CLOEXEC).map_err(std::io::Error::from)?;
@@ -231,18 +236,22 @@ fn compile_for(policy: &Policy, blocklist: &Blocklist, site: Site, wiring: Wirin
     if wiring.has_tracer() {
         program.extend(guard_fixed_page());
     }
-    if site.has_fanotify && !blocklist.syscalls.iter().any(|blocked| blocked.0 == libc::SYS_openat) {
+    if options.has_fanotify && !blocklist.syscalls.iter().any(|blocked| blocked.0 == libc::SYS_openat) {
         program.extend(pass_walks());
     }
     exported.read_to_end(&mut program)?;
     Ok(program)
 }
 
-fn add_file_rules(rules: &mut Rules<'_>, policy: &Policy, site: Site) -> Result<(), SeccompError> {
+fn add_file_rules(
+    rules: &mut FilterBuilder<'_>,
+    policy: &Policy,
+    options: FilterOptions,
+) -> Result<(), SeccompError> {
     let occasional = [
         (libc::SYS_ftruncate, policy.files.has(Decision::SoftDelete)),
-        (libc::SYS_getdents64, site.shows_trash),
-        (libc::SYS_inotify_add_watch, site.has_overlay),
+        (libc::SYS_getdents64, options.shows_trash),
+        (libc::SYS_inotify_add_watch, options.has_overlay),
     ];
     occasional
         .into_iter()
@@ -287,7 +296,7 @@ fn add_file_rules(rules: &mut Rules<'_>, policy: &Policy, site: Site) -> Result<
         .try_for_each(|&request| rules.fail(libc::SYS_ioctl, &[is(1, request as i64)], libc::EPERM))
 }
 
-fn add_socket_rules(rules: &mut Rules<'_>, policy: &Policy) -> Result<(), SeccompError> {
+fn add_socket_rules(rules: &mut FilterBuilder<'_>, policy: &Policy) -> Result<(), SeccompError> {
     rules.trap(libc::SYS_sendto, &[is_not(4, 0)])?;
     // Only to correct the source of a reply from our resolver.
     rules.trap(libc::SYS_recvfrom, &[is_not(4, 0)])?;
@@ -354,7 +363,11 @@ fn add_socket_rules(rules: &mut Rules<'_>, policy: &Policy) -> Result<(), Seccom
     })
 }
 
-fn add_process_rules(rules: &mut Rules<'_>, policy: &Policy, scoped: bool) -> Result<(), SeccompError> {
+fn add_process_rules(
+    rules: &mut FilterBuilder<'_>,
+    policy: &Policy,
+    scoped: bool,
+) -> Result<(), SeccompError> {
     rules.fail(libc::SYS_prctl, &[is(0, PROBE_OPTION)], PROBE_ANSWER)?;
     // Once our listener is gone, a survivor with its own could wave its calls through.
     rules.fail(libc::SYS_seccomp, &[has(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32)], libc::EPERM)?;

@@ -4,6 +4,7 @@
 //! [`launch`], the seccomp filter, and the notify, ptrace and fanotify back ends. They decide nothing: each
 //! hands its calls to the `broker` crate. Nothing that a supervised process says or points to is trusted.
 
+mod affinity;
 mod announced;
 mod fanotify;
 mod filter;
@@ -11,7 +12,6 @@ pub mod launch;
 mod notify;
 mod relaunch;
 mod sandbox;
-mod seat;
 mod tracer;
 mod unanswered;
 

@@ -16,13 +16,13 @@ use agentsh_broker::{Call, Replacement, Reply, Supervised};
 use agentsh_sys as sys;
 use agentsh_sys::memory::Memory;
 use agentsh_sys::procfs::{self, Fields, Stat};
-use agentsh_sys::seccomp::Listener;
+use agentsh_sys::seccomp::NotifyFd;
 use agentsh_sys::{Pid, arch};
 use parking_lot::{Condvar, Mutex};
 use rustix::io::{Errno, Result};
 
+use crate::affinity::CpuAffinity;
 use crate::relaunch::{self};
-use crate::seat::Seat;
 use crate::unanswered::{Reads, Unanswered};
 
 const TICK: Duration = Duration::from_millis(4);
@@ -57,11 +57,11 @@ struct Worker {
     caller: AtomicI32,
     /// Which call to give up, by its `progress`, and with what error.
     interrupt: Mutex<(u64, i32)>,
-    seat: Seat,
+    affinity: CpuAffinity,
 }
 
 #[derive(Default)]
-struct Roster {
+struct PoolState {
     workers: Vec<Arc<Worker>>,
     leaders: usize,
     /// How many are wanted beyond the first.
@@ -71,11 +71,11 @@ struct Roster {
     idle: usize,
 }
 
-struct Pool {
-    listener: Listener,
+struct WorkerPool {
+    listener: NotifyFd,
     session: Arc<Supervised>,
     unanswered: Option<Unanswered>,
-    roster: Mutex<Roster>,
+    roster: Mutex<PoolState>,
     vacancy: Condvar,
     stopping: AtomicBool,
     watchdog: OnceLock<Thread>,
@@ -83,12 +83,12 @@ struct Pool {
 }
 
 /// Serves the listener until dropped. After that every trapped call fails.
-pub struct Backend(Arc<Pool>);
+pub struct Backend(Arc<WorkerPool>);
 
 impl Backend {
     /// `is_shielded` says that no signal takes a caller out of a call that we have received.
-    pub fn start(listener: Listener, is_shielded: bool, session: Arc<Supervised>) -> std::io::Result<Self> {
-        let pool = Arc::new(Pool {
+    pub fn start(listener: NotifyFd, is_shielded: bool, session: Arc<Supervised>) -> std::io::Result<Self> {
+        let pool = Arc::new(WorkerPool {
             listener,
             session,
             unanswered: (!is_shielded).then(Unanswered::default),
@@ -130,8 +130,8 @@ impl Drop for Backend {
     }
 }
 
-impl Pool {
-    fn hire(self: &Arc<Self>, roster: &mut Roster) -> std::io::Result<()> {
+impl WorkerPool {
+    fn hire(self: &Arc<Self>, roster: &mut PoolState) -> std::io::Result<()> {
         let (pool, worker) = (Arc::clone(self), Arc::<Worker>::default());
         let listed = Arc::clone(&worker);
         std::thread::Builder::new()
@@ -216,7 +216,7 @@ impl Pool {
         };
         let _turn = self.unanswered.as_ref().map(|it| it.turn(call.thread()));
         let outcome = self.unanswered.as_ref().and_then(|it| it.take(call)).unwrap_or_else(decide);
-        worker.seat.note(
+        worker.affinity.note(
             call.thread(),
             matches!(outcome, Ok(Reply::Descriptor { .. })),
             self.session.overlay(),
@@ -243,14 +243,14 @@ impl Pool {
     }
 
     /// Has another worker receive calls in place of `worker`.
-    fn relieve(self: &Arc<Self>, worker: &Worker, roster: &mut Roster) {
+    fn relieve(self: &Arc<Self>, worker: &Worker, roster: &mut PoolState) {
         if worker.leading.swap(false, SeqCst) {
             roster.leaders -= 1;
             self.fill_vacancy(roster);
         }
     }
 
-    fn fill_vacancy(self: &Arc<Self>, roster: &mut Roster) {
+    fn fill_vacancy(self: &Arc<Self>, roster: &mut PoolState) {
         if roster.idle > 0 {
             self.vacancy.notify_one();
         } else if roster.workers.len() < MAX_WORKERS {
@@ -262,7 +262,7 @@ impl Pool {
     fn add_leader(self: &Arc<Self>, worker: &Worker) {
         let mut roster = self.roster.lock();
         // A new worker would inherit the one CPU.
-        worker.seat.leave(0, self.session.overlay());
+        worker.affinity.leave(0, self.session.overlay());
         let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize);
         roster.has_queued = true;
         if roster.extra_leaders + 1 < cpus.min(MAX_LEADERS) {
@@ -272,7 +272,7 @@ impl Pool {
     }
 
     /// Unless calls have queued up since the last time. One that is waiting for a call still takes that.
-    fn drop_leader(roster: &mut Roster) {
+    fn drop_leader(roster: &mut PoolState) {
         if std::mem::take(&mut roster.has_queued) || roster.extra_leaders == 0 {
             return;
         }
@@ -306,7 +306,7 @@ impl Pool {
                 let moved = worker.seen.swap(progress, SeqCst) != progress;
                 active |= moved || progress % 2 == 1;
                 if !moved || tick % TICKS_PER_SEAT == 0 {
-                    worker.seat.leave(worker.thread.load(SeqCst), self.session.overlay());
+                    worker.affinity.leave(worker.thread.load(SeqCst), self.session.overlay());
                 }
                 if stopping {
                     worker.give_up(progress, libc::ENOSYS);
@@ -366,7 +366,7 @@ impl Worker {
 }
 
 struct Trapped<'a> {
-    pool: &'a Arc<Pool>,
+    pool: &'a Arc<WorkerPool>,
     worker: &'a Worker,
     notification: libc::seccomp_notif,
     memory: Memory,
@@ -405,7 +405,7 @@ impl Call for Trapped<'_> {
     fn will_block(&self) -> Result<()> {
         let mut roster = self.pool.roster.lock();
         // A new worker would inherit the one CPU. The lock keeps the watchdog from being half way through this.
-        self.worker.seat.leave(0, self.pool.session.overlay());
+        self.worker.affinity.leave(0, self.pool.session.overlay());
         self.pool.relieve(self.worker, &mut roster);
         Ok(())
     }

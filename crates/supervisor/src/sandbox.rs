@@ -7,11 +7,13 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use agentsh_broker::{BrokerSpec, CommandSpec, Interception, Kept, Lineage, Names, Supervised, View, Wiring};
+use agentsh_broker::{
+    BrokerSpec, CommandSpec, Interception, Kept, Lineage, Supervised, View, ViewPaths, Wiring,
+};
 use agentsh_ownership::Tracker;
 use agentsh_sys as sys;
 use agentsh_sys::fanotify::Group;
-use agentsh_sys::seccomp::Listener;
+use agentsh_sys::seccomp::NotifyFd;
 use agentsh_sys::{Pid, procfs};
 use parking_lot::{Mutex, RwLock};
 use serde::de::DeserializeOwned;
@@ -19,8 +21,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
 use crate::fanotify::mounts::{Marked, Mirror};
 use crate::launch::{
-    Confined, Confinement, Failure, HELPER_ARGUMENT, Instruction, LauncherReport, MountPlan, Mounted, Order,
-    Report, Spawn, channel,
+    Confined, Confinement, Failure, HELPER_ARGUMENT, Instruction, KeeperEvent, LaunchRequest, LauncherReport,
+    MountPlan, Mounted, Spawn, channel,
 };
 use crate::{announced, fanotify, filter, notify, tracer};
 
@@ -131,7 +133,7 @@ impl Helpers {
             };
             helpers.marked = Some((Marked { mirror, wakes }, Group(group)));
         }
-        helpers.view = Some(View { root, names: Names { path, alias } });
+        helpers.view = Some(View { root, names: ViewPaths { path, alias } });
         Ok((helpers, files.pop()))
     }
 
@@ -201,7 +203,7 @@ impl Sandbox {
         let mut sandbox = Self { helpers, spare, session, listener, tracer, fanotify, top };
         let (launcher, mut files) = sandbox.helpers.report::<Confined>()?;
         let launcher_pid = launcher.pid;
-        if let Some(listener) = files.pop().map(Listener::new) {
+        if let Some(listener) = files.pop().map(NotifyFd::new) {
             listener.try_out().map_err(|cause| Failure::to_intercept("use the seccomp listener", cause))?;
             sandbox.listener =
                 Some(notify::Backend::start(listener, launcher.is_shielded, Arc::clone(&sandbox.session))?);
@@ -263,7 +265,7 @@ impl Sandbox {
         match &*self.fanotify.read() {
             Some(fanotify) => fanotify.order_keeper(theirs.as_fd())?,
             // Once the session has ended, this fails.
-            None => channel::send(&self.helpers.control, &Order::Keeper, &[theirs.as_fd()])?,
+            None => channel::send(&self.helpers.control, &LaunchRequest::Keeper, &[theirs.as_fd()])?,
         }
         Ok(ours)
     }
@@ -359,7 +361,7 @@ pub enum Recipients {
     Tree,
 }
 
-/// One command. Keep it until [`Report::Empty`], or its processes can no longer be told apart.
+/// One command. Keep it until [`KeeperEvent::Empty`], or its processes can no longer be told apart.
 pub struct Running {
     stream: tokio::net::UnixStream,
     unread: Vec<u8>,
@@ -372,17 +374,17 @@ pub struct Running {
 
 impl Running {
     /// Cancel-safe. It fails if the session ends first.
-    pub async fn next(&mut self) -> io::Result<Report> {
-        let mut report = if self.is_childless { Report::Empty } else { self.receive().await? };
+    pub async fn next(&mut self) -> io::Result<KeeperEvent> {
+        let mut report = if self.is_childless { KeeperEvent::Empty } else { self.receive().await? };
         match report {
-            Report::Started { pid } => self.pid = Some(pid),
-            Report::Exited(ref mut exit) => {
+            KeeperEvent::Started { pid } => self.pid = Some(pid),
+            KeeperEvent::Exited(ref mut exit) => {
                 self.pid = None;
                 if !self.session.drafts.finish(self.keeper) && exit.code == 0 {
                     exit.code = 1;
                 }
             }
-            Report::Empty => {
+            KeeperEvent::Empty => {
                 self.is_childless = true;
                 self.session.lineage.deserted(self.keeper).await;
             }
@@ -404,9 +406,9 @@ impl Running {
         }
     }
 
-    /// Moves the command to its terminal's foreground or background. [`Report::Seated`] follows.
-    pub async fn seat(&mut self, foreground: bool) -> io::Result<()> {
-        self.stream.write_all(&channel::encode(&Instruction::Seat { foreground })?).await
+    /// Moves the command to its terminal's foreground or background. [`KeeperEvent::Seated`] follows.
+    pub async fn set_foreground(&mut self, foreground: bool) -> io::Result<()> {
+        self.stream.write_all(&channel::encode(&Instruction::SetForeground { foreground })?).await
     }
 
     pub fn signal(&self, signal: i32, recipients: Recipients) {

@@ -15,7 +15,7 @@ const KEPT_FOR: Duration = Duration::from_secs(1);
 const MAX_KEPT: usize = 64;
 
 /// A reply, or the number of an error.
-pub type Outcome = Result<Reply, i32>;
+pub type CallResult = Result<Reply, i32>;
 
 /// What a broker has read of its caller's memory, and where.
 #[derive(Default)]
@@ -37,24 +37,24 @@ impl Reads {
     }
 }
 
-struct Kept {
+struct CachedReply {
     call: (i32, Option<i64>, [u64; 6]),
     reads: Vec<(u64, Vec<u8>)>,
-    outcome: Outcome,
+    outcome: CallResult,
     at: Instant,
 }
 
 #[derive(Default)]
 pub struct Unanswered {
-    kept: Mutex<Vec<Kept>>,
+    kept: Mutex<Vec<CachedReply>>,
     /// The threads for which a broker is at work.
     served: Mutex<Vec<i32>>,
     finished: Condvar,
 }
 
-pub struct Turn<'a>(&'a Unanswered, i32);
+pub struct CallGuard<'a>(&'a Unanswered, i32);
 
-impl Drop for Turn<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         self.0.served.lock().retain(|&thread| thread != self.1);
         self.0.finished.notify_all();
@@ -67,14 +67,14 @@ fn registers(call: &dyn Call) -> (i32, Option<i64>, [u64; 6]) {
 
 impl Unanswered {
     /// Waits until the thread's last call is over, since this one may be the same.
-    pub fn turn(&self, thread: i32) -> Turn<'_> {
+    pub fn turn(&self, thread: i32) -> CallGuard<'_> {
         let mut served = self.served.lock();
         self.finished.wait_while(&mut served, |served| served.contains(&thread));
         served.push(thread);
-        Turn(self, thread)
+        CallGuard(self, thread)
     }
 
-    pub fn keep(&self, call: &dyn Call, reads: &Reads, outcome: Outcome) {
+    pub fn keep(&self, call: &dyn Call, reads: &Reads, outcome: CallResult) {
         let flags =
             call.number().and_then(arch::open_flags).map_or(0, |index| call.arguments()[index] as i32);
         let has_had_effect = match outcome {
@@ -84,11 +84,16 @@ impl Unanswered {
         };
         let mut kept = self.kept.lock();
         if has_had_effect && kept.len() < MAX_KEPT {
-            kept.push(Kept { call: registers(call), reads: reads.0.take(), outcome, at: Instant::now() });
+            kept.push(CachedReply {
+                call: registers(call),
+                reads: reads.0.take(),
+                outcome,
+                at: Instant::now(),
+            });
         }
     }
 
-    pub fn take(&self, call: &dyn Call) -> Option<Outcome> {
+    pub fn take(&self, call: &dyn Call) -> Option<CallResult> {
         let found = {
             let mut kept = self.kept.lock();
             kept.retain(|it| it.at.elapsed() < KEPT_FOR);

@@ -16,7 +16,7 @@ const IGNORE: u32 = libc::FAN_MARK_ADD | libc::FAN_MARK_IGNORE | libc::FAN_MARK_
 pub struct Group(pub OwnedFd);
 
 /// An open that waits.
-pub struct Event {
+pub struct OpenEvent {
     /// Opened for reading, in a way that raises no event.
     pub file: OwnedFd,
     pub process: Pid,
@@ -72,7 +72,7 @@ impl Group {
     }
 
     /// The kernel itself refuses an open whose event it cannot deliver.
-    pub fn events(&self) -> Result<Vec<Event>> {
+    pub fn events(&self) -> Result<Vec<OpenEvent>> {
         let mut buffer = [0; 32 * EVENT_BYTES];
         let length = rustix::io::read(&self.0, &mut buffer)?;
         let event = |bytes: &[u8; EVENT_BYTES]| {
@@ -80,12 +80,12 @@ impl Group {
             let event = unsafe { bytes.as_ptr().cast::<libc::fanotify_event_metadata>().read_unaligned() };
             let number = Some(event.fd).filter(|&number| number >= 0)?;
             // SAFETY: the kernel has just made this descriptor, and nothing else knows it.
-            Some(Event { file: unsafe { OwnedFd::from_raw_fd(number) }, process: event.pid })
+            Some(OpenEvent { file: unsafe { OwnedFd::from_raw_fd(number) }, process: event.pid })
         };
         Ok(buffer[..length].as_chunks().0.iter().filter_map(event).collect())
     }
 
-    /// `file` is that of an [`Event`]. A refused open fails with `EPERM`.
+    /// `file` is that of an [`OpenEvent`]. A refused open fails with `EPERM`.
     pub fn answer(&self, file: BorrowedFd<'_>, allows: bool) -> Result<()> {
         let verdict = if allows { libc::FAN_ALLOW } else { libc::FAN_DENY };
         let response = [file.as_raw_fd().to_ne_bytes(), verdict.to_ne_bytes()];

@@ -13,7 +13,7 @@ use super::{Pid, check};
 
 /// Where a traced process has the arguments of calls that we have it make.
 #[derive(Clone, Copy)]
-pub struct Fixed {
+pub struct FixedPage {
     /// A page that it can read but not change. No range can cover it without starting below `end`,
     /// which the filter checks.
     pub page: u64,
@@ -22,15 +22,19 @@ pub struct Fixed {
 }
 
 /// On AArch64, Go links programs at 0x10000, so the pages go below that wherever they can.
-pub static FIXED: LazyLock<Fixed> = LazyLock::new(|| {
-    const LOW: Fixed = Fixed { page: 0x8000, end: 0xc000 };
+pub static FIXED: LazyLock<FixedPage> = LazyLock::new(|| {
+    const LOW: FixedPage = FixedPage { page: 0x8000, end: 0xc000 };
     let fits_low = || {
         let lowest = std::fs::read_to_string("/proc/sys/vm/mmap_min_addr").unwrap_or_default();
         // SAFETY: it takes no pointer.
         let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
         lowest.trim().parse().is_ok_and(|lowest: u64| lowest <= LOW.page) && page_size <= LOW.end - LOW.page
     };
-    if cfg!(target_arch = "aarch64") && fits_low() { LOW } else { Fixed { page: 0x1_0000, end: 0x2_0000 } }
+    if cfg!(target_arch = "aarch64") && fits_low() {
+        LOW
+    } else {
+        FixedPage { page: 0x1_0000, end: 0x2_0000 }
+    }
 });
 
 /// The kernel has no `process_vm_readv`.

@@ -120,17 +120,17 @@ pub fn is_at_call(thread: Pid) -> bool {
 
 /// A call that is about to be made.
 #[derive(Debug, Clone, Copy)]
-pub struct Entry {
+pub struct SyscallEntry {
     pub architecture: u32,
     pub number: i64,
     pub arguments: [u64; 6],
 }
 
 /// `None` unless the thread is at the start of a call. It fails with EIO where the host cannot tell.
-pub fn entry(thread: Pid) -> Result<Option<Entry>> {
+pub fn entry(thread: Pid) -> Result<Option<SyscallEntry>> {
     let [head, _, _, number, arguments @ ..] = exchange(libc::PTRACE_GET_SYSCALL_INFO, thread, [0; 10])?;
     let is_entry = matches!(head as u8, libc::PTRACE_SYSCALL_INFO_ENTRY | libc::PTRACE_SYSCALL_INFO_SECCOMP);
-    Ok(is_entry.then_some(Entry {
+    Ok(is_entry.then_some(SyscallEntry {
         architecture: (head >> 32) as u32,
         number: (number as i32).into(),
         arguments,

@@ -45,9 +45,9 @@ pub fn trial(option: u32, way: u64, file: BorrowedFd<'_>) -> Result<OwnedFd> {
 }
 
 #[derive(Debug)]
-pub struct Listener(OwnedFd);
+pub struct NotifyFd(OwnedFd);
 
-impl Listener {
+impl NotifyFd {
     /// Since Linux 6.6, the CPU is handed straight between caller and broker.
     pub fn new(descriptor: OwnedFd) -> Self {
         // SAFETY: the argument is a value, not a pointer.
@@ -167,7 +167,7 @@ impl Listener {
         };
         // The kernel marks the call answered before it waits for the caller to take the descriptor.
         // If a signal cut that wait short, the call would return 0 as if it were one.
-        let _shield = super::signals::Shield::raise();
+        let _shield = super::signals::SignalBlock::raise();
         // SAFETY: the kernel reads the one structure.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) })
     }

@@ -52,15 +52,15 @@ pub fn wake(thread: Pid) {
 }
 
 /// Blocks every signal for the calling thread while it lives.
-pub struct Shield(u64);
+pub struct SignalBlock(u64);
 
-impl Shield {
+impl SignalBlock {
     pub fn raise() -> Self {
         Self(set_mask(u64::MAX))
     }
 }
 
-impl Drop for Shield {
+impl Drop for SignalBlock {
     fn drop(&mut self) {
         set_mask(self.0);
     }

@@ -66,16 +66,16 @@ pub fn peer_credentials_are_real() -> bool {
 pub fn next_sender(socket: BorrowedFd<'_>) -> Result<Option<libc::ucred>> {
     /// No room is left for descriptors, so none is received.
     #[repr(C)]
-    struct Control(libc::cmsghdr, libc::ucred);
+    struct CmsgBuffer(libc::cmsghdr, libc::ucred);
     let mut byte = 0_u8;
     let mut part = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
     // SAFETY: all zeroes is valid for both.
-    let (mut message, mut control): (libc::msghdr, Control) = unsafe { std::mem::zeroed() };
+    let (mut message, mut control): (libc::msghdr, CmsgBuffer) = unsafe { std::mem::zeroed() };
     (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
-    (message.msg_control, message.msg_controllen) = ((&raw mut control).cast(), size_of::<Control>());
+    (message.msg_control, message.msg_controllen) = ((&raw mut control).cast(), size_of::<CmsgBuffer>());
     // SAFETY: each pointer comes with the length of what it points to.
     check(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_PEEK | libc::MSG_DONTWAIT) })?;
-    let Control(header, sender) = control;
+    let CmsgBuffer(header, sender) = control;
     Ok(Some(sender).filter(|it| header.cmsg_type == libc::SCM_CREDENTIALS && it.pid != 0))
 }
 

@@ -2,7 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 use agentsh_audit::{Event, Verdict};
-use agentsh_tools::report::{Level, Report};
+use agentsh_tools::report::{Report, Verbosity};
 
 fn started(pid: i32, parent_pid: Option<i32>, word: &str) -> Event {
     let (command_id, argv) = ("cmd".to_owned(), vec![word.to_owned()]);
@@ -28,14 +28,14 @@ fn a_process_id_that_is_used_again_starts_a_new_branch() {
 fn a_very_deep_tree_gives_a_short_summary() {
     let events: Vec<Event> = (1..20_000).map(|pid| started(pid, Some(pid - 1), "again")).collect();
     let report = Report::new(&events, None, Vec::new());
-    assert!(report.text(Level::Summary).lines().count() < 40);
-    assert!(report.text(Level::Detailed).lines().all(|line| line.len() < 120));
+    assert!(report.text(Verbosity::Summary).lines().count() < 40);
+    assert!(report.text(Verbosity::Detailed).lines().all(|line| line.len() < 120));
 }
 
 #[test]
 fn markdown_cannot_be_broken_out_of() {
     let markdown =
-        Report::new(&[started(1, None, "``` a\\|b <i>")], None, Vec::new()).markdown(Level::Detailed);
+        Report::new(&[started(1, None, "``` a\\|b <i>")], None, Vec::new()).markdown(Verbosity::Detailed);
     assert!(
         markdown.contains("````text\n") && markdown.contains(r"| ```` '``` a\\u{7c}b <i>' ```` |"),
         "{markdown}"
@@ -78,7 +78,7 @@ fn steps_stand_under_their_command_with_their_refusals_files_hosts_and_tokens() 
     let summary = &report.summary;
     assert_eq!([summary.commands, summary.steps, summary.denied, report.commands[0].denied], [1, 1, 3, 3]);
     assert_eq!([summary.usage.input_tokens, summary.usage.output_tokens], [u64::MAX, 10]);
-    for text in [report.text(Level::Summary), report.markdown(Level::Summary)] {
+    for text in [report.text(Verbosity::Summary), report.markdown(Verbosity::Summary)] {
         let expected = [
             "· 1 model call: 1,200 tokens in, 5 out",
             "step 2 (tool)  cat .env; rm old  [no end recorded, 3 denied]",

@@ -5,8 +5,8 @@ use agentsh_audit::Event;
 use agentsh_policy::files::{Anyone, Ops};
 use agentsh_policy::network::Query;
 use agentsh_policy::rehearsal::Rehearsal;
-use agentsh_policy::{Context, Plain, Policy, Protected, Reading, Rule, Source};
-use agentsh_tools::learn::{Options, Record, Registry, Site};
+use agentsh_policy::{Context, Plain, Policy, Protected, Rule, SdkReading, Source};
+use agentsh_tools::learn::{Activity, HostFacts, LearnOptions, RegistryHost};
 
 fn compile(text: &str, workspace: &str, rehearsal: Option<Rehearsal>) -> Policy {
     let source =
@@ -15,17 +15,17 @@ fn compile(text: &str, workspace: &str, rehearsal: Option<Rehearsal>) -> Policy 
     let context =
         Context { workspace, homes, protected: Protected::default(), system: Vec::new(), host: &Plain };
     let compiled = rehearsal.map_or(Policy::compile_as as fn(_, &Context<'_>, _) -> _, Rehearsal::compiler);
-    compiled(source, &context, Reading::Translated).unwrap_or_else(|error| panic!("{error}\n{text}"))
+    compiled(source, &context, SdkReading::Translated).unwrap_or_else(|error| panic!("{error}\n{text}"))
 }
 
-fn site() -> Site<'static> {
-    let registries = vec![Registry { ecosystem: "pypi", host: "mirror.test".to_owned(), port: 443 }];
-    Site { temporary: None, registries, locate: &|_| None }
+fn facts() -> HostFacts<'static> {
+    let registries = vec![RegistryHost { ecosystem: "pypi", host: "mirror.test".to_owned(), port: 443 }];
+    HostFacts { temporary: None, registries, locate: &|_| None }
 }
 
 /// Each step is an operation and its target, or `connect NAME ADDRESS:PORT`.
 fn learn(workspace: &str, steps: &[&str]) -> (String, Policy) {
-    let mut record = Record::default();
+    let mut record = Activity::default();
     let created = Event::new("session_created", "s").with("workspace", workspace).with("home", "/home/u");
     record.add(&created.with("rehearsal", "learn"));
     record.add(&Event::new("command_started", "s").with("command", "job\nextends: dev-safe\u{1b}"));
@@ -41,10 +41,10 @@ fn learn(workspace: &str, steps: &[&str]) -> (String, Policy) {
         });
     }
     let options =
-        Options { name: "a: b".to_owned(), threshold: 5, include_blocked: false, arg_patterns: false };
-    let text = agentsh_tools::learn::write(&record, &site(), &options).unwrap();
+        LearnOptions { name: "a: b".to_owned(), threshold: 5, include_blocked: false, arg_patterns: false };
+    let text = agentsh_tools::learn::write(&record, &facts(), &options).unwrap();
     let policy = compile(&text, workspace, None);
-    assert_eq!(agentsh_tools::learn::unmet(&policy, &record, &site()), [] as [String; 0], "{text}");
+    assert_eq!(agentsh_tools::learn::unmet(&policy, &record, &facts()), [] as [String; 0], "{text}");
     (text, policy)
 }
 
@@ -56,7 +56,7 @@ fn reach<'a>(policy: &'a Policy, name: Option<&str>, peer: &str) -> &'a Rule {
     let peer: std::net::SocketAddr = peer.parse().unwrap();
     policy
         .network
-        .judge(&Query { name, address: Some(peer.ip()), port: peer.port(), vouched: false }, &site())
+        .judge(&Query { name, address: Some(peer.ip()), port: peer.port(), vouched: false }, &facts())
         .rule
 }
 
@@ -141,7 +141,7 @@ fn hosts_keep_their_ports_and_a_private_address_stays_tied_to_its_name() {
         text.contains("registries: [pypi]") && !text.contains("mirror.test") && !text.contains("corp"),
         "{text}"
     );
-    assert!(policy.network.judge_lookup("only.test", &site()).rule.permits());
+    assert!(policy.network.judge_lookup("only.test", &facts()).rule.permits());
     for (name, peer) in [
         (Some("api.test"), "198.51.100.2:22"),
         (Some("api.test"), "10.0.0.5:443"),

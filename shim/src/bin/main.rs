@@ -13,13 +13,13 @@ use alloc::vec::Vec;
 use core::ffi::CStr;
 
 use agentsh_shell_shim::settings::{
-    Settings, {self},
+    ShimSettings, {self},
 };
 use agentsh_shell_shim::sys::{
-    Fd, Stat, {self},
+    Fd, KernelStat, {self},
 };
-use agentsh_shell_shim::wire::Message;
-use agentsh_shell_shim::{Caller, Lost, MARKER, Server, attach, inside_session, locate};
+use agentsh_shell_shim::wire::Encoder;
+use agentsh_shell_shim::{Inherited, Lost, MARKER, ServerKind, attach, inside_session, locate};
 
 const REFUSED: i32 = 126;
 const BROKEN: i32 = 127;
@@ -69,24 +69,24 @@ fn basename(path: &[u8]) -> &[u8] {
 fn real_shell(argv0: &[u8]) -> Vec<u8> {
     let own = sys::read_link(b"/proc/self/exe").unwrap_or_default();
     let beside = [&own, &b".real"[..]].concat();
-    if !own.is_empty() && Stat::at(&beside).is_ok() {
+    if !own.is_empty() && KernelStat::at(&beside).is_ok() {
         return beside;
     }
     let name: &[u8] = if basename(argv0).ends_with(b"bash") { b"bash" } else { b"sh" };
     let mut places = vec![[b"/bin/", name, b".real"].concat(), [b"/usr/bin/", name, b".real"].concat()];
     // Run through a link from elsewhere, on a host whose shells are their own.
-    let ours = Stat::at(&own).ok().map(|stat| stat.identity());
+    let ours = KernelStat::at(&own).ok().map(|stat| stat.identity());
     places.extend(
         (ours.is_some() && !matches!(basename(&own), b"sh" | b"bash")).then(|| [b"/bin/", name].concat()),
     );
     let found =
-        places.into_iter().find(|path| Stat::at(path).is_ok_and(|stat| Some(stat.identity()) != ours));
+        places.into_iter().find(|path| KernelStat::at(path).is_ok_and(|stat| Some(stat.identity()) != ours));
     found.unwrap_or_else(|| fail(BROKEN, &[b"the real shell, ", name, b".real, is missing"]))
 }
 
-fn read_settings() -> Settings {
+fn read_settings() -> ShimSettings {
     match sys::read_file(settings::PATH.as_bytes()) {
-        Ok(text) => Settings::parse(&text).unwrap_or_else(|bad| {
+        Ok(text) => ShimSettings::parse(&text).unwrap_or_else(|bad| {
             fail(
                 BROKEN,
                 &[
@@ -100,7 +100,7 @@ fn read_settings() -> Settings {
         }),
         Err(sys::EFBIG) => fail(BROKEN, &[settings::PATH.as_bytes(), b": the file is larger than 64 KiB"]),
         // A file that we cannot read may well arm the host.
-        Err(errno) => Settings { force: errno != sys::ENOENT, ..Settings::default() },
+        Err(errno) => ShimSettings { force: errno != sys::ENOENT, ..ShimSettings::default() },
     }
 }
 
@@ -116,21 +116,21 @@ fn supervise(
     shell: &[u8],
     argv: &[&CStr],
     environment: &Environment<'_>,
-    settings: &Settings,
+    settings: &ShimSettings,
     session: &[u8],
 ) -> ! {
-    let caller = Caller::capture();
+    let caller = Inherited::capture();
     let socket = reach_daemon(environment, settings);
     // A shell starts even in a folder that has been deleted.
     let directory =
         sys::current_directory().ok().filter(|path| path.starts_with(b"/")).unwrap_or_else(|| b"/".to_vec());
-    let mut start = Message::default();
+    let mut start = Encoder::default();
     start.bytes(1, session).bytes(2, shell).number(5, 1);
     for word in argv {
         start.bytes(3, word.to_bytes());
     }
     start.bytes(4, &caller.describe(environment.0.iter().map(|entry| entry.to_bytes()), &directory));
-    match attach(socket, &start.0, &caller, Server::Daemon, false, None) {
+    match attach(socket, &start.0, &caller, ServerKind::Daemon, false, None) {
         Ok(ending) => ending.imitate(),
         Err(Lost::Silent) => {
             fail(REFUSED, &[b"the daemon does not answer, so nothing was run; it may be stopped"])
@@ -139,7 +139,7 @@ fn supervise(
     }
 }
 
-fn reach_daemon(environment: &Environment<'_>, settings: &Settings) -> Fd {
+fn reach_daemon(environment: &Environment<'_>, settings: &ShimSettings) -> Fd {
     // On an armed host the caller's environment has no say in which daemon answers, or starts.
     let trusted = Environment(if settings.force { &[] } else { environment.0 });
     let server = settings.server.as_deref().or(trusted.get("AGENTSH_SERVER"));
@@ -168,10 +168,10 @@ fn reach_daemon(environment: &Environment<'_>, settings: &Settings) -> Fd {
 }
 
 /// Waits until a daemon is up, or has said on stderr why it is not.
-fn start_daemon(trusted: &Environment<'_>, settings: &Settings, server: Option<&[u8]>) {
+fn start_daemon(trusted: &Environment<'_>, settings: &ShimSettings, server: Option<&[u8]>) {
     let usual = [&b"/usr/local/bin/agentsh"[..], b"/usr/bin/agentsh"];
     let mut places = trusted.get("AGENTSH_BIN").into_iter().chain(settings.binary.as_deref()).chain(usual);
-    let Some(binary) = places.find(|path| Stat::at(path).is_ok()) else { return };
+    let Some(binary) = places.find(|path| KernelStat::at(path).is_ok()) else { return };
     let names = ["HOME", "XDG_CONFIG_HOME", "AGENTSH_CONFIG", "AGENTSH_DATA_DIR", "AGENTSH_POLICY_NAME"];
     let address = server.map(|server| sys::c_string(&[b"AGENTSH_SERVER=", server].concat()));
     let passed: Vec<&CStr> =

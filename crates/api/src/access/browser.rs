@@ -7,7 +7,7 @@ use hyper::Request;
 use hyper::header::{HOST, ORIGIN};
 use hyper::http::uri::Authority;
 
-use super::Origin;
+use super::PeerOrigin;
 
 fn is_loopback(authority: &str) -> bool {
     authority.parse::<Authority>().is_ok_and(|authority| {
@@ -17,11 +17,11 @@ fn is_loopback(authority: &str) -> bool {
     })
 }
 
-pub fn check<B>(request: &Request<B>, origin: &Origin) -> Result<(), Error> {
+pub fn check<B>(request: &Request<B>, origin: &PeerOrigin) -> Result<(), Error> {
     let header = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or("?"));
     let host = request.uri().authority().map(Authority::as_str).or(header(HOST.as_str()));
     // A page whose name is made to resolve to us is of the same origin, but has neither our name nor a key.
-    if matches!(origin, Origin::Tcp { keys: None, .. }) && !host.is_none_or(is_loopback) {
+    if matches!(origin, PeerOrigin::Tcp { keys: None, .. }) && !host.is_none_or(is_loopback) {
         return Err(Error::Refused(
             "without API keys, the Host must be localhost or a loopback address".to_owned(),
         ));

@@ -16,7 +16,7 @@ use subtle::ConstantTimeEq;
 /// Nothing slows a guesser down, so a key has to be beyond guessing.
 const MIN_LENGTH: usize = 16;
 
-pub struct Key {
+pub struct ApiKey {
     pub id: String,
     pub role: Role,
     pub user: Option<Identity>,
@@ -25,12 +25,12 @@ pub struct Key {
 
 pub struct Keys {
     header: HeaderName,
-    keys: Vec<Key>,
+    keys: Vec<ApiKey>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct KeyEntry {
     id: Spanned<Word<String>>,
     key: Word<String>,
     role: Option<Word<Role>>,
@@ -54,8 +54,8 @@ impl Keys {
             return Err(LoadError::new(&label, None, cause));
         }
         let List(entries) = yaml::parse(&label, &agentsh_session::read_text(file).map_err(unreadable)?)?;
-        let mut keys: Vec<Key> = Vec::new();
-        for Entry { id, key: Word(secret), role, user, .. } in entries {
+        let mut keys: Vec<ApiKey> = Vec::new();
+        for KeyEntry { id, key: Word(secret), role, user, .. } in entries {
             let (line, Word(id)) = (id.line, id.value);
             let faulty = |cause: &str| LoadError::new(&label, Some(line), format!("the key `{id}` {cause}"));
             if secret.len() < MIN_LENGTH || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -68,7 +68,7 @@ impl Keys {
             }
             let uid = user.map(|Word(name)| user_id(&name).ok_or_else(|| faulty("names an unknown user")));
             let user = uid.transpose()?.map(identity);
-            keys.push(Key { id, role: role.map_or(Role::Agent, |role| role.0), user, secret });
+            keys.push(ApiKey { id, role: role.map_or(Role::Agent, |role| role.0), user, secret });
         }
         if keys.is_empty() {
             return Err(LoadError::new(&label, None, "the file lists no API keys"));
@@ -77,7 +77,7 @@ impl Keys {
     }
 
     /// Compares with every key, in a time that does not depend on how much of one was right.
-    pub fn presented(&self, headers: &HeaderMap) -> Result<&Key, Error> {
+    pub fn presented(&self, headers: &HeaderMap) -> Result<&ApiKey, Error> {
         let bearer = || headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
         let given = headers.get(&self.header).map(|value| value.as_bytes()).or_else(bearer);
         let given =

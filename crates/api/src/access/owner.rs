@@ -84,7 +84,7 @@ fn ask_kernel(theirs: SocketAddr, ours: SocketAddr) -> Option<FarEnd> {
 }
 
 /// A line of `/proc/net/tcp` or `tcp6`.
-struct Row {
+struct TcpRow {
     local: SocketAddr,
     remote: SocketAddr,
     state: u8,
@@ -92,7 +92,7 @@ struct Row {
     inode: u64,
 }
 
-impl Row {
+impl TcpRow {
     fn parse(line: &str) -> Option<Self> {
         let address = |field: &str| {
             let (ip, port) = field.split_once(':')?;
@@ -118,7 +118,7 @@ impl Row {
     }
 }
 
-fn table() -> io::Result<Vec<Row>> {
+fn table() -> io::Result<Vec<TcpRow>> {
     let ipv6 = match std::fs::read_to_string("/proc/self/net/tcp6") {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => String::new(),
         read => read?,
@@ -126,7 +126,7 @@ fn table() -> io::Result<Vec<Row>> {
     Ok(std::fs::read_to_string("/proc/self/net/tcp")?
         .lines()
         .chain(ipv6.lines())
-        .filter_map(Row::parse)
+        .filter_map(TcpRow::parse)
         .collect())
 }
 

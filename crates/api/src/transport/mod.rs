@@ -19,9 +19,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::slots::{Slot, Slots};
 pub use self::tcp::serve_stand_in;
-pub use self::unix::{Claim, Files, serve_connection};
-use crate::access::{Keys, Origin};
-use crate::server::{self, Connection, Server};
+pub use self::unix::{PassedFds, SocketLock, serve_connection};
+use crate::access::{Keys, PeerOrigin};
+use crate::server::{self, ApiConnection, Server};
 
 const MAX_CALLS_PER_CONNECTION: u32 = 256;
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -30,7 +30,7 @@ const RETRY: Duration = Duration::from_millis(20);
 
 /// Dropping it removes the socket's file.
 pub struct Listener {
-    socket: unix::Socket,
+    socket: unix::ApiSocket,
     ports: Vec<tcp::Port>,
     keys: Option<Arc<Keys>>,
     /// Why it does without the default port, if it does.
@@ -39,7 +39,7 @@ pub struct Listener {
 
 impl Listener {
     /// Whoever finds the socket may rely on it, so all else that can fail comes first.
-    pub fn bind(claim: Claim, engine: &Engine) -> Result<Self, Error> {
+    pub fn bind(claim: SocketLock, engine: &Engine) -> Result<Self, Error> {
         let config = &engine.config.api;
         let addresses = config.addresses()?;
         let keys = config.keys_file.as_ref().map(|file| Keys::load(file, config.key_header.clone()));
@@ -52,7 +52,7 @@ impl Listener {
             }
         }
         ports.iter().for_each(|port| engine.shield(port.address));
-        Ok(Self { socket: unix::Socket::bind(claim, config.socket_mode)?, ports, keys, shortfall })
+        Ok(Self { socket: unix::ApiSocket::bind(claim, config.socket_mode)?, ports, keys, shortfall })
     }
 
     pub fn path(&self) -> &Path {
@@ -76,14 +76,14 @@ impl Listener {
 async fn serve_stream(
     server: Arc<Server>,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    origin: Origin,
+    origin: PeerOrigin,
     slot: Slot,
-    files: Files,
+    files: PassedFds,
     pid: Option<u32>,
 ) {
     let patience = server.engine.config.api.read_timeout;
     let connection =
-        Arc::new(Connection { server, origin, files, pid, has_caller: false.into(), _slot: slot });
+        Arc::new(ApiConnection { server, origin, files, pid, has_caller: false.into(), _slot: slot });
     let service = hyper::service::service_fn(|request| {
         let connection = Arc::clone(&connection);
         async move { Ok::<_, Infallible>(server::answer(connection, request).await) }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use agentsh_session::Peer;
 use parking_lot::Mutex;
 
-use crate::access::{Origin, Source};
+use crate::access::{PeerOrigin, TcpSource};
 
 /// Every shell that is running holds one.
 const PER_USER: usize = 2048;
@@ -33,12 +33,14 @@ pub struct Slot {
 }
 
 impl Slots {
-    pub fn take(&self, origin: &Origin, address: Option<IpAddr>) -> Option<Slot> {
+    pub fn take(&self, origin: &PeerOrigin, address: Option<IpAddr>) -> Option<Slot> {
         let holders = match origin {
-            Origin::Known(Peer::Session(id, _)) => vec![(Holder::Session(id.clone()), PER_SESSION)],
-            Origin::Known(Peer::User(user) | Peer::Keyed(user, _))
-            | Origin::Tcp { source: Source::Local(user), .. } => vec![(Holder::User(user.uid), PER_USER)],
-            Origin::Tcp { .. } => {
+            PeerOrigin::Known(Peer::Session(id, _)) => vec![(Holder::Session(id.clone()), PER_SESSION)],
+            PeerOrigin::Known(Peer::User(user) | Peer::Keyed(user, _))
+            | PeerOrigin::Tcp { source: TcpSource::Local(user), .. } => {
+                vec![(Holder::User(user.uid), PER_USER)]
+            }
+            PeerOrigin::Tcp { .. } => {
                 let own = address.map(|address| (Holder::Address(address), PER_ADDRESS));
                 own.into_iter().chain([(Holder::Strangers, FOR_ALL_STRANGERS)]).collect()
             }

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use agentsh_broker::Beacon;
+use agentsh_broker::PortMarker;
 use agentsh_session::Peer;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use super::{RETRY, serve_stream};
 use crate::access::owner::{self, FarEnd, canonical};
-use crate::access::{Keys, Origin, Source};
+use crate::access::{Keys, PeerOrigin, TcpSource};
 use crate::server::Server;
 
 const BACKLOG: u32 = 1024;
@@ -23,7 +23,7 @@ pub struct Port {
     /// Connections that began before the beacon stood, and so may be a session's.
     early: Vec<SocketAddr>,
     pub address: SocketAddr,
-    _beacon: Beacon,
+    _marker: PortMarker,
 }
 
 impl Port {
@@ -32,9 +32,9 @@ impl Port {
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         let address = socket.local_addr()?;
-        let beacon = Beacon::raise(address.port())?;
+        let marker = PortMarker::raise(address.port())?;
         let early = owner::dialling(address.port())?;
-        Ok(Self { listener: socket.listen(BACKLOG)?, early, address, _beacon: beacon })
+        Ok(Self { listener: socket.listen(BACKLOG)?, early, address, _marker: marker })
     }
 
     pub async fn serve(self, server: Arc<Server>, keys: Option<Arc<Keys>>) {
@@ -55,7 +55,7 @@ impl Port {
             else {
                 continue;
             };
-            let origin = Origin::Tcp { source, keys: keys.clone() };
+            let origin = PeerOrigin::Tcp { source, keys: keys.clone() };
             if let Some(slot) = server.take_slot(&origin, Some(theirs.ip())) {
                 tokio::spawn(serve_stream(Arc::clone(&server), stream, origin, slot, Arc::default(), None));
             }
@@ -63,24 +63,24 @@ impl Port {
     }
 }
 
-fn identify(stream: &TcpStream, theirs: SocketAddr) -> io::Result<Source> {
+fn identify(stream: &TcpStream, theirs: SocketAddr) -> io::Result<TcpSource> {
     stream.set_nodelay(true)?;
     let ours = stream.local_addr()?;
     let far_end = owner::far_end(theirs, ours)?;
     // What a caller sent before a reset can still be read, and its port may be someone else's by now.
     stream.peer_addr()?;
     Ok(match far_end {
-        FarEnd::OwnedBy(uid) => Source::Local(agentsh_session::identity(uid)),
+        FarEnd::OwnedBy(uid) => TcpSource::Local(agentsh_session::identity(uid)),
         FarEnd::NotHere if !theirs.ip().to_canonical().is_loopback() && theirs.ip() != ours.ip() => {
-            Source::Remote
+            TcpSource::Remote
         }
-        FarEnd::NotHere | FarEnd::Closed => Source::Unknown,
+        FarEnd::NotHere | FarEnd::Closed => TcpSource::Unknown,
     })
 }
 
 /// Serves the connection that a broker has made from `client` for `peer`, and no other.
 pub fn serve_stand_in(server: Arc<Server>, listener: std::net::TcpListener, client: SocketAddr, peer: Peer) {
-    let origin = Origin::Known(peer);
+    let origin = PeerOrigin::Known(peer);
     let Some(slot) = server.take_slot(&origin, None) else { return };
     let accept = async move {
         listener.set_nonblocking(true)?;

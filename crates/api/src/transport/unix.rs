@@ -18,19 +18,19 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
 use super::RETRY;
-use crate::access::Origin;
+use crate::access::PeerOrigin;
 use crate::server::Server;
 
 /// The descriptors that have come in on a connection, for the next command to take.
-pub type Files = Arc<Mutex<Vec<OwnedFd>>>;
+pub type PassedFds = Arc<Mutex<Vec<OwnedFd>>>;
 
 /// The right to listen at a path. Of several daemons that start at once, only one gets it.
-pub struct Claim {
+pub struct SocketLock {
     path: PathBuf,
     _lock: File,
 }
 
-impl Claim {
+impl SocketLock {
     pub fn take(path: &Path) -> Result<Self, Error> {
         let failed = || Error::io::<io::Error>(format!("listen at {path:?}"));
         let is_root = rustix::process::geteuid().is_root();
@@ -55,13 +55,13 @@ impl Claim {
 }
 
 /// Dropping it removes the file.
-pub struct Socket {
+pub struct ApiSocket {
     listener: tokio::net::UnixListener,
-    claim: Claim,
+    claim: SocketLock,
 }
 
-impl Socket {
-    pub fn bind(claim: Claim, mode: u32) -> Result<Self, Error> {
+impl ApiSocket {
+    pub fn bind(claim: SocketLock, mode: u32) -> Result<Self, Error> {
         let path = claim.path();
         let failed = || Error::io::<io::Error>(format!("listen at {path:?}"));
         if path.symlink_metadata().is_ok_and(|stale| stale.file_type().is_socket()) {
@@ -96,7 +96,7 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for ApiSocket {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(self.path());
     }
@@ -110,29 +110,22 @@ pub async fn serve_connection(server: Arc<Server>, stream: UnixStream, peer: Pee
 }
 
 async fn serve_stream(server: Arc<Server>, stream: tokio::net::UnixStream, peer: Peer) {
-    let (origin, files) = (Origin::Known(peer), Files::default());
+    let (origin, files) = (PeerOrigin::Known(peer), PassedFds::default());
     if let Some(slot) = server.take_slot(&origin, None) {
         // gVisor names us as every peer, which is true only of `agentsh run`.
         let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).map(i32::cast_unsigned);
         let pid = pid.filter(|&pid| pid != std::process::id() || !server.engine.is_daemon());
-        super::serve_stream(
-            server,
-            Connection { stream, files: Arc::clone(&files) },
-            origin,
-            slot,
-            files,
-            pid,
-        )
-        .await;
+        super::serve_stream(server, FdStream { stream, files: Arc::clone(&files) }, origin, slot, files, pid)
+            .await;
     }
 }
 
-struct Connection {
+struct FdStream {
     stream: tokio::net::UnixStream,
-    files: Files,
+    files: PassedFds,
 }
 
-impl AsyncRead for Connection {
+impl AsyncRead for FdStream {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -154,7 +147,7 @@ impl AsyncRead for Connection {
     }
 }
 
-impl AsyncWrite for Connection {
+impl AsyncWrite for FdStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

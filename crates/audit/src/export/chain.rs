@@ -68,7 +68,7 @@ impl std::fmt::Display for Secret {
 
 /// A record's place in the chain. The default is the place before the first.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Link {
+pub struct ChainLink {
     pub sequence: u64,
     pub entry_hash: String,
 }
@@ -85,29 +85,29 @@ impl Integrity {
     /// What a line claims, unchecked. `None` if it is unsigned.
     pub fn of(line: &[u8]) -> Result<Option<Self>, RecordError> {
         #[derive(Deserialize)]
-        struct Record {
+        struct SignedLine {
             integrity: Option<Integrity>,
         }
-        let record = serde_json::from_slice::<Record>(line);
+        let record = serde_json::from_slice::<SignedLine>(line);
         record.map(|record| record.integrity).map_err(|_| RecordError::Incomplete)
     }
 
-    pub fn follows(&self, previous: &Link) -> bool {
+    pub fn follows(&self, previous: &ChainLink) -> bool {
         self.sequence.checked_sub(1) == Some(previous.sequence) && self.prev_hash == previous.entry_hash
     }
 
-    pub fn link(self) -> Link {
-        Link { sequence: self.sequence, entry_hash: self.entry_hash }
+    pub fn link(self) -> ChainLink {
+        ChainLink { sequence: self.sequence, entry_hash: self.entry_hash }
     }
 }
 
 #[derive(Clone)]
-pub struct Key {
+pub struct ChainKey {
     key: hmac::Key,
     pub algorithm: Algorithm,
 }
 
-impl Key {
+impl ChainKey {
     pub fn read(secret: &Secret, algorithm: Algorithm) -> Result<Self, Error> {
         let bytes = secret.read("the audit key")?;
         if bytes.len() < MIN_KEY_BYTES {
@@ -134,7 +134,7 @@ impl Key {
     }
 
     /// The line for `event`, a JSON object, and its place after `previous`.
-    pub fn seal(&self, event: &str, previous: &Link) -> (String, Link) {
+    pub fn seal(&self, event: &str, previous: &ChainLink) -> (String, ChainLink) {
         let sequence = previous.sequence + 1;
         let covered = format!(
             r#"{},"integrity":{{"format_version":{FORMAT_VERSION},"sequence":{sequence},"prev_hash":"{}""#,
@@ -142,7 +142,7 @@ impl Key {
             previous.entry_hash
         );
         let entry_hash = self.sign(covered.as_bytes());
-        (format!("{covered}{BEFORE_HASH}{entry_hash}{AFTER_HASH}"), Link { sequence, entry_hash })
+        (format!("{covered}{BEFORE_HASH}{entry_hash}{AFTER_HASH}"), ChainLink { sequence, entry_hash })
     }
 
     pub fn check(&self, line: &[u8], claim: &Integrity) -> Result<(), RecordError> {

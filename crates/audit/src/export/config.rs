@@ -15,7 +15,7 @@ use super::chain::{Algorithm, Secret};
 use super::head::MAX_BACKUPS;
 use super::otlp::Encoding;
 use super::provenance::Provenance;
-use super::settings::{Endpoint, FileSettings, OtlpSettings, Settings, Url, header};
+use super::settings::{AuditSettings, FileSettings, OtlpSettings, SinkEndpoint, Url, header};
 use crate::Retention;
 
 const DEFAULT_FILE: &str = "audit.jsonl";
@@ -23,7 +23,7 @@ const DEFAULT_FILE_MB: u32 = 50;
 const DEFAULT_BACKUPS: u32 = 3;
 
 /// A key without effect: its line, its name, and why.
-pub type Notice = (u64, &'static str, &'static str);
+pub type InertKey = (u64, &'static str, &'static str);
 /// A line and what is wrong with it.
 type Fault = (u64, String);
 
@@ -60,9 +60,9 @@ sections! {
         storage: Storage,
         output: Given<PathBuf>,
         rotation: Given<Rotation>,
-        integrity: Given<Integrity>,
+        integrity: Given<IntegritySection>,
         encryption: Encryption,
-        otlp: Given<Otlp>,
+        otlp: Given<OtlpSection>,
         host: Option<String>,
         image: Option<String>,
     }
@@ -80,7 +80,7 @@ sections! {
         max_age_days: Inert,
         compress: Inert,
     }
-    struct Integrity {
+    struct IntegritySection {
         enabled: Given<Word<Flag>>,
         algorithm: Word<Algorithm>,
         key_source: Given<Word<KeySource>>,
@@ -91,7 +91,7 @@ sections! {
         hashicorp_vault: Inert,
         gcp_kms: Inert,
     }
-    struct Otlp {
+    struct OtlpSection {
         enabled: Given<Word<Flag>>,
         endpoint: Option<Word<Url>>,
         protocol: Option<Word<Encoding>>,
@@ -169,7 +169,7 @@ impl AuditConfig {
         watchtower: Watchtower,
         folder: &Path,
         default_store: &Path,
-    ) -> Result<(Settings, Vec<Notice>), (u64, String)> {
+    ) -> Result<(AuditSettings, Vec<InertKey>), (u64, String)> {
         if let Some(key) = self.encryption.enabled.as_ref().filter(|key| key.value.0.0) {
             return Err((key.line, "this build cannot honour `audit.encryption`".to_owned()));
         }
@@ -187,13 +187,13 @@ impl AuditConfig {
         };
         let watchtower =
             within(watchtower.0, "watchtower", |written| match receiver(written).settle(folder)? {
-                Some(Endpoint { url: None, .. }) => Err("it needs a `url`".into()),
+                Some(SinkEndpoint { url: None, .. }) => Err("it needs a `url`".into()),
                 endpoint => Ok(endpoint),
             })?;
         let otlp = within(self.otlp, "audit.otlp", |otlp| otlp.settle(folder))?;
         let [host, image] = [self.host, self.image].map(|name| name.filter(|name| !name.is_empty()));
         let provenance = Provenance { host, image };
-        Ok((Settings { store, retention, file, watchtower, otlp, provenance, company: None }, notices))
+        Ok((AuditSettings { store, retention, file, watchtower, otlp, provenance, company: None }, notices))
     }
 
     fn file(&self, folder: &Path, store: &Path) -> Result<Option<FileSettings>, Fault> {
@@ -232,7 +232,7 @@ impl AuditConfig {
         Ok(Some(FileSettings { path, max_bytes: u64::from(size) << 20, max_backups, signing }))
     }
 
-    fn without_effect(&self, has_file: bool) -> Vec<Notice> {
+    fn without_effect(&self, has_file: bool) -> Vec<InertKey> {
         const FIXED: &str = "events are written within 50 ms, and up to 65,536 can wait";
         let rotation =
             |key: fn(&Rotation) -> &Inert| line(key(&self.rotation.as_ref().filter(|_| has_file)?.value));
@@ -280,7 +280,7 @@ fn within<S, T>(
     settle(value).map_err(|cause| (line, format!("`{name}`: {cause}")))
 }
 
-impl Integrity {
+impl IntegritySection {
     /// A section that is there is on, unless it says otherwise.
     fn settle(&self, at: u64, folder: &Path) -> Result<Option<(Secret, Algorithm)>, Fault> {
         if flag(&self.enabled) == Some(false) {
@@ -313,7 +313,7 @@ impl Integrity {
 }
 
 impl Receiver {
-    fn settle(self, folder: &Path) -> Result<Option<Endpoint>, ValueError> {
+    fn settle(self, folder: &Path) -> Result<Option<SinkEndpoint>, ValueError> {
         if flag(&self.enabled) == Some(false) {
             return Ok(None);
         }
@@ -327,7 +327,7 @@ impl Receiver {
         if timeout == Some(Duration::ZERO) {
             return Err("`timeout` cannot be zero".into());
         }
-        Ok(Some(Endpoint {
+        Ok(Some(SinkEndpoint {
             url: self.url.map(|url| url.0),
             headers: self
                 .headers
@@ -342,7 +342,7 @@ impl Receiver {
     }
 }
 
-impl Otlp {
+impl OtlpSection {
     fn settle(self, folder: &Path) -> Result<Option<OtlpSettings>, ValueError> {
         let Self { enabled, headers, token_file, token_env, timeout, ca_file, .. } = self;
         let complete = |url: Url| if url.0.path().ends_with("/v1/logs") { url } else { url.with_logs_path() };

@@ -7,16 +7,16 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::chain::{Integrity, Key};
+use super::chain::{ChainKey, Integrity};
 use super::follow::{Cursor, Delivered, Follower, Sink};
 use super::head::{HEAD, Head, LOCK, RETIRED, next_line, numbered, numbers};
-use super::{Error, FileSettings, Settings};
-use crate::files::{Lock, folder_of, if_present, make_folder, open_own, suffixed, sync_folder_of};
-use crate::{Event, EventKind, Store, Stored};
+use super::{AuditSettings, Error, FileSettings};
+use crate::files::{FileLock, folder_of, if_present, make_folder, open_own, suffixed, sync_folder_of};
+use crate::{Event, EventKind, EventStore, StoredEvent};
 
 pub struct FileSink {
     settings: FileSettings,
-    key: Option<Key>,
+    key: Option<ChainKey>,
     lock: PathBuf,
     store: String,
     head: Head,
@@ -75,7 +75,7 @@ impl FileSink {
 
     /// Takes over the whole records beyond the head, and drops a torn one, which is then written
     /// again. Says whether the file is as one of us left it. What is not ours stays, as evidence.
-    fn recover(&mut self, file: &File, length: u64, store: &Store) -> Result<bool, Error> {
+    fn recover(&mut self, file: &File, length: u64, store: &EventStore) -> Result<bool, Error> {
         let path = self.settings.path.clone();
         let failed = || Error::io("recover", &path);
         let mut end = self.head.length;
@@ -95,7 +95,7 @@ impl FileSink {
         Ok(is_ours)
     }
 
-    fn adopt(&mut self, record: &[u8], store: &Store) -> Result<bool, Error> {
+    fn adopt(&mut self, record: &[u8], store: &EventStore) -> Result<bool, Error> {
         match (Integrity::of(record), self.key.as_ref().zip(self.head.chain.as_mut())) {
             (Ok(_), None) => {}
             (Ok(Some(claim)), Some((key, chain)))
@@ -162,7 +162,7 @@ impl Sink for FileSink {
         &self.lock
     }
 
-    fn resume(&mut self, store: &Store, notes: &mut Vec<Event>) -> Result<Option<Cursor>, Error> {
+    fn resume(&mut self, store: &EventStore, notes: &mut Vec<Event>) -> Result<Option<Cursor>, Error> {
         let head = self.load()?;
         let known = std::mem::replace(&mut self.head, head);
         if known.length > 0 && !suffixed(&self.settings.path, HEAD).exists() {
@@ -192,7 +192,7 @@ impl Sink for FileSink {
         Ok(self.head.cursors.get(&self.store).cloned())
     }
 
-    fn deliver(&mut self, events: &[Stored]) -> Result<Delivered, Error> {
+    fn deliver(&mut self, events: &[StoredEvent]) -> Result<Delivered, Error> {
         let (mut text, mut count) = (String::new(), 0);
         for stored in events {
             let (line, link) = match self.key.as_ref().zip(self.head.chain.as_ref()) {
@@ -238,12 +238,12 @@ impl Sink for FileSink {
 
 /// Moves the log into a new folder, which it returns, and starts another that goes on from the same
 /// event. Every sink gets a record of that. A daemon may be running.
-pub fn reset(settings: &Settings, reason: &str) -> Result<PathBuf, Error> {
+pub fn reset(settings: &AuditSettings, reason: &str) -> Result<PathBuf, Error> {
     let file =
         settings.file.as_ref().ok_or_else(|| Error::Setup("the config has no `audit.output`".to_owned()))?;
-    let (path, mut store) = (&file.path, Store::open(&settings.store)?);
+    let (path, mut store) = (&file.path, EventStore::open(&settings.store)?);
     let mut sink = FileSink::new(file, &settings.store)?;
-    let turn = Lock::at(&sink.lock, Duration::from_secs(10))
+    let turn = FileLock::at(&sink.lock, Duration::from_secs(10))
         .and_then(|turn| turn.ok_or_else(|| io::Error::other("another process holds it")))
         .map_err(Error::io("lock", &sink.lock))?;
     // Read without the key, which may be what was lost.

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::Error;
-use super::provenance::Stamp;
-use crate::files::{Lock, folder_of, make_folder};
-use crate::{Event, EventKind, Store, Stored};
+use super::provenance::Trailer;
+use crate::files::{FileLock, folder_of, make_folder};
+use crate::{Event, EventKind, EventStore, StoredEvent};
 
 /// Other processes write the store too, so it is polled. The pause also gathers events into batches.
 const POLL: Duration = Duration::from_millis(250);
@@ -35,7 +35,7 @@ impl Cursor {
         Self { sequence, id, timestamp }
     }
 
-    pub fn of(stored: &Stored) -> Self {
+    pub fn of(stored: &StoredEvent) -> Self {
         Self::at(stored.sequence, stored.json.as_bytes())
     }
 }
@@ -55,8 +55,8 @@ pub trait Sink: Send {
     fn name(&self) -> &'static str;
     fn lock_path(&self) -> &Path;
     /// `None` for a sink that is new. `notes` takes events about anything amiss.
-    fn resume(&mut self, store: &Store, notes: &mut Vec<Event>) -> Result<Option<Cursor>, Error>;
-    fn deliver(&mut self, events: &[Stored]) -> Result<Delivered, Error>;
+    fn resume(&mut self, store: &EventStore, notes: &mut Vec<Event>) -> Result<Option<Cursor>, Error>;
+    fn deliver(&mut self, events: &[StoredEvent]) -> Result<Delivered, Error>;
     fn commit(&mut self, cursor: &Cursor) -> Result<(), Error>;
 }
 
@@ -76,12 +76,12 @@ pub struct SinkMetrics {
     pub error: Option<String>,
 }
 
-pub struct Progress {
+pub struct SinkProgress {
     metrics: SinkMetrics,
     position: i64,
 }
 
-impl Progress {
+impl SinkProgress {
     pub fn metrics(&self, newest: Option<i64>) -> SinkMetrics {
         let lag = newest.and_then(|newest| u64::try_from(newest - self.position).ok());
         SinkMetrics { lag: lag.unwrap_or(0), ..self.metrics.clone() }
@@ -94,12 +94,12 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[derive(Default)]
 pub struct Control {
-    state: Mutex<State>,
+    state: Mutex<ExportState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct ExportState {
     running: usize,
     deadline: Option<Instant>,
 }
@@ -122,22 +122,22 @@ impl Control {
 
 pub struct Follower {
     sink: Box<dyn Sink>,
-    store: Store,
+    store: EventStore,
     keeper: u32,
-    stamp: Stamp,
-    progress: Arc<Mutex<Progress>>,
+    stamp: Trailer,
+    progress: Arc<Mutex<SinkProgress>>,
     /// The newest event when there was last nothing to do.
     caught_up: Option<i64>,
 }
 
 impl Follower {
-    pub(super) fn new(sink: Box<dyn Sink>, store: Store, keeper: u32, stamp: Stamp) -> Self {
+    pub(super) fn new(sink: Box<dyn Sink>, store: EventStore, keeper: u32, stamp: Trailer) -> Self {
         let metrics = SinkMetrics { name: sink.name(), ..SinkMetrics::default() };
-        let progress = Arc::new(Mutex::new(Progress { metrics, position: 0 }));
+        let progress = Arc::new(Mutex::new(SinkProgress { metrics, position: 0 }));
         Self { sink, store, keeper, stamp, progress, caught_up: None }
     }
 
-    pub fn spawn(mut self, control: &Arc<Control>) -> std::io::Result<Arc<Mutex<Progress>>> {
+    pub fn spawn(mut self, control: &Arc<Control>) -> std::io::Result<Arc<Mutex<SinkProgress>>> {
         let (progress, for_thread) = (Arc::clone(&self.progress), Arc::clone(control));
         let mut state = locked(&control.state);
         std::thread::Builder::new().name(format!("audit-{}", self.sink.name())).spawn(move || {
@@ -186,7 +186,7 @@ impl Follower {
         }
         let path = self.sink.lock_path();
         make_folder(folder_of(path)).map_err(Error::io("create", folder_of(path)))?;
-        let Some(_turn) = Lock::at(path, TURN_WAIT).map_err(Error::io("lock", path))? else {
+        let Some(_turn) = FileLock::at(path, TURN_WAIT).map_err(Error::io("lock", path))? else {
             return Ok(false);
         };
         let cursor = self.resume()?;
@@ -287,7 +287,7 @@ fn gap(reason: &str) -> Event {
     Event::new(EventKind::AuditSinkGap, "").with("reason", reason)
 }
 
-fn is_about_a_sink(stored: &Stored) -> bool {
+fn is_about_a_sink(stored: &StoredEvent) -> bool {
     serde_json::from_str(&stored.json)
         .is_ok_and(|event: Event| matches!(event.kind, EventKind::AuditSinkFailed | EventKind::AuditSinkGap))
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::chain::{Algorithm, Key, Link};
+use super::chain::{Algorithm, ChainKey, ChainLink};
 use super::follow::Cursor;
 use super::{Error, FORMAT_VERSION};
 use crate::files::{folder_of, if_present, suffixed};
@@ -44,7 +44,7 @@ pub struct Chain {
     /// The first record of each file that is kept, oldest first. Reading these from the files would
     /// let a rotation bless a cut.
     pub starts: Vec<u64>,
-    pub last: Link,
+    pub last: ChainLink,
 }
 
 impl Chain {
@@ -54,18 +54,18 @@ impl Chain {
 }
 
 impl Head {
-    pub fn new(key: Option<&Key>) -> Self {
+    pub fn new(key: Option<&ChainKey>) -> Self {
         let chain = key.map(|key| Chain {
             algorithm: key.algorithm,
             key_id: key.id(),
             starts: vec![1],
-            last: Link::default(),
+            last: ChainLink::default(),
         });
         Self { format_version: FORMAT_VERSION, chain, ..Self::default() }
     }
 
     /// The inner error says why this head is not one that `key` goes on from.
-    pub fn load(log: &Path, key: Option<&Key>) -> Result<Option<Result<Self, &'static str>>, Error> {
+    pub fn load(log: &Path, key: Option<&ChainKey>) -> Result<Option<Result<Self, &'static str>>, Error> {
         let check = |head: Self| match (&head.chain, key) {
             (None, None) => Ok(head),
             (None, Some(_)) => Err("it was written unsigned"),
@@ -82,7 +82,7 @@ impl Head {
         Ok(head.map(|head| head.map_err(|_| "its head file is damaged").and_then(check)))
     }
 
-    pub fn save(&mut self, log: &Path, key: Option<&Key>) -> Result<(), Error> {
+    pub fn save(&mut self, log: &Path, key: Option<&ChainKey>) -> Result<(), Error> {
         self.mac = key.map(|key| key.sign(&self.covered())).unwrap_or_default();
         super::save(&suffixed(log, HEAD), self)
     }

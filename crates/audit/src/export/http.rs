@@ -11,16 +11,16 @@ use ureq::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use ureq::tls::{Certificate, PemItem};
 
 use super::follow::{Cursor, Delivered, Sink};
-use super::settings::{Endpoint, cursor_folder};
+use super::settings::{SinkEndpoint, cursor_folder};
 use super::{Error, FORMAT_VERSION, hex};
 use crate::files::make_folder;
-use crate::{Event, Store, Stored};
+use crate::{Event, EventStore, StoredEvent};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const MAX_REPLY_BYTES: u64 = 64 << 10;
 
-pub enum Answer {
+pub enum SinkReply {
     Taken,
     /// This many are refused for good, for this reason, and the rest are taken.
     Refused(u64, String),
@@ -30,15 +30,15 @@ pub enum Answer {
     Hold(Duration),
 }
 
-pub trait Protocol: Send {
+pub trait SinkProtocol: Send {
     const NAME: &'static str;
     fn content_type(&self) -> &'static str;
-    fn encode(&self, events: &[Stored]) -> Vec<u8>;
-    fn judge(&self, status: StatusCode, reply: &[u8], sent: u64) -> Answer;
+    fn encode(&self, events: &[StoredEvent]) -> Vec<u8>;
+    fn judge(&self, status: StatusCode, reply: &[u8], sent: u64) -> SinkReply;
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct State {
+struct SinkState {
     format_version: u32,
     cursor: Option<Cursor>,
     /// Here, so that `Retry-After` binds every process. In milliseconds since 1970.
@@ -56,11 +56,11 @@ pub struct HttpSink<P> {
     agent: Option<Agent>,
     lock: PathBuf,
     state_file: PathBuf,
-    state: State,
+    state: SinkState,
 }
 
-impl<P: Protocol> HttpSink<P> {
-    pub fn open(protocol: P, endpoint: &Endpoint, store: &Path) -> Result<Self, Error> {
+impl<P: SinkProtocol> HttpSink<P> {
+    pub fn open(protocol: P, endpoint: &SinkEndpoint, store: &Path) -> Result<Self, Error> {
         let url = endpoint.url.clone().ok_or_else(|| Error::Setup(format!("`{}` has no URL", P::NAME)))?.0;
         let mut headers = endpoint.headers.clone();
         if let Some(secret) = &endpoint.token {
@@ -87,16 +87,16 @@ impl<P: Protocol> HttpSink<P> {
             agent: None,
             lock: name.with_extension("lock"),
             state_file: name.with_extension("json"),
-            state: State::default(),
+            state: SinkState::default(),
         };
         sink.load()?;
         Ok(sink)
     }
 
     /// A damaged cursor starts again from the oldest event.
-    fn load(&self) -> Result<State, Error> {
+    fn load(&self) -> Result<SinkState, Error> {
         let state = super::load(&self.state_file)?.and_then(Result::ok).unwrap_or_default();
-        Ok(State { format_version: FORMAT_VERSION, ..state })
+        Ok(SinkState { format_version: FORMAT_VERSION, ..state })
     }
 
     fn client(&self) -> Agent {
@@ -115,7 +115,7 @@ impl<P: Protocol> HttpSink<P> {
         if is_local { config.proxy(None) } else { config }.build().into()
     }
 
-    fn post(&mut self, events: &[Stored]) -> Result<(StatusCode, Option<Duration>, Vec<u8>), Error> {
+    fn post(&mut self, events: &[StoredEvent]) -> Result<(StatusCode, Option<Duration>, Vec<u8>), Error> {
         if let Some(socket) = &self.socket {
             let status =
                 super::relay::post(socket, self.url.path(), &self.protocol.encode(events), self.timeout);
@@ -140,7 +140,7 @@ impl<P: Protocol> HttpSink<P> {
     }
 }
 
-impl<P: Protocol> Sink for HttpSink<P> {
+impl<P: SinkProtocol> Sink for HttpSink<P> {
     fn name(&self) -> &'static str {
         P::NAME
     }
@@ -149,12 +149,12 @@ impl<P: Protocol> Sink for HttpSink<P> {
         &self.lock
     }
 
-    fn resume(&mut self, _: &Store, _: &mut Vec<Event>) -> Result<Option<Cursor>, Error> {
+    fn resume(&mut self, _: &EventStore, _: &mut Vec<Event>) -> Result<Option<Cursor>, Error> {
         self.state = self.load()?;
         Ok(self.state.cursor.clone())
     }
 
-    fn deliver(&mut self, mut events: &[Stored]) -> Result<Delivered, Error> {
+    fn deliver(&mut self, mut events: &[StoredEvent]) -> Result<Delivered, Error> {
         // Beyond the longest pause, it is the clock that has gone back.
         if (from_now(Duration::ZERO) + 1..=from_now(MAX_RETRY_AFTER)).contains(&self.state.not_before) {
             return Ok(Delivered::default());
@@ -166,16 +166,16 @@ impl<P: Protocol> Sink for HttpSink<P> {
                     events = &events[..count / 2];
                     continue;
                 }
-                StatusCode::PAYLOAD_TOO_LARGE => Answer::Refused(1, format!("HTTP {status}")),
+                StatusCode::PAYLOAD_TOO_LARGE => SinkReply::Refused(1, format!("HTTP {status}")),
                 _ => self.protocol.judge(status, &reply, count as u64),
             };
             let pause = match answer {
-                Answer::Taken => return Ok(Delivered { count, refused: None }),
-                Answer::Refused(refused, why) => {
+                SinkReply::Taken => return Ok(Delivered { count, refused: None }),
+                SinkReply::Refused(refused, why) => {
                     return Ok(Delivered { count, refused: Some((refused, why)) });
                 }
-                Answer::Retry => asked,
-                Answer::Hold(pause) => asked.or(Some(pause)),
+                SinkReply::Retry => asked,
+                SinkReply::Hold(pause) => asked.or(Some(pause)),
             };
             if let Some(pause) = pause {
                 self.state.not_before = from_now(pause.min(MAX_RETRY_AFTER));

@@ -7,10 +7,10 @@
 //! # Wiring
 //!
 //! 1. Give the config document the fields `audit: `[`AuditConfig`] and `watchtower: `[`Watchtower`].
-//! 2. Call [`AuditConfig::settle`], and keep the [`Settings`]. With no config, use [`Settings::new`].
-//! 3. Keep sessions from reading or changing [`Settings::protected`], and keep
-//!    [`Settings::secret_variables`] out of their environment: under `run`, ours is the command's.
-//! 4. Open the [`Log`] at [`Settings::store`], and call [`Exporter::start`] before recording anything.
+//! 2. Call [`AuditConfig::settle`], and keep the [`AuditSettings`]. With no config, use [`AuditSettings::new`].
+//! 3. Keep sessions from reading or changing [`AuditSettings::protected`], and keep
+//!    [`AuditSettings::secret_variables`] out of their environment: under `run`, ours is the command's.
+//! 4. Open the [`Log`] at [`AuditSettings::store`], and call [`Exporter::start`] before recording anything.
 //!    Its error must stop the start.
 //! 5. Serve [`Exporter::prometheus`] in `/metrics`.
 //! 6. At shutdown, flush the log and then call [`Exporter::stop`], which blocks. Half a second suits
@@ -34,16 +34,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-pub use config::{AuditConfig, Notice, Watchtower};
+pub use config::{AuditConfig, InertKey, Watchtower};
 pub use file::reset;
 pub use follow::SinkMetrics;
 pub use relay::REPORTED_BY;
-pub use settings::{Company, FileSettings, Settings};
+pub use settings::{AuditSettings, Company, FileSettings};
 pub use verify::{ChainStatus, Tolerance, Verified, status, verify};
 
 use self::follow::{Control, Follower, Sink};
-use self::provenance::Stamp;
-use crate::{Log, Retention, Store};
+use self::provenance::Trailer;
+use crate::{EventStore, Log, Retention};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -77,17 +77,17 @@ impl Error {
 #[derive(Default)]
 pub struct Exporter {
     control: Arc<Control>,
-    sinks: Vec<Arc<Mutex<follow::Progress>>>,
+    sinks: Vec<Arc<Mutex<follow::SinkProgress>>>,
     /// For the lag, which a sink that is stuck in a request cannot report.
-    store: Option<Mutex<Store>>,
+    store: Option<Mutex<EventStore>>,
     /// What is amiss, and did not stop the start.
     pub warnings: Vec<String>,
 }
 
-type Opened = Result<(Box<dyn Sink>, Stamp), Error>;
+type OpenedSink = Result<(Box<dyn Sink>, Trailer), Error>;
 
 /// Each sink of `settings` for the store at `store`, or why it cannot start.
-fn open(settings: &Settings, store: &Path, warnings: &mut Vec<String>) -> Vec<Opened> {
+fn open(settings: &AuditSettings, store: &Path, warnings: &mut Vec<String>) -> Vec<OpenedSink> {
     fn boxed(sink: impl Sink + 'static) -> Box<dyn Sink> {
         Box::new(sink)
     }
@@ -104,8 +104,8 @@ fn open(settings: &Settings, store: &Path, warnings: &mut Vec<String>) -> Vec<Op
 /// The company's daemon takes the events if it is running: it has the keys and tokens, and its
 /// environment is not the user's. Otherwise they go to the sinks that this process can open, and wait
 /// for the daemon to get them to the others.
-fn open_companys(company: &Company, store: &Path, warnings: &mut Vec<String>) -> Vec<Opened> {
-    let relay = || -> Opened {
+fn open_companys(company: &Company, store: &Path, warnings: &mut Vec<String>) -> Vec<OpenedSink> {
+    let relay = || -> OpenedSink {
         let sink = http::HttpSink::open(relay::Relay, &relay::endpoint(&company.socket), store)?;
         Ok((Box::new(sink), company.settings.provenance.stamp()))
     };
@@ -135,10 +135,10 @@ fn is_served(socket: &Path) -> bool {
 
 impl Exporter {
     /// Sets the store's retention, reads keys and tokens, and starts the sinks. It connects to nothing.
-    pub fn start(settings: &Settings, log: &Log) -> Result<Self, Error> {
+    pub fn start(settings: &AuditSettings, log: &Log) -> Result<Self, Error> {
         let path = log.path();
         if settings.retention != Retention::default() {
-            Store::open(path)?.retain(settings.retention)?;
+            EventStore::open(path)?.retain(settings.retention)?;
         }
         let mut exporter = Self::default();
         let mut sinks = open(settings, path, &mut exporter.warnings);
@@ -147,10 +147,10 @@ impl Exporter {
         }
         let sinks = sinks.into_iter().collect::<Result<Vec<_>, _>>()?;
         if !sinks.is_empty() {
-            exporter.store = Some(Mutex::new(Store::open(path)?));
+            exporter.store = Some(Mutex::new(EventStore::open(path)?));
         }
         for (sink, stamp) in sinks {
-            let follower = Follower::new(sink, Store::open(path)?, log.keeper, stamp);
+            let follower = Follower::new(sink, EventStore::open(path)?, log.keeper, stamp);
             exporter.sinks.push(follower.spawn(&exporter.control).map_err(Error::io("export from", path))?);
         }
         Ok(exporter)

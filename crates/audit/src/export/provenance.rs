@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::Stored;
+use crate::StoredEvent;
 
 /// As the config has them. What it leaves out is found out when a sink starts.
 #[derive(Debug, Clone, Default)]
@@ -42,18 +42,18 @@ impl Provenance {
         self.image.clone().or_else(found).unwrap_or_else(|| "unknown".to_owned())
     }
 
-    pub(super) fn stamp(&self) -> Stamp {
+    pub(super) fn stamp(&self) -> Trailer {
         let [host, image] = [self.host(), self.image()].map(serde_json::Value::from);
-        Stamp(format!(r#","host":{host},"image":{image}}}"#))
+        Trailer(format!(r#","host":{host},"image":{image}}}"#))
     }
 }
 
 /// The last members of an exported event's JSON object.
 #[derive(Clone)]
-pub(super) struct Stamp(String);
+pub(super) struct Trailer(String);
 
-impl Stamp {
-    pub fn apply(&self, stored: &mut Stored) {
+impl Trailer {
+    pub fn apply(&self, stored: &mut StoredEvent) {
         if stored.json.ends_with('}') {
             stored.json.pop();
             stored.json += &self.0;

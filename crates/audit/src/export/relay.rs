@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use ureq::http::StatusCode;
 
-use super::http::{Answer, Protocol};
-use super::settings::Endpoint;
-use crate::{Event, Stored};
+use super::http::{SinkProtocol, SinkReply};
+use super::settings::SinkEndpoint;
+use crate::{Event, StoredEvent};
 
 /// The field in which the daemon notes whose word it has for an event.
 pub const REPORTED_BY: &str = "reported_by";
@@ -18,8 +18,8 @@ const MAX_REPLY_BYTES: u64 = 4096;
 
 pub struct Relay;
 
-pub fn endpoint(socket: &Path) -> Endpoint {
-    Endpoint { url: URL.parse().ok(), socket: Some(socket.to_owned()), ..Endpoint::default() }
+pub fn endpoint(socket: &Path) -> SinkEndpoint {
+    SinkEndpoint { url: URL.parse().ok(), socket: Some(socket.to_owned()), ..SinkEndpoint::default() }
 }
 
 /// ureq has no unix sockets. The daemon's answer is in its status alone.
@@ -37,7 +37,7 @@ pub fn post(socket: &Path, path: &str, body: &[u8], timeout: Duration) -> io::Re
     StatusCode::from_bytes(status).map_err(io::Error::other)
 }
 
-impl Protocol for Relay {
+impl SinkProtocol for Relay {
     const NAME: &'static str = "daemon";
 
     fn content_type(&self) -> &'static str {
@@ -45,13 +45,13 @@ impl Protocol for Relay {
     }
 
     /// What was reported once is not reported again, in case the daemon shares this store.
-    fn encode(&self, events: &[Stored]) -> Vec<u8> {
+    fn encode(&self, events: &[StoredEvent]) -> Vec<u8> {
         let parsed = events.iter().filter_map(|stored| serde_json::from_str::<Event>(&stored.json).ok());
         let events: Vec<Event> = parsed.filter(|event| !event.fields.contains_key(REPORTED_BY)).collect();
         serde_json::json!({ "events": events }).to_string().into_bytes()
     }
 
-    fn judge(&self, status: StatusCode, _: &[u8], _: u64) -> Answer {
-        if status.is_success() { Answer::Taken } else { Answer::Retry }
+    fn judge(&self, status: StatusCode, _: &[u8], _: u64) -> SinkReply {
+        if status.is_success() { SinkReply::Taken } else { SinkReply::Retry }
     }
 }

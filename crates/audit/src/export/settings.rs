@@ -10,7 +10,7 @@ use agentsh_policy::ValueError;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
 use super::Error;
-use super::chain::{Algorithm, Key, Secret};
+use super::chain::{Algorithm, ChainKey, Secret};
 use super::head::{HEAD, LOCK, RETIRED, numbered};
 use super::otlp::{Encoding, HEADER_VARIABLES};
 use super::provenance::Provenance;
@@ -20,12 +20,12 @@ use crate::tally::Tally;
 
 /// Its `Debug` shows no secret.
 #[derive(Debug, Clone, Default)]
-pub struct Settings {
+pub struct AuditSettings {
     /// The SQLite database.
     pub store: PathBuf,
     pub retention: Retention,
     pub file: Option<FileSettings>,
-    pub(super) watchtower: Option<Endpoint>,
+    pub(super) watchtower: Option<SinkEndpoint>,
     pub(super) otlp: Option<OtlpSettings>,
     pub(super) provenance: Provenance,
     pub company: Option<Box<Company>>,
@@ -34,13 +34,13 @@ pub struct Settings {
 /// The company's sinks, which get a user's events as well as the user's own sinks do.
 #[derive(Debug, Clone)]
 pub struct Company {
-    pub settings: Settings,
+    pub settings: AuditSettings,
     /// Those of its daemon.
     pub store: PathBuf,
     pub socket: PathBuf,
 }
 
-impl Settings {
+impl AuditSettings {
     /// A store with no sink.
     pub fn new(store: PathBuf) -> Self {
         Self { store, ..Self::default() }
@@ -87,7 +87,7 @@ impl Settings {
         self.file.is_some() || self.endpoints().next().is_some()
     }
 
-    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+    fn endpoints(&self) -> impl Iterator<Item = &SinkEndpoint> {
         self.watchtower.iter().chain(self.otlp.as_ref().map(|otlp| &otlp.endpoint))
     }
 
@@ -110,13 +110,13 @@ pub struct FileSettings {
 }
 
 impl FileSettings {
-    pub(super) fn key(&self) -> Result<Option<Key>, Error> {
-        self.signing.as_ref().map(|(secret, algorithm)| Key::read(secret, *algorithm)).transpose()
+    pub(super) fn key(&self) -> Result<Option<ChainKey>, Error> {
+        self.signing.as_ref().map(|(secret, algorithm)| ChainKey::read(secret, *algorithm)).transpose()
     }
 }
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Endpoint {
+pub(super) struct SinkEndpoint {
     /// `None` until the environment has had its say.
     pub url: Option<Url>,
     pub headers: HeaderMap,
@@ -129,7 +129,7 @@ pub(super) struct Endpoint {
 
 #[derive(Debug, Clone)]
 pub(super) struct OtlpSettings {
-    pub endpoint: Endpoint,
+    pub endpoint: SinkEndpoint,
     pub encoding: Option<Encoding>,
     pub resource: BTreeMap<String, String>,
     pub use_environment: bool,

@@ -8,10 +8,10 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
-use super::chain::{Algorithm, Integrity, Key, Link, RecordError};
+use super::chain::{Algorithm, ChainKey, ChainLink, Integrity, RecordError};
 use super::head::{Chain, HEAD, Head, LOCK, next_line, numbered, numbers};
 use super::{Error, FileSettings};
-use crate::files::{Lock, suffixed};
+use crate::files::{FileLock, suffixed};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Tolerance {
@@ -59,13 +59,13 @@ pub fn status(settings: &FileSettings) -> Result<ChainStatus, Error> {
     })
 }
 
-fn key_of(settings: &FileSettings) -> Result<Key, Error> {
+fn key_of(settings: &FileSettings) -> Result<ChainKey, Error> {
     settings
         .key()?
         .ok_or_else(|| Error::Setup("`audit.integrity` is not enabled, so there is no key".to_owned()))
 }
 
-fn chain_of(log: &Path, key: &Key) -> Result<Option<Chain>, Error> {
+fn chain_of(log: &Path, key: &ChainKey) -> Result<Option<Chain>, Error> {
     let broken = |cause| Error::Broken {
         file: suffixed(log, HEAD),
         line: 1,
@@ -78,7 +78,7 @@ fn chain_of(log: &Path, key: &Key) -> Result<Option<Chain>, Error> {
 pub fn verify(log: &Path, settings: &FileSettings, tolerance: Tolerance) -> Result<Verified, Error> {
     let key = key_of(settings)?;
     // The writer is held up only while the files are opened. A copy of the log has no writer or lock.
-    let turn = File::open(suffixed(log, LOCK)).and_then(|lock| Lock::take(lock, Duration::from_secs(10)));
+    let turn = File::open(suffixed(log, LOCK)).and_then(|lock| FileLock::take(lock, Duration::from_secs(10)));
     let chain = chain_of(log, &key)?;
     let open = |path: PathBuf| {
         let file = File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file)));
@@ -93,7 +93,7 @@ pub fn verify(log: &Path, settings: &FileSettings, tolerance: Tolerance) -> Resu
     }
     let verified = Verified { files: files.len(), ..Verified::default() };
     let mut walk =
-        Walk { key, chain, tolerance, last: None, unsigned: 0, file: log.to_owned(), line: 0, verified };
+        ChainWalk { key, chain, tolerance, last: None, unsigned: 0, file: log.to_owned(), line: 0, verified };
     for (path, file) in files {
         let is_current = path == log;
         (walk.file, walk.line) = (path, 0);
@@ -102,18 +102,18 @@ pub fn verify(log: &Path, settings: &FileSettings, tolerance: Tolerance) -> Resu
     walk.finish(log)
 }
 
-struct Walk {
-    key: Key,
+struct ChainWalk {
+    key: ChainKey,
     chain: Option<Chain>,
     tolerance: Tolerance,
-    last: Option<Link>,
+    last: Option<ChainLink>,
     unsigned: u64,
     file: PathBuf,
     line: u64,
     verified: Verified,
 }
 
-impl Walk {
+impl ChainWalk {
     fn broken(&self, cause: String) -> Error {
         Error::Broken { file: self.file.clone(), line: self.line, cause }
     }

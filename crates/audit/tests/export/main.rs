@@ -8,14 +8,14 @@ mod retention;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use agentsh_audit::export::{AuditConfig, Error, Exporter, Notice, Settings, Watchtower};
-use agentsh_audit::{Event, Log, Query, Store};
+use agentsh_audit::export::{AuditConfig, AuditSettings, Error, Exporter, InertKey, Watchtower};
+use agentsh_audit::{Event, EventFilter, EventStore, Log};
 use agentsh_policy::yaml;
 
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-fn settle(text: &str, folder: &Path) -> Result<(Settings, Vec<Notice>), String> {
+fn settle(text: &str, folder: &Path) -> Result<(AuditSettings, Vec<InertKey>), String> {
     #[derive(Default, serde::Deserialize)]
     #[serde(default)]
     struct Document {
@@ -39,7 +39,7 @@ fn eventually(mut holds: impl FnMut() -> bool) {
 /// A store, a key and a config in a folder of their own.
 struct Host {
     folder: tempfile::TempDir,
-    settings: Settings,
+    settings: AuditSettings,
     log: Log,
 }
 
@@ -95,8 +95,8 @@ impl Host {
     }
 
     fn stored(&self) -> Vec<Event> {
-        let query = Query { limit: u32::MAX, ascending: true, ..Query::default() };
-        let found = Store::open(&self.settings.store).unwrap().query(&query).unwrap();
+        let query = EventFilter { limit: u32::MAX, ascending: true, ..EventFilter::default() };
+        let found = EventStore::open(&self.settings.store).unwrap().query(&query).unwrap();
         found.iter().map(|stored| serde_json::from_str(&stored.json).unwrap()).collect()
     }
 

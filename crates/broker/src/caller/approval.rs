@@ -20,7 +20,7 @@ use crate::interfaces::record::Subject;
 /// Only a call that changes while it waits comes near this.
 const MAX_QUESTIONS: usize = 8;
 
-struct Question {
+struct ApprovalRequest {
     subject: Subject,
     operation: String,
     target: Vec<u8>,
@@ -28,7 +28,7 @@ struct Question {
     rule: Rule,
 }
 
-impl Question {
+impl ApprovalRequest {
     /// Whoever may change a file in one way is not asked about each other way that the same call needs.
     fn settles(&self, act: Act<'_>, rule: &Rule, argv: Option<&[Vec<u8>]>) -> bool {
         let is_change = self.subject == Subject::File && self.operation != Ops::OPEN.name();
@@ -41,10 +41,10 @@ impl Question {
 
 /// The questions of one call.
 #[derive(Default)]
-pub struct Hearing {
+pub struct CallApprovals {
     asked: usize,
-    answered: RefCell<Vec<Question>>,
-    open: RefCell<Option<Question>>,
+    answered: RefCell<Vec<ApprovalRequest>>,
+    open: RefCell<Option<ApprovalRequest>>,
 }
 
 impl Caller<'_> {
@@ -55,7 +55,7 @@ impl Caller<'_> {
         rule: &Rule,
         invocation: Option<(&[Vec<u8>], u32)>,
     ) -> Option<Rule> {
-        let Hearing { asked, answered, open } = &self.hearing;
+        let CallApprovals { asked, answered, open } = &self.approvals;
         if let Some(found) =
             answered.borrow().iter().find(|it| it.settles(act, rule, invocation.map(|it| it.0)))
         {
@@ -67,7 +67,7 @@ impl Caller<'_> {
         if act.probe || act.subject == Subject::Signal || *asked == MAX_QUESTIONS {
             return Some(rule.unaskable());
         }
-        open.borrow_mut().get_or_insert_with(|| Question {
+        open.borrow_mut().get_or_insert_with(|| ApprovalRequest {
             subject: act.subject,
             operation: act.operation.to_owned(),
             target: act.target.shown(),
@@ -79,14 +79,15 @@ impl Caller<'_> {
 
     /// For an exec, whose program or arguments may have changed while it waited.
     pub(crate) fn forget_other_answers(&self, act: Act<'_>, invocation: Option<(&[Vec<u8>], u32)>) {
-        let holds =
-            |it: &Question| it.subject != act.subject || it.settles(act, &it.rule, invocation.map(|it| it.0));
-        self.hearing.answered.borrow_mut().retain(holds);
+        let holds = |it: &ApprovalRequest| {
+            it.subject != act.subject || it.settles(act, &it.rule, invocation.map(|it| it.0))
+        };
+        self.approvals.answered.borrow_mut().retain(holds);
     }
 
     /// Whether a person has lifted this command rule for the exec in hand.
     pub(crate) fn has_lifted(&self, rule: &Rule) -> bool {
-        self.hearing
+        self.approvals
             .answered
             .borrow()
             .iter()
@@ -95,24 +96,24 @@ impl Caller<'_> {
 
     /// Asks the question that the call has run into, if any, and returns the caller to judge it again with.
     pub(crate) fn after_asking(mut self) -> Result<Option<Self>> {
-        let Some(mut question) = self.hearing.open.take() else { return Ok(None) };
+        let Some(mut question) = self.approvals.open.take() else { return Ok(None) };
         let act = Act::new(question.subject, &question.operation, &question.target);
         let invocation = question.invocation.as_ref().map(|(argv, depth)| (argv.as_slice(), *depth));
         let record = self.describe(act, &question.rule, invocation);
         self.verify()?;
         self.call.will_block()?;
         question.rule = wait(self.observer().ask(record))?;
-        self.hearing.answered.get_mut().push(question);
-        self.hearing.asked += 1;
+        self.approvals.answered.get_mut().push(question);
+        self.approvals.asked += 1;
         let mut again = Caller::new(self.session, self.call);
-        again.hearing = self.hearing;
+        again.approvals = self.approvals;
         Ok(Some(again))
     }
 }
 
-struct Bell(OwnedFd);
+struct EventFdWaker(OwnedFd);
 
-impl Wake for Bell {
+impl Wake for EventFdWaker {
     fn wake(self: Arc<Self>) {
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
@@ -120,12 +121,12 @@ impl Wake for Bell {
 
 /// It sleeps in a system call, so that the backend can interrupt it as it does any blocked operation.
 pub(crate) fn wait<T>(mut asking: std::pin::Pin<Box<dyn Future<Output = T> + Send>>) -> Result<T> {
-    let bell = Arc::new(Bell(eventfd(0, EventfdFlags::CLOEXEC)?));
-    let waker = Waker::from(Arc::clone(&bell));
+    let wake_fd = Arc::new(EventFdWaker(eventfd(0, EventfdFlags::CLOEXEC)?));
+    let waker = Waker::from(Arc::clone(&wake_fd));
     loop {
         if let Poll::Ready(rule) = asking.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Ok(rule);
         }
-        rustix::io::read(&bell.0, &mut [0; 8])?;
+        rustix::io::read(&wake_fd.0, &mut [0; 8])?;
     }
 }

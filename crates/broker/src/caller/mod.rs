@@ -21,7 +21,7 @@ use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 pub(crate) use self::verdicts::Act;
 use crate::broker::Supervised;
 use crate::call::Call;
-use crate::caller::approval::Hearing;
+use crate::caller::approval::CallApprovals;
 use crate::interfaces::record::Subject;
 use crate::lineage::Ancestry;
 use crate::lineage::grants::Grant;
@@ -46,7 +46,7 @@ pub struct Caller<'a> {
     pub call: &'a dyn Call,
     /// What the call changes if it succeeds.
     pub change: OnceCell<FileChange>,
-    pub hearing: Hearing,
+    pub approvals: CallApprovals,
     /// What `openat2` asks of the resolution of its path.
     pub limits: OnceCell<rustix::fs::ResolveFlags>,
     process: OnceCell<Result<Pid>>,
@@ -62,7 +62,7 @@ impl<'a> Caller<'a> {
             session,
             call,
             change: OnceCell::new(),
-            hearing: Hearing::default(),
+            approvals: CallApprovals::default(),
             limits: OnceCell::new(),
             process: OnceCell::new(),
             program: OnceCell::new(),

@@ -29,25 +29,30 @@ const SHADOWS: [&str; 8] = [
 ];
 
 /// A program that is about to start, and will have a grant if its variables allow it.
-pub struct Candidate {
+pub struct GrantCandidate {
     grant: &'static str,
     program: Vec<u8>,
 }
 
 impl ExecBroker<'_> {
     /// `loaded` is the program that the kernel loads: for a script, its interpreter.
-    pub(crate) fn client(&self, loaded: &Program) -> Option<Candidate> {
+    pub(crate) fn client(&self, loaded: &Program) -> Option<GrantCandidate> {
         if !self.session.policy.files.grants_to_clients() {
             return None;
         }
         let resolve = |path: &[u8]| Some(self.find(path, Last::Follow)?.path);
         let client = clients::recognise(&loaded.place.path, &loaded.argv, &resolve)?;
         (self.is_installed_file(&loaded.place.path) && client.proofs.iter().all(|proof| self.holds(proof)))
-            .then(|| Candidate { grant: client.grant, program: loaded.place.path.clone() })
+            .then(|| GrantCandidate { grant: client.grant, program: loaded.place.path.clone() })
     }
 
     /// For the caller's process, which has just become that program. `handle` is its folder in `/proc`.
-    pub(crate) fn admit_client(&self, Candidate { grant, program }: Candidate, pid: Pid, handle: &OwnedFd) {
+    pub(crate) fn admit_client(
+        &self,
+        GrantCandidate { grant, program }: GrantCandidate,
+        pid: Pid,
+        handle: &OwnedFd,
+    ) {
         let grants = &self.session.lineage.grants;
         let (Ok(variables), Ok(stat)) = (procfs::read_at(handle, "environ"), procfs::Stat::of(pid)) else {
             return;

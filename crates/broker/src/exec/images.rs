@@ -15,7 +15,7 @@ use crate::blocklist::BlockAction;
 use crate::call::{Replacement, Reply};
 use crate::caller::Act;
 use crate::exec::Program;
-use crate::exec::clients::Candidate;
+use crate::exec::clients::GrantCandidate;
 use crate::files::Last;
 use crate::interfaces::record::Subject;
 
@@ -51,7 +51,7 @@ pub struct Relaunched {
 }
 
 enum Expected {
-    Image { new: Image, old: Option<Image>, depth: u32, former_depth: u32, client: Option<Candidate> },
+    Image { new: Image, old: Option<Image>, depth: u32, former_depth: u32, client: Option<GrantCandidate> },
     SecondExec(Relaunched),
 }
 

@@ -59,7 +59,7 @@ impl Program {
     }
 }
 
-pub(crate) enum Outcome<'a> {
+pub(crate) enum ExecOutcome<'a> {
     /// A wrapper, whose turn comes when it starts something.
     Deferred,
     Ruled(&'a CommandRule),
@@ -67,7 +67,7 @@ pub(crate) enum Outcome<'a> {
     Objected(&'a Rule),
 }
 
-impl<'a> Outcome<'a> {
+impl<'a> ExecOutcome<'a> {
     pub fn rule(&self) -> Option<&'a Rule> {
         match *self {
             Self::Deferred => None,
@@ -123,7 +123,9 @@ impl ExecBroker<'_> {
             self.files.judge(&file.place, Ops::OPEN)?;
         }
         let replacement = match outcome {
-            Outcome::Ruled(verdict) => self.replacement(&program, verdict, environment, depth, relaunched)?,
+            ExecOutcome::Ruled(verdict) => {
+                self.replacement(&program, verdict, environment, depth, relaunched)?
+            }
             _ => None,
         };
         drop(layout);
@@ -141,7 +143,7 @@ impl ExecBroker<'_> {
             return self.relaunch(act, &replacement, Relaunched { depth, settled: !redirected });
         }
         let loaded = interpreters.last().unwrap_or(&program);
-        let next_depth = depth + u32::from(!matches!(outcome, Outcome::Deferred));
+        let next_depth = depth + u32::from(!matches!(outcome, ExecOutcome::Deferred));
         self.expect_image(loaded, depth, next_depth)?;
         self.processes.entrust(&loaded.place.path, || {
             self.settle_grant(ancestry, &program, !interpreters.is_empty());
@@ -163,7 +165,7 @@ impl ExecBroker<'_> {
         interpreters: &[Program],
         depth: u32,
         redirects: bool,
-    ) -> Outcome<'_> {
+    ) -> ExecOutcome<'_> {
         let commands = &self.live().commands;
         let stands = |rule: &&Rule| rule.refuses() && !self.has_lifted(rule);
         let objections = interpreters.iter().filter_map(|interpreter| match interpreter.launch() {
@@ -173,10 +175,10 @@ impl ExecBroker<'_> {
         let objection = objections.filter(stands).reduce(Rule::and);
         let invocation = program.invocation(depth);
         let ruled = |invocation: &Invocation<'_>, redirects: bool| {
-            Outcome::Ruled(commands.decide(invocation, redirects))
+            ExecOutcome::Ruled(commands.decide(invocation, redirects))
         };
         let outcome = match program.launch() {
-            Launch::Exec => Outcome::Deferred,
+            Launch::Exec => ExecOutcome::Deferred,
             Launch::Loads(index) => {
                 let argv = invocation.args[index..].to_vec();
                 // A bare name is looked for among the libraries, and is judged as it stands.
@@ -202,7 +204,7 @@ impl ExecBroker<'_> {
                 let objection = applet
                     .and_then(|typed| commands.objection(&Invocation { typed, ..invocation }))
                     .filter(stands);
-                objection.map_or_else(|| ruled(&invocation, redirects), Outcome::Objected)
+                objection.map_or_else(|| ruled(&invocation, redirects), ExecOutcome::Objected)
             }
         };
         let outweighs = |objection: &&Rule| {
@@ -210,7 +212,7 @@ impl ExecBroker<'_> {
                 .rule()
                 .is_none_or(|own| !own.refuses() || own.asks() && !objection.asks() || self.has_lifted(own))
         };
-        objection.filter(outweighs).map_or(outcome, Outcome::Objected)
+        objection.filter(outweighs).map_or(outcome, ExecOutcome::Objected)
     }
 
     fn program_at(&self, typed: Vec<u8>, argv: Vec<Vec<u8>>) -> Result<Program> {

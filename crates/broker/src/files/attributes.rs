@@ -25,7 +25,7 @@ pub enum TimeFormat {
 
 /// The `u64`s other than a length are addresses in the caller.
 #[derive(Debug, Clone, Copy)]
-pub enum Change {
+pub enum SetAttr {
     Length(u64),
     Mode(i32),
     Owner(u32, u32),
@@ -34,7 +34,7 @@ pub enum Change {
     RemoveAttribute { name: u64 },
 }
 
-impl Change {
+impl SetAttr {
     pub(super) fn op(self) -> Ops {
         match self {
             Self::Length(_) => Ops::TRUNCATE,
@@ -47,7 +47,7 @@ impl Change {
 }
 
 impl FileBroker<'_> {
-    pub(crate) fn change(&self, at: At, change: Change) -> Result<Reply> {
+    pub(crate) fn change(&self, at: At, change: SetAttr) -> Result<Reply> {
         let fresh = at.path.is_none().then(|| self.fresh_file(at.folder, change)).flatten();
         let is_fresh = fresh.is_some();
         let (node, _own_change) = match fresh {
@@ -58,7 +58,7 @@ impl FileBroker<'_> {
             },
         };
         // Going through the mount would cost several requests, but an older file's attributes are kept there.
-        if let (Change::Mode(_) | Change::Owner(..) | Change::Times(..), Some(mount)) =
+        if let (SetAttr::Mode(_) | SetAttr::Owner(..) | SetAttr::Times(..), Some(mount)) =
             (change, self.mount_of(&node))
             && is_fresh
             && let Some(pin) = self.behind(&node)
@@ -74,8 +74,8 @@ impl FileBroker<'_> {
     fn file_to_change(
         &self,
         at: At,
-        change: Change,
-    ) -> Result<Option<(Node, Option<ownership::Change<'_>>)>> {
+        change: SetAttr,
+    ) -> Result<Option<(Node, Option<ownership::ChangeGuard<'_>>)>> {
         let op = change.op();
         let _layout = self.session.layout.read();
         let (place, node) = self.existing(at, &self.path_of(at)?, op)?;
@@ -87,15 +87,15 @@ impl FileBroker<'_> {
         self.device(&place, &node)?;
         self.verify()?;
         match change {
-            Change::Length(length) => self.before_truncation(&place, &node, length)?,
+            SetAttr::Length(length) => self.before_truncation(&place, &node, length)?,
             _ => self.before_attributes(&place, &node)?,
         }
         let own_change =
-            matches!(change, Change::Length(_) | Change::Times(..)).then(|| self.changing(&place));
+            matches!(change, SetAttr::Length(_) | SetAttr::Times(..)).then(|| self.changing(&place));
         Ok(Some((node, own_change.flatten())))
     }
 
-    fn apply(&self, node: &Node, change: Change) -> Result<()> {
+    fn apply(&self, node: &Node, change: SetAttr) -> Result<()> {
         let (pinned, name) = (&self.session.pinned, pin_name(&node.pin));
         // The calls that take only a descriptor are quicker, but not on every host.
         let or_by_name = |outcome: Result<()>, by_name: &dyn Fn() -> Result<()>| match outcome {
@@ -104,7 +104,7 @@ impl FileBroker<'_> {
         };
         let attribute = |address: u64| self.string(address, MAX_ATTRIBUTE_NAME, Errno::RANGE);
         match change {
-            Change::Length(length) => match node.file_type() {
+            SetAttr::Length(length) => match node.file_type() {
                 FileType::RegularFile => fs::ftruncate(
                     fs::openat(pinned, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?,
                     length,
@@ -112,13 +112,13 @@ impl FileBroker<'_> {
                 FileType::Directory => Err(Errno::ISDIR),
                 _ => Err(Errno::INVAL),
             },
-            Change::Mode(_) if node.kind() == Kind::Symlink => Err(Errno::OPNOTSUPP),
-            Change::Mode(mode) => {
+            SetAttr::Mode(_) if node.kind() == Kind::Symlink => Err(Errno::OPNOTSUPP),
+            SetAttr::Mode(mode) => {
                 let mode = Mode::from_raw_mode(mode.cast_unsigned());
                 let by_name = || fs::chmodat(pinned, &name, mode, AtFlags::empty());
                 or_by_name(sys::files::set_mode(node.pin.as_fd(), mode), &by_name)
             }
-            Change::Owner(user, group) => {
+            SetAttr::Owner(user, group) => {
                 let (user, group) = (
                     (user != u32::MAX).then(|| Uid::from_raw(user)),
                     (group != u32::MAX).then(|| Gid::from_raw(group)),
@@ -126,17 +126,17 @@ impl FileBroker<'_> {
                 let by_name = || fs::chownat(pinned, &name, user, group, AtFlags::empty());
                 or_by_name(fs::chownat(&node.pin, "", user, group, AtFlags::EMPTY_PATH), &by_name)
             }
-            Change::Times(address, format) => {
+            SetAttr::Times(address, format) => {
                 let times = self.times(address, format)?;
                 let by_name = || fs::utimensat(pinned, &name, &times, AtFlags::empty());
                 or_by_name(fs::utimensat(&node.pin, "", &times, AtFlags::EMPTY_PATH), &by_name)
             }
-            Change::SetAttribute { size, .. } if size > MAX_ATTRIBUTE_VALUE => Err(Errno::TOOBIG),
-            Change::SetAttribute { name, value, size, flags } => {
+            SetAttr::SetAttribute { size, .. } if size > MAX_ATTRIBUTE_VALUE => Err(Errno::TOOBIG),
+            SetAttr::SetAttribute { name, value, size, flags } => {
                 let flags = XattrFlags::from_bits_retain(flags.cast_unsigned());
                 fs::setxattr(pin_path(&node.pin), attribute(name)?, &self.bytes(value, size as usize)?, flags)
             }
-            Change::RemoveAttribute { name } => fs::removexattr(pin_path(&node.pin), attribute(name)?),
+            SetAttr::RemoveAttribute { name } => fs::removexattr(pin_path(&node.pin), attribute(name)?),
         }
     }
 

@@ -21,7 +21,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::fs::{self, AtFlags, Gid, MemfdFlags, Mode, OFlags, Stat, Timestamps, Uid};
 use rustix::io::{Errno, Result};
 
-use super::guards::Machine;
+use super::guards::OwnerView;
 use super::open::OURS;
 use super::resolve::{Node, Place};
 use super::{FileBroker, pin_path};
@@ -77,7 +77,7 @@ struct Draft {
 }
 
 #[derive(Default)]
-struct Open {
+struct OpenDrafts {
     events: Option<Arc<OwnedFd>>,
     drafts: Vec<Draft>,
     /// The keepers of commands that were told that a write had worked, which was then refused.
@@ -86,7 +86,7 @@ struct Open {
 
 /// The drafts of one session.
 pub struct Drafts {
-    open: Mutex<Open>,
+    open: Mutex<OpenDrafts>,
     has_any: AtomicBool,
     callers: Arc<Callers>,
 }
@@ -149,7 +149,7 @@ impl Draft {
             Some(added) if self.appends => [&old, added].concat(),
             _ => written.clone(),
         };
-        for rule in self.original.guards.iter().filter_map(|guard| guard.by_content(&old, &new, &Machine)) {
+        for rule in self.original.guards.iter().filter_map(|guard| guard.by_content(&old, &new, &OwnerView)) {
             // The writer is not waiting, so there is no call to hold while a person answers.
             self.report(&if rule.asks() { rule.unaskable() } else { rule.clone() });
             if !rule.permits() {
@@ -209,7 +209,7 @@ impl Drafts {
         if !self.has_any.load(SeqCst) {
             return;
         }
-        let Open { events: Some(events), drafts, misled } = &mut *self.open.lock() else { return };
+        let OpenDrafts { events: Some(events), drafts, misled } = &mut *self.open.lock() else { return };
         drafts.iter_mut().for_each(Draft::await_handover);
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut reader = inotify::Reader::new(&**events, &mut buffer);

@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::atomic::Ordering::SeqCst;
 
 use agentsh_base::path::{basename, join, parent, path as as_path};
-use agentsh_policy::files::{FileTarget, Guard, Kind, Move, Ops, Sight, Surroundings};
+use agentsh_policy::files::{FileAccess, FileTarget, Guard, Kind, Move, Ops, Sight};
 use agentsh_policy::{Decision, Rule};
 use agentsh_sys::procfs;
 use parking_lot::ReentrantMutexGuard;
@@ -20,7 +20,7 @@ use rustix::io::{Errno, Result};
 use super::drafts::{Original, content, finish_like, write_at};
 use super::open::OURS;
 use super::resolve::{Last, Node, Place};
-use super::{Change, FileBroker, pin_path};
+use super::{FileBroker, SetAttr, pin_path};
 use crate::caller::Act;
 use crate::credentials::as_session;
 use crate::interfaces::record::Subject;
@@ -31,9 +31,9 @@ const GIT_MARKERS: [&[u8]; 2] = [b"HEAD", b"worktrees"];
 const COPY_PREFIX: &str = ".agentsh-copy-";
 
 /// The machine as the session's owner sees it, so that no caller gets past a guard by changing its user.
-pub(crate) struct Machine;
+pub(crate) struct OwnerView;
 
-impl Surroundings for Machine {
+impl FileAccess for OwnerView {
     fn read(&self, path: &[u8], limit: usize) -> Option<Vec<u8>> {
         as_session(|| as_path(path).is_file()).then_some(())?;
         let file = as_session(|| {
@@ -145,7 +145,7 @@ impl<'a> FileBroker<'a> {
     }
 
     fn judge_names(&self, mut guards: Vec<Guard>, op: Ops, target: FileTarget<'_>) -> Result<Vec<Guard>> {
-        self.enforce_all(op, target, guards.iter().filter_map(|guard| guard.by_name(&Machine)))?;
+        self.enforce_all(op, target, guards.iter().filter_map(|guard| guard.by_name(&OwnerView)))?;
         guards.retain(Guard::reads_content);
         Ok(guards)
     }
@@ -189,7 +189,11 @@ impl<'a> FileBroker<'a> {
         (old, new): (&[u8], &[u8]),
         act: (Ops, FileTarget<'_>),
     ) -> Result<()> {
-        self.enforce_all(act.0, act.1, guards.iter().filter_map(|guard| guard.by_content(old, new, &Machine)))
+        self.enforce_all(
+            act.0,
+            act.1,
+            guards.iter().filter_map(|guard| guard.by_content(old, new, &OwnerView)),
+        )
     }
 
     /// Refuses what is no regular file, since its content could not be judged.
@@ -208,9 +212,9 @@ impl<'a> FileBroker<'a> {
     }
 
     /// For a change of length, mode or owner by name.
-    pub(super) fn guard_attributes(&self, place: &Place, node: &Node, change: Change) -> Result<()> {
+    pub(super) fn guard_attributes(&self, place: &Place, node: &Node, change: SetAttr) -> Result<()> {
         let (op, length) =
-            (change.op(), if let Change::Length(length) = change { Some(length) } else { None });
+            (change.op(), if let SetAttr::Length(length) = change { Some(length) } else { None });
         if node.kind() == Kind::Directory || (length.is_none() && op != Ops::CHMOD) {
             return Ok(());
         }
@@ -404,7 +408,7 @@ impl<'a> FileBroker<'a> {
         }
         let _turn = has_telling_name(&place.path).then(|| self.session.repositories.lock());
         let mut guards = self.guards_at(place, Ops::MODIFY);
-        guards.retain(|guard| guard.reads_content() || guard.by_name(&Machine).is_some());
+        guards.retain(|guard| guard.reads_content() || guard.by_name(&OwnerView).is_some());
         Ok(Guarded { guards, _turn })
     }
 
@@ -414,7 +418,7 @@ impl<'a> FileBroker<'a> {
             _ if !is_regular(&node) => {}
             (true, _) if place.is_anonymous => self.session.drafts.note_reopened(node),
             (true, _) => return self.guarded(place, Ops::MODIFY),
-            (false, true) => self.guard_attributes(place, node, Change::Length(0))?,
+            (false, true) => self.guard_attributes(place, node, SetAttr::Length(0))?,
             (false, false) => {}
         }
         Ok(Guarded::default())
@@ -430,11 +434,13 @@ impl<'a> FileBroker<'a> {
 
     /// Whether a preset guards this file, and it is as `change` would leave it. `chmod -R` and `chown -R` make
     /// such calls.
-    pub(super) fn has_attributes_already(&self, place: &Place, node: &Node, change: Change) -> bool {
+    pub(super) fn has_attributes_already(&self, place: &Place, node: &Node, change: SetAttr) -> bool {
         let is_kept = |asked: u32, now: u32| asked == u32::MAX || asked == now;
         let is_same = match change {
-            Change::Mode(mode) => mode.cast_unsigned() & 0o7777 == node.stat.st_mode & 0o7777,
-            Change::Owner(user, group) => is_kept(user, node.stat.st_uid) && is_kept(group, node.stat.st_gid),
+            SetAttr::Mode(mode) => mode.cast_unsigned() & 0o7777 == node.stat.st_mode & 0o7777,
+            SetAttr::Owner(user, group) => {
+                is_kept(user, node.stat.st_uid) && is_kept(group, node.stat.st_gid)
+            }
             _ => false,
         };
         let is_owner = || [0, node.stat.st_uid].contains(&rustix::process::geteuid().as_raw());

@@ -7,8 +7,8 @@
 mod attributes;
 mod drafts;
 mod entries;
-mod fresh;
 mod guards;
+mod just_created;
 mod mounted;
 mod naming;
 mod open;
@@ -31,10 +31,10 @@ use parking_lot::Mutex;
 use rustix::fs::Mode;
 use rustix::io::{Errno, Result};
 
-pub use self::attributes::{Change, TimeFormat};
+pub use self::attributes::{SetAttr, TimeFormat};
 pub use self::drafts::Drafts;
-pub use self::fresh::Fresh;
-pub(crate) use self::guards::Machine;
+pub(crate) use self::guards::OwnerView;
+pub use self::just_created::JustCreated;
 pub use self::passed::judge_passed;
 pub use self::resolve::{Last, Node, Place, lexical};
 use crate::caller::{Act, Caller};

@@ -11,7 +11,7 @@ use super::pin_name;
 /// Bounds the climb from a folder whose path is too long for the kernel to spell.
 const MAX_CLIMB: usize = 4096;
 
-pub struct Name {
+pub struct FileName {
     pub path: Vec<u8>,
     /// The file has been deleted from there.
     pub is_former: bool,
@@ -22,10 +22,10 @@ fn same(first: &Stat, second: &Stat) -> bool {
 }
 
 /// `None` for a pipe, a socket or a memory file. `root` is the session's, and `pinned` our `/proc/self/fd`.
-pub fn name_of(root: BorrowedFd<'_>, pinned: BorrowedFd<'_>, file: &OwnedFd) -> Result<Option<Name>> {
+pub fn name_of(root: BorrowedFd<'_>, pinned: BorrowedFd<'_>, file: &OwnedFd) -> Result<Option<FileName>> {
     let mut path: Vec<u8> = match fs::readlinkat(pinned, pin_name(file), Vec::new()) {
         Err(Errno::NAMETOOLONG) => {
-            return climb(pinned, file).map(|path| Some(Name { path, is_former: false }));
+            return climb(pinned, file).map(|path| Some(FileName { path, is_former: false }));
         }
         spelt => spelt?.into(),
     };
@@ -43,7 +43,7 @@ pub fn name_of(root: BorrowedFd<'_>, pinned: BorrowedFd<'_>, file: &OwnedFd) -> 
             path.truncate(former.len());
         }
     }
-    Ok(path.starts_with(b"/").then_some(Name { path, is_former }))
+    Ok(path.starts_with(b"/").then_some(FileName { path, is_former }))
 }
 
 /// Looks each folder up in its parent, until one is near enough to the root.

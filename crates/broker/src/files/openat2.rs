@@ -18,7 +18,7 @@ const MAX_HOW_BYTES: u64 = 4096;
 const SCOPED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::IN_ROOT);
 
 /// The limits on one walk. The default has none.
-pub struct Limits {
+pub struct WalkLimits {
     flags: ResolveFlags,
     /// The folder that a scoped walk stays in.
     root: Option<(OwnedFd, Vec<u8>)>,
@@ -26,7 +26,7 @@ pub struct Limits {
     mount: Option<u64>,
 }
 
-impl Default for Limits {
+impl Default for WalkLimits {
     fn default() -> Self {
         Self { flags: ResolveFlags::empty(), root: None, mount: None }
     }
@@ -38,7 +38,7 @@ fn mount_id(file: BorrowedFd<'_>) -> Result<u64> {
     Ok(if is_known { found.stx_mnt_id } else { fs::makedev(found.stx_dev_major, found.stx_dev_minor) })
 }
 
-impl Limits {
+impl WalkLimits {
     pub(super) fn is_empty(&self) -> bool {
         self.flags.is_empty()
     }
@@ -160,7 +160,7 @@ impl FileBroker<'_> {
         let first = self.or_root(&start.folder);
         let root = is_scoped.then(|| rustix::io::fcntl_dupfd_cloexec(first, 0)).transpose()?;
         let mount = flags.contains(ResolveFlags::NO_XDEV).then(|| mount_id(first.as_fd())).transpose()?;
-        let limits = Limits { flags, root: root.map(|root| (root, start.path.clone())), mount };
+        let limits = WalkLimits { flags, root: root.map(|root| (root, start.path.clone())), mount };
         self.walk_within(&limits, start, path, last)
     }
 }

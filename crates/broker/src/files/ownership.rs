@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use agentsh_ownership::{Change, Tracker};
+use agentsh_ownership::{ChangeGuard, Tracker};
 use agentsh_policy::files::{Inode, Sight};
 use rustix::fs;
 
@@ -35,12 +35,12 @@ impl FileBroker<'_> {
     }
 
     /// To be held while the content, length or times of the file at `place` are changed.
-    pub(super) fn changing(&self, place: &Place) -> Option<Change<'_>> {
+    pub(super) fn changing(&self, place: &Place) -> Option<ChangeGuard<'_>> {
         self.tracker().filter(|_| !place.is_anonymous && !place.is_deleted)?.changing(&place.path)
     }
 
     /// The session is about to get `file`, which it can write.
-    pub(super) fn hand_over(&self, change: Option<Change<'_>>, place: &Place, file: &OwnedFd) {
+    pub(super) fn hand_over(&self, change: Option<ChangeGuard<'_>>, place: &Place, file: &OwnedFd) {
         if let Some(change) = change {
             change.lasts_for(file.as_fd(), self.folder_of(place));
         }

@@ -12,7 +12,7 @@ use agentsh_sys::procfs;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, StatxFlags};
 use rustix::io::{Errno, Result};
 
-use super::openat2::Limits;
+use super::openat2::WalkLimits;
 use super::special::ProcessEntry;
 use super::{FileBroker, naming};
 
@@ -207,12 +207,12 @@ impl FileBroker<'_> {
     }
 
     pub(crate) fn walk(&self, here: Position, path: &[u8], last: Last) -> Result<Place> {
-        self.walk_within(&Limits::default(), here, path, last)
+        self.walk_within(&WalkLimits::default(), here, path, last)
     }
 
     pub(super) fn walk_within(
         &self,
-        limits: &Limits,
+        limits: &WalkLimits,
         mut here: Position,
         path: &[u8],
         last: Last,

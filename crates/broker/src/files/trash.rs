@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use agentsh_policy::Rule;
 use agentsh_policy::files::{Kind, Ops};
-use agentsh_quarantine::{Access, Batch, Renamed, TRASH_PREFIX, Target, Token};
+use agentsh_quarantine::{Batch, DirEntryRef, Intent, Renamed, TRASH_PREFIX, Token};
 use agentsh_sys as sys;
 use rustix::fs::{self, AtFlags, FileType, OFlags, RenameFlags, Stat};
 use rustix::io::{Errno, Result};
@@ -120,9 +120,9 @@ impl FileBroker<'_> {
         Ok(true)
     }
 
-    fn entry_at<'t>(&'t self, place: &'t Place, stat: &'t Stat) -> Target<'t> {
+    fn entry_at<'t>(&'t self, place: &'t Place, stat: &'t Stat) -> DirEntryRef<'t> {
         let name = place.name.strip_suffix(b"/").unwrap_or(&place.name);
-        Target { folder: self.folder_of(place), name, path: &place.path, stat }
+        DirEntryRef { folder: self.folder_of(place), name, path: &place.path, stat }
     }
 
     /// Unlinks a file or removes a folder.
@@ -150,23 +150,23 @@ impl FileBroker<'_> {
 
     pub(super) fn before_truncation(&self, place: &Place, node: &Node, length: u64) -> Result<()> {
         let shortens = length < node.stat.st_size.cast_unsigned();
-        self.before(if shortens { Access::Truncate } else { Access::Append }, place, node)
+        self.before(if shortens { Intent::Truncate } else { Intent::Append }, place, node)
     }
 
     pub(super) fn before_opening(&self, place: &Place, node: &Node, flags: OFlags) -> Result<()> {
-        Access::of(flags).map_or(Ok(()), |access| self.before(access, place, node))
+        Intent::of(flags).map_or(Ok(()), |access| self.before(access, place, node))
     }
 
     /// Before a change of mode, owner, times or extended attributes.
     pub(super) fn before_attributes(&self, place: &Place, node: &Node) -> Result<()> {
-        self.before(Access::Attributes, place, node)
+        self.before(Intent::Attributes, place, node)
     }
 
-    fn before(&self, access: Access, place: &Place, node: &Node) -> Result<()> {
-        if access != Access::Attributes && node.file_type() != FileType::RegularFile {
+    fn before(&self, access: Intent, place: &Place, node: &Node) -> Result<()> {
+        if access != Intent::Attributes && node.file_type() != FileType::RegularFile {
             return Ok(());
         }
-        let op = if access == Access::Truncate { Ops::TRUNCATE } else { Ops::MODIFY };
+        let op = if access == Intent::Truncate { Ops::TRUNCATE } else { Ops::MODIFY };
         // One that the caller may not write is not about to be written.
         let is_read_only = || {
             let path = super::pin_path(&node.pin);
@@ -175,7 +175,7 @@ impl FileBroker<'_> {
         };
         let assumed = Assumed::current();
         let is_read_only = || assumed.as_ref().map_or_else(is_read_only, |it| it.as_caller(is_read_only));
-        self.keep((place, node), op, |batch, stat| match access != Access::Attributes && is_read_only() {
+        self.keep((place, node), op, |batch, stat| match access != Intent::Attributes && is_read_only() {
             true => Ok(None),
             false => batch.before(access, node.pin.as_fd(), &place.path, stat),
         })
@@ -191,7 +191,7 @@ impl FileBroker<'_> {
         if place.held.is_none_or(|flags| flags.intersects(OFlags::ACCMODE)) {
             match length.into() {
                 Some(length) => self.before_truncation(&place, &node, length)?,
-                None => self.before(Access::Write, &place, &node)?,
+                None => self.before(Intent::Write, &place, &node)?,
             }
         }
         Ok(Reply::Continue)

@@ -27,11 +27,11 @@ pub trait Api: Send + Sync {
 ///
 /// It is an abstract socket, because those are seen by exactly the processes that share the port's
 /// network namespace, need no privilege, and go when their holder does.
-pub struct Beacon {
+pub struct PortMarker {
     _socket: UnixDatagram,
 }
 
-impl Beacon {
+impl PortMarker {
     pub(crate) const PREFIX: &str = "agentsh-api:";
 
     fn address(port: u16) -> io::Result<net::SocketAddr> {

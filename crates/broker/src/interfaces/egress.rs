@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::interfaces::record::Observer;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Route {
+pub enum Routing {
     /// The address settles it.
     Direct,
     /// It hangs on a name, so it goes where [`Egress::divert`] says.
@@ -16,7 +16,7 @@ pub enum Route {
 }
 
 /// A socket that is about to reach for `peer`.
-pub struct Departure {
+pub struct Outgoing {
     pub peer: SocketAddr,
     pub is_datagram: bool,
     pub source_port: u16,
@@ -34,18 +34,18 @@ pub struct Sender {
 }
 
 /// Resolves to the reason why a server cannot be reached, or to nothing when the client may go on.
-pub type Dialling = std::pin::Pin<Box<dyn Future<Output = Option<std::io::Error>> + Send>>;
+pub type DialFuture = std::pin::Pin<Box<dyn Future<Output = Option<std::io::Error>> + Send>>;
 
 /// No call may block.
 pub trait Egress: Send + Sync {
-    fn route(&self, peer: SocketAddr, is_datagram: bool) -> Route;
+    fn route(&self, peer: SocketAddr, is_datagram: bool) -> Routing;
     /// Whether a diverted TCP `connect` should wait for [`Self::dial`]. `blocks` is the socket's mode.
     fn dials_first(&self, _peer: SocketAddr, _blocks: bool) -> bool {
         false
     }
-    fn dial(&self, _departure: &Departure, _blocks: bool) -> Dialling {
+    fn dial(&self, _departure: &Outgoing, _blocks: bool) -> DialFuture {
         Box::pin(std::future::ready(None))
     }
     /// Returns the loopback address to use in place of the peer.
-    fn divert(&self, departure: Departure) -> std::io::Result<SocketAddr>;
+    fn divert(&self, outgoing: Outgoing) -> std::io::Result<SocketAddr>;
 }

@@ -7,7 +7,7 @@ use agentsh_base::path::is_within;
 use rustix::fs::Stat;
 
 /// Files are named by the inode numbers that they have in the mount.
-pub trait Overlay: Send + Sync {
+pub trait OverlayControl: Send + Sync {
     /// An `O_PATH` descriptor of the real file, if acting on that is the same as acting on this.
     fn behind(&self, inode: u64) -> Option<OwnedFd>;
     /// The real file's mode, owner or times have been changed.
@@ -28,7 +28,7 @@ pub struct Mount {
     pub path: Vec<u8>,
     /// Changes are held for review, so none may reach the real folder.
     pub holds_changes: bool,
-    pub overlay: Arc<dyn Overlay>,
+    pub overlay: Arc<dyn OverlayControl>,
 }
 
 impl Mount {

@@ -143,15 +143,15 @@ pub struct Lineage {
     pub grants: Grants,
     pub traced: crate::lineage::traced::Traced,
     keepers: Mutex<FxHashMap<Pid, Arc<Command>>>,
-    depths: Mutex<Depths>,
+    depths: Mutex<ExecDepths>,
     /// For each living process, its keeper and when it started. Empty unless a tracer keeps it.
     roll: Mutex<FxHashMap<Pid, (Pid, u64)>>,
-    departure: tokio::sync::Notify,
+    outgoing: tokio::sync::Notify,
 }
 
 /// For each process that has called exec: when it started, and the depth of what it runs next.
 #[derive(Default)]
-struct Depths {
+struct ExecDepths {
     by_process: FxHashMap<Pid, (u64, u32)>,
     sweep_at: usize,
 }
@@ -238,7 +238,7 @@ impl Lineage {
             Some(_) => {}
             None => roll.clear(),
         }
-        self.departure.notify_waiters();
+        self.outgoing.notify_waiters();
     }
 
     fn enrolled(&self, keeper: Pid) -> Vec<(Pid, u64)> {
@@ -260,11 +260,11 @@ impl Lineage {
     /// Resolves once none of a command's processes is on the roll.
     pub async fn deserted(&self, keeper: Pid) {
         loop {
-            let departure = self.departure.notified();
+            let outgoing = self.outgoing.notified();
             if self.enrolled(keeper).is_empty() {
                 return;
             }
-            departure.await;
+            outgoing.await;
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::os::fd::AsFd;
 
-use agentsh_policy::signals::{Target, signal_name};
+use agentsh_policy::signals::{Recipient, signal_name};
 use agentsh_sys as sys;
 use agentsh_sys::Pid;
 use agentsh_sys::procfs::{self, Fields, Stat};
@@ -32,7 +32,7 @@ pub const SPILLING: [i32; 11] = [
 ];
 
 #[derive(Debug, Clone, Copy)]
-pub enum Aim {
+pub enum SignalTo {
     Process(Pid),
     /// A thread, and the process that it must belong to.
     Thread(Option<Pid>, Pid),
@@ -51,7 +51,7 @@ enum Delivery {
 impl ProcessBroker<'_> {
     pub(crate) fn kill(&self, target: Pid, signal: i32) -> Result<Reply> {
         match target {
-            1.. => self.signal(Aim::Process(target), signal),
+            1.. => self.signal(SignalTo::Process(target), signal),
             _ if !(1..=64).contains(&signal) => Ok(Reply::Continue),
             -1 => self.signal_all(signal),
             0 => self.signal_group(Stat::of(self.call.thread())?.group, signal, false),
@@ -59,8 +59,8 @@ impl ProcessBroker<'_> {
         }
     }
 
-    pub(crate) fn signal(&self, aim: Aim, signal: i32) -> Result<Reply> {
-        let (Aim::Process(thread) | Aim::Thread(_, thread)) = aim;
+    pub(crate) fn signal(&self, aim: SignalTo, signal: i32) -> Result<Reply> {
+        let (SignalTo::Process(thread) | SignalTo::Thread(_, thread)) = aim;
         // The kernel rejects these, or sends nothing.
         if thread <= 0 || !(1..=64).contains(&signal) {
             return Ok(Reply::Continue);
@@ -70,8 +70,8 @@ impl ProcessBroker<'_> {
         match (self.judge_signal(&target, signal)?, aim) {
             (Delivery::AsAsked, _) => return Ok(Reply::Continue),
             (Delivery::Absorbed, _) => {}
-            (Delivery::ByUs(signal), Aim::Process(_)) => sys::signals::send(process, signal)?,
-            (Delivery::ByUs(signal), Aim::Thread(within, _)) => {
+            (Delivery::ByUs(signal), SignalTo::Process(_)) => sys::signals::send(process, signal)?,
+            (Delivery::ByUs(signal), SignalTo::Thread(within, _)) => {
                 sys::signals::send_to_thread(within.unwrap_or(process), thread, signal)?
             }
         }
@@ -148,7 +148,7 @@ impl ProcessBroker<'_> {
         Err(self.refuse(act, "self-protection", "A session cannot limit or slow a process outside it."))
     }
 
-    pub(crate) fn target(&self, thread: Pid) -> Result<Target> {
+    pub(crate) fn target(&self, thread: Pid) -> Result<Recipient> {
         let status = Fields::status(thread).map_err(|_| Errno::SRCH)?;
         let pid = status.pid("Tgid")?;
         let stat = Stat::of(pid).map_err(|_| Errno::SRCH)?;
@@ -158,7 +158,7 @@ impl ProcessBroker<'_> {
             Stat::of(pid).map_err(|_| Errno::SRCH)?;
         }
         let (own, own_parent) = (self.process()?, Stat::of(self.call.thread())?.parent);
-        Ok(Target {
+        Ok(Recipient {
             pid: pid.cast_unsigned(),
             descent: ancestry.as_ref().and_then(|it| it.chain.iter().position(|&(above, _)| above == own)),
             is_parent: pid == own_parent,
@@ -170,7 +170,7 @@ impl ProcessBroker<'_> {
         })
     }
 
-    fn judge_signal(&self, target: &Target, signal: i32) -> Result<Delivery> {
+    fn judge_signal(&self, target: &Recipient, signal: i32) -> Result<Delivery> {
         let verdict = self.session.policy.signals.decide(signal, target);
         let spills = SPILLING.contains(&verdict.replacement.unwrap_or(signal))
             && self.is_shielded(target.pid.cast_signed());

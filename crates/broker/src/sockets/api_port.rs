@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::{Socket, SocketBroker, internet};
-use crate::interfaces::api::Beacon;
+use crate::interfaces::api::PortMarker;
 
 fn peer(address: &[u8], family: i32) -> Option<SocketAddr> {
     let ip: IpAddr = match family {
@@ -26,7 +26,7 @@ fn peer(address: &[u8], family: i32) -> Option<SocketAddr> {
 pub(super) fn stand_in(socket: &Socket, address: &[u8], family: i32) -> Result<Option<TcpListener>> {
     let Some(peer) = peer(address, family) else { return Ok(None) };
     if sockopt::socket_type(&socket.file)? != SocketType::STREAM
-        || !Beacon::stands_at(peer.port()).map_err(|cause| sys::errno(&cause))?
+        || !PortMarker::stands_at(peer.port()).map_err(|cause| sys::errno(&cause))?
     {
         return Ok(None);
     }

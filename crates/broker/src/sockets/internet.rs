@@ -14,7 +14,7 @@ use rustix::net::{AddressFamily, SocketType, ipproto, sockopt};
 
 use super::{Socket, SocketBroker, family_of};
 use crate::caller::Act;
-use crate::interfaces::egress::{Departure, Route, Sender};
+use crate::interfaces::egress::{Outgoing, Routing, Sender};
 use crate::interfaces::record::Subject;
 
 /// The thread that was last diverted. Any exec in the session forgets it.
@@ -80,22 +80,22 @@ impl SocketBroker<'_> {
             self.session.lineage.grants.stop_passing_on(self.process()?);
         }
         match egress.route(peer, is_datagram) {
-            Route::Forbidden => {
+            Routing::Forbidden => {
                 Err(self.refuse(act, "self-protection", "This port is another session's way out."))
             }
-            Route::Divert if is_served => self.divert(socket, peer, is_datagram),
-            Route::Divert => Err(self.refuse(
+            Routing::Divert if is_served => self.divert(socket, peer, is_datagram),
+            Routing::Divert => Err(self.refuse(
                 act,
                 "cannot-inspect",
                 "This destination is judged by name, which works only for TCP and UDP.",
             )),
-            Route::Direct => {
+            Routing::Direct => {
                 // To rank the addresses of a name, resolvers connect a datagram socket to each,
                 // at some port, and send nothing.
                 let by_name = || {
                     [peer.port(), 443]
                         .iter()
-                        .any(|&port| egress.route(SocketAddr::new(peer.ip(), port), false) == Route::Divert)
+                        .any(|&port| egress.route(SocketAddr::new(peer.ip(), port), false) == Routing::Divert)
                 };
                 let probe = is_datagram && op == SocketOps::CONNECT && by_name();
                 let policy = self.live();
@@ -123,7 +123,7 @@ impl SocketBroker<'_> {
         }
         let local = local_address(socket)?;
         let is_bound_to_ipv6 = local.ip().to_canonical().is_ipv6() && !local.ip().is_unspecified();
-        let departure = Departure {
+        let outgoing = Outgoing {
             peer,
             is_datagram,
             source_port: local.port(),
@@ -131,9 +131,9 @@ impl SocketBroker<'_> {
             sender: self.sender()?,
         };
         if !is_datagram {
-            self.reach_server(socket, &departure)?;
+            self.reach_server(socket, &outgoing)?;
         }
-        let diverted = crate::credentials::as_session(|| self.session.egress.divert(departure));
+        let diverted = crate::credentials::as_session(|| self.session.egress.divert(outgoing));
         let listener = diverted.map_err(|cause| match cause.kind() {
             std::io::ErrorKind::ConnectionRefused => Errno::CONNREFUSED,
             _ => sys::errno(&cause),
@@ -146,16 +146,16 @@ impl SocketBroker<'_> {
     }
 
     /// Fails as a direct `connect` would, if the proxy finds in time that the server cannot be reached.
-    fn reach_server(&self, socket: &Socket, departure: &Departure) -> Result<()> {
+    fn reach_server(&self, socket: &Socket, outgoing: &Outgoing) -> Result<()> {
         let egress = &self.session.egress;
         let blocks = !rustix::fs::fcntl_getfl(&socket.file)?.contains(rustix::fs::OFlags::NONBLOCK);
         // Some programs call `connect` again to learn how the first call has gone.
-        if !egress.dials_first(departure.peer, blocks) || rustix::net::getpeername(&socket.file).is_ok() {
+        if !egress.dials_first(outgoing.peer, blocks) || rustix::net::getpeername(&socket.file).is_ok() {
             return Ok(());
         }
         self.call.will_block()?;
         // A signal ends the wait but not the call, since the caller would take the connection to be under way.
-        match crate::caller::approval::wait(egress.dial(departure, blocks)) {
+        match crate::caller::approval::wait(egress.dial(outgoing, blocks)) {
             Ok(Some(cause)) => Err(Errno::from_io_error(&cause).unwrap_or(Errno::TIMEDOUT)),
             Ok(None) | Err(_) => Ok(()),
         }

@@ -19,7 +19,7 @@ const MAX_REMEMBERED: usize = 1024;
 const MAX_DATAGRAM: u64 = 65_535;
 
 #[derive(Clone, Copy)]
-struct Question {
+struct DnsQuestion {
     /// The socket's inode number.
     socket: u64,
     resolver: SocketAddr,
@@ -28,7 +28,7 @@ struct Question {
 
 /// The sockets that have sent to the resolver, oldest first.
 #[derive(Default)]
-pub struct Resolving(VecDeque<Question>);
+pub struct Resolving(VecDeque<DnsQuestion>);
 
 impl Resolving {
     pub(super) fn note(
@@ -42,7 +42,7 @@ impl Resolving {
         if self.0.len() == MAX_REMEMBERED {
             self.0.pop_front();
         }
-        self.0.push_back(Question { socket, resolver, nameserver });
+        self.0.push_back(DnsQuestion { socket, resolver, nameserver });
         Ok(())
     }
 }
@@ -55,7 +55,7 @@ struct SourceSlot {
 }
 
 impl SocketBroker<'_> {
-    fn asker(&self, number: i32, flags: i32) -> Option<(Socket, Question)> {
+    fn asker(&self, number: i32, flags: i32) -> Option<(Socket, DnsQuestion)> {
         if flags & libc::MSG_ERRQUEUE != 0 || self.session.resolving.lock().0.is_empty() {
             return None;
         }
@@ -98,7 +98,7 @@ impl SocketBroker<'_> {
     /// Returns the call's result, and whether the datagram was longer than `parts`.
     fn receive(
         &self,
-        (socket, question): (Socket, Question),
+        (socket, question): (Socket, DnsQuestion),
         parts: &[(u64, u64)],
         flags: i32,
         slot: SourceSlot,

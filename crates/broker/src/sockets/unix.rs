@@ -14,7 +14,7 @@ use rustix::net::SocketAddrUnix;
 use super::{Destination, Socket, SocketBroker, family_of};
 use crate::caller::Act;
 use crate::files::{Last, Node, has_own_directories, lexical, pin_path};
-use crate::interfaces::api::{Beacon, SESSION_API_NAME};
+use crate::interfaces::api::{PortMarker, SESSION_API_NAME};
 use crate::interfaces::record::Subject;
 
 /// The file name of every agentsh daemon's socket, unless its operator chose another.
@@ -154,7 +154,7 @@ impl SocketBroker<'_> {
     pub(super) fn bind_unix(&self, socket: &Socket, address: &[u8]) -> Result<()> {
         let (name, file) = match parse(address)? {
             SocketName::Path(path) => self.bind_path(socket, path).map(|(path, node)| (path, Some(node)))?,
-            name @ SocketName::Abstract(bytes) if bytes.starts_with(Beacon::PREFIX.as_bytes()) => {
+            name @ SocketName::Abstract(bytes) if bytes.starts_with(PortMarker::PREFIX.as_bytes()) => {
                 let shown = shown(name);
                 let act = Act::new(Subject::UnixSocket, SocketOps::BIND.name(), &shown);
                 return Err(self.refuse(act, "self-protection", "This name marks a daemon's port."));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::args::DaemonArgs;
 
 #[derive(Subcommand)]
-pub enum Action {
+pub enum ApproveAction {
     /// Print the questions that are waiting, as JSON
     List {
         #[arg(long, hide = true)]
@@ -33,14 +33,14 @@ pub enum Action {
     },
 }
 
-pub fn manage(daemon: &DaemonArgs, action: Action) -> Result<()> {
+pub fn manage(daemon: &DaemonArgs, action: ApproveAction) -> Result<()> {
     match action {
-        Action::List { .. } => {
+        ApproveAction::List { .. } => {
             let listed =
                 daemon.call_untyped(async |mut client| client.list_approvals(to_struct(json!({}))).await)?;
             crate::print_json(&Value::from(from_struct(listed))["approvals"])
         }
-        Action::Resolve { id, allow, for_session, reason, .. } => {
+        ApproveAction::Resolve { id, allow, for_session, reason, .. } => {
             let decision = if allow { "approve" } else { "deny" };
             let scope = if for_session { "session" } else { "once" };
             let answer =

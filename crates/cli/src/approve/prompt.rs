@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use agentsh_session::approvals::{Desk, Pending, Resolution};
+use agentsh_session::approvals::{ApprovalQueue, ApprovalReply, Pending};
 use agentsh_session::command::{Screen, hold_screen};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
@@ -29,8 +29,8 @@ const MAX_ANSWER_BYTES: usize = 16;
 const CHOICES: &str = "Allow it? y: once, a: always in this session, n: no, v: never in this session. [n] ";
 
 pub struct Prompt {
-    desk: Arc<Desk>,
-    bell: OwnedFd,
+    approval_queue: Arc<ApprovalQueue>,
+    wake_fd: OwnedFd,
     terminal: File,
 }
 
@@ -68,7 +68,7 @@ impl Drop for CleanScreen<'_> {
     }
 }
 
-enum Heard {
+enum PromptInput {
     Key(u8),
     Silence,
     /// The question has timed out, or its process has gone.
@@ -77,31 +77,35 @@ enum Heard {
 
 impl Prompt {
     /// `None` if we have no terminal.
-    pub fn attend(desk: Arc<Desk>) -> Option<Self> {
+    pub fn attend(approval_queue: Arc<ApprovalQueue>) -> Option<Self> {
         let terminal = File::options().read(true).write(true).open("/dev/tty").ok()?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?;
-        desk.attend(bell.try_clone().ok()?);
-        Some(Self { desk, bell, terminal })
+        let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()?;
+        approval_queue.attend(wake_fd.try_clone().ok()?);
+        Some(Self { approval_queue, wake_fd, terminal })
     }
 
     /// Readable when [`Self::answer_all`] should be called.
-    pub fn bell(&self) -> RawFd {
-        self.bell.as_raw_fd()
+    pub fn wake_fd(&self) -> RawFd {
+        self.wake_fd.as_raw_fd()
     }
 
     pub fn answer_all(&self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        while let Some(question) = self.desk.pending().into_iter().next() {
+        let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
+        while let Some(question) = self.approval_queue.pending().into_iter().next() {
             if termios::tcgetpgrp(&self.terminal).is_ok_and(|group| group != rustix::process::getpgrp()) {
                 std::thread::sleep(BACKGROUND_INTERVAL);
-                let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+                let _ = rustix::io::write(&self.wake_fd, &1_u64.to_ne_bytes());
                 return;
             }
             let failed = |cause| {
-                Some(Resolution { reason: format!("the terminal failed: {cause}"), ..Resolution::default() })
+                Some(ApprovalReply {
+                    reason: format!("the terminal failed: {cause}"),
+                    ..ApprovalReply::default()
+                })
             };
             if let Some(resolution) = self.ask(&question).unwrap_or_else(failed) {
-                self.desk.resolve(&question, &Resolution { by: "terminal".to_owned(), ..resolution });
+                self.approval_queue
+                    .resolve(&question, &ApprovalReply { by: "terminal".to_owned(), ..resolution });
             }
         }
     }
@@ -110,7 +114,7 @@ impl Prompt {
         (&self.terminal).write_all(text.replace('\n', "\r\n").as_bytes())
     }
 
-    fn ask(&self, question: &Pending) -> std::io::Result<Option<Resolution>> {
+    fn ask(&self, question: &Pending) -> std::io::Result<Option<ApprovalReply>> {
         let screen = hold_screen();
         let raw = Raw(&self.terminal, termios::tcgetattr(&self.terminal)?);
         let mut settings = raw.1.clone();
@@ -141,7 +145,7 @@ impl Prompt {
                 "v" | "never" => (false, true),
                 _ => continue,
             };
-            return Ok(Some(Resolution { allow, for_session, ..Resolution::default() }));
+            return Ok(Some(ApprovalReply { allow, for_session, ..ApprovalReply::default() }));
         }
     }
 
@@ -150,17 +154,17 @@ impl Prompt {
         let mut line = String::new();
         loop {
             match self.listen(question, None)? {
-                Heard::Withdrawn => return Ok(None),
-                Heard::Key(b'\r' | b'\n') => return Ok(Some(line)),
+                PromptInput::Withdrawn => return Ok(None),
+                PromptInput::Key(b'\r' | b'\n') => return Ok(Some(line)),
                 // Ctrl-C and Ctrl-D.
-                Heard::Key(3 | 4) => return Ok(Some(String::new())),
-                Heard::Key(ESCAPE) if !self.await_quiet(question)? => return Ok(None),
-                Heard::Key(8 | 127) if line.pop().is_some() => self.show("\x08 \x08")?,
-                Heard::Key(key) if key.is_ascii_alphabetic() && line.len() < MAX_ANSWER_BYTES => {
+                PromptInput::Key(3 | 4) => return Ok(Some(String::new())),
+                PromptInput::Key(ESCAPE) if !self.await_quiet(question)? => return Ok(None),
+                PromptInput::Key(8 | 127) if line.pop().is_some() => self.show("\x08 \x08")?,
+                PromptInput::Key(key) if key.is_ascii_alphabetic() && line.len() < MAX_ANSWER_BYTES => {
                     line.push(key.into());
                     self.show(&line[line.len() - 1..])?;
                 }
-                Heard::Key(_) | Heard::Silence => {}
+                PromptInput::Key(_) | PromptInput::Silence => {}
             }
         }
     }
@@ -169,27 +173,27 @@ impl Prompt {
     fn await_quiet(&self, question: &Pending) -> std::io::Result<bool> {
         loop {
             match self.listen(question, Some(QUIET))? {
-                Heard::Key(_) => {}
-                heard => return Ok(matches!(heard, Heard::Silence)),
+                PromptInput::Key(_) => {}
+                heard => return Ok(matches!(heard, PromptInput::Silence)),
             }
         }
     }
 
-    fn listen(&self, question: &Pending, patience: Option<Duration>) -> std::io::Result<Heard> {
+    fn listen(&self, question: &Pending, patience: Option<Duration>) -> std::io::Result<PromptInput> {
         let patience = patience.and_then(|span| Timespec::try_from(span).ok());
         loop {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-            if !self.desk.pending().iter().any(|it| it.id == question.id) {
-                return Ok(Heard::Withdrawn);
+            let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
+            if !self.approval_queue.pending().iter().any(|it| it.id == question.id) {
+                return Ok(PromptInput::Withdrawn);
             }
             let mut watched =
-                [PollFd::new(&self.terminal, PollFlags::IN), PollFd::new(&self.bell, PollFlags::IN)];
+                [PollFd::new(&self.terminal, PollFlags::IN), PollFd::new(&self.wake_fd, PollFlags::IN)];
             match poll(&mut watched, patience.as_ref()) {
-                Ok(0) => return Ok(Heard::Silence),
+                Ok(0) => return Ok(PromptInput::Silence),
                 Ok(_) if !watched[0].revents().is_empty() => {
                     let mut key = [0];
                     let count = rustix::io::read(&self.terminal, &mut key)?;
-                    return if count == 0 { Err(Errno::IO.into()) } else { Ok(Heard::Key(key[0])) };
+                    return if count == 0 { Err(Errno::IO.into()) } else { Ok(PromptInput::Key(key[0])) };
                 }
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(errno) => return Err(errno.into()),

@@ -17,7 +17,7 @@ const TYPES: [(&str, &str); 9] = [
 ];
 
 #[derive(Debug)]
-pub struct Part {
+pub struct FormPart {
     head: String,
     content: Vec<u8>,
 }
@@ -26,7 +26,7 @@ fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('"', "%22").replace('\r', "%0D").replace('\n', "%0A"))
 }
 
-impl Part {
+impl FormPart {
     /// `NAME=TEXT`, `NAME=@FILE` or `NAME=<FILE`, and then `;type=TYPE` and `;filename=NAME` unless `is_literal`.
     pub fn parse(given: &str, is_literal: bool) -> Result<Self> {
         let (name, mut value) =
@@ -61,10 +61,10 @@ impl Part {
 }
 
 /// The `Content-Type`, and the body.
-pub fn encode(parts: &[Part]) -> (String, Vec<u8>) {
+pub fn encode(parts: &[FormPart]) -> (String, Vec<u8>) {
     let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0);
     let (boundary, mut body) = (format!("------------------------{random:016x}"), Vec::new());
-    for Part { head, content } in parts {
+    for FormPart { head, content } in parts {
         body.extend([format!("--{boundary}\r\n{head}\r\n\r\n").as_bytes(), content, b"\r\n"].concat());
     }
     body.extend(format!("--{boundary}--\r\n").into_bytes());

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use ureq::http::{HeaderMap, Request, Response, Uri};
 use ureq::{Agent, Body, ResponseExt};
 
-use self::options::{Options, Target};
+use self::options::{FetchArgs, FetchOutput};
 
 const NAME: &str = "agentsh-fetch";
 const MAX_REDIRECTS: u32 = 20;
@@ -44,14 +44,14 @@ pub fn arguments() -> Option<Vec<OsString>> {
 }
 
 /// A failure, with the status that curl gives it.
-struct Failure(i32, anyhow::Error);
+struct FetchError(i32, anyhow::Error);
 
 const USAGE: i32 = 2;
 const BAD_URL: i32 = 3;
 const HTTP_ERROR: i32 = 22;
 const WRITE_ERROR: i32 = 23;
 
-impl From<ureq::Error> for Failure {
+impl From<ureq::Error> for FetchError {
     fn from(error: ureq::Error) -> Self {
         let status = match &error {
             ureq::Error::BadUri(_) | ureq::Error::Http(_) => BAD_URL,
@@ -79,8 +79,8 @@ pub fn main(arguments: Vec<OsString>) -> i32 {
     };
     let mut status = 0;
     for (index, url) in options.urls.iter().enumerate() {
-        let usual = if options.is_wget { Target::Remote } else { Target::Stdout };
-        if let Err(Failure(code, error)) =
+        let usual = if options.is_wget { FetchOutput::Remote } else { FetchOutput::Stdout };
+        if let Err(FetchError(code, error)) =
             fetch(&agent, &options, url, options.targets.get(index).unwrap_or(&usual))
         {
             status = code;
@@ -93,9 +93,9 @@ pub fn main(arguments: Vec<OsString>) -> i32 {
 }
 
 /// `None` if there is nothing to fetch.
-fn prepare(arguments: Vec<OsString>) -> Result<Option<(Options, Agent)>> {
+fn prepare(arguments: Vec<OsString>) -> Result<Option<(FetchArgs, Agent)>> {
     let text = |word: OsString| word.into_string().map_err(|word| anyhow!("{} is not UTF-8", word.display()));
-    let options = Options::parse(arguments.into_iter().map(text).collect::<Result<_>>()?)?;
+    let options = FetchArgs::parse(arguments.into_iter().map(text).collect::<Result<_>>()?)?;
     if options.wants_help || options.wants_version {
         let version = format!("{NAME} {}\n", env!("CARGO_PKG_VERSION"));
         io::stdout().write_all(if options.wants_help { HELP } else { &version }.as_bytes())?;
@@ -112,7 +112,7 @@ fn prepare(arguments: Vec<OsString>) -> Result<Option<(Options, Agent)>> {
     Ok(Some((options, agent)))
 }
 
-fn agent(options: &Options) -> Result<Agent> {
+fn agent(options: &FetchArgs) -> Result<Agent> {
     let roots = match &options.certificates {
         Some(file) => {
             let found = rustls_native_certs::load_certs_from_paths(Some(file), None);
@@ -132,10 +132,10 @@ fn agent(options: &Options) -> Result<Agent> {
     Ok(config.build().into())
 }
 
-fn send(agent: &Agent, options: &Options, url: &Uri) -> Result<Response<Body>, ureq::Error> {
+fn send(agent: &Agent, options: &FetchArgs, url: &Uri) -> Result<Response<Body>, ureq::Error> {
     let implied = match options {
-        Options { head_only: true, .. } => "HEAD",
-        Options { body: Some(_), .. } => "POST",
+        FetchArgs { head_only: true, .. } => "HEAD",
+        FetchArgs { body: Some(_), .. } => "POST",
         _ => "GET",
     };
     let mut request = Request::builder().method(options.method.as_deref().unwrap_or(implied)).uri(url);
@@ -176,11 +176,11 @@ fn trace(mark: char, first: &str, headers: &HeaderMap) {
     let _ = writeln!(io::stderr(), "{mark} {first}\n{}{mark}", lines.collect::<String>());
 }
 
-fn fetch(agent: &Agent, options: &Options, url: &str, target: &Target) -> Result<(), Failure> {
+fn fetch(agent: &Agent, options: &FetchArgs, url: &str, target: &FetchOutput) -> Result<(), FetchError> {
     let spelled = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
     let url = spelled.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
-    let url = url.ok_or_else(|| Failure(BAD_URL, anyhow!("{spelled} is not an http or https URL")))?;
-    let file = file(options, &url, target).map_err(|error| Failure(WRITE_ERROR, error))?;
+    let url = url.ok_or_else(|| FetchError(BAD_URL, anyhow!("{spelled} is not an http or https URL")))?;
+    let file = file(options, &url, target).map_err(|error| FetchError(WRITE_ERROR, error))?;
 
     let mut outcome = send(agent, options, &url);
     for _ in 0..options.retries {
@@ -202,23 +202,25 @@ fn fetch(agent: &Agent, options: &Options, url: &str, target: &Target) -> Result
     let kind = response.headers().get("content-type").and_then(|kind| kind.to_str().ok()).unwrap_or_default();
     let values =
         [status.as_str().to_owned(), response.get_uri().to_string(), kind.to_owned(), size?.to_string()];
-    let report = report(options, &values).map_err(|error| Failure(USAGE, error))?;
+    let report = report(options, &values).map_err(|error| FetchError(USAGE, error))?;
     let mut stdout = io::stdout();
     stdout
         .write_all(report.as_bytes())
         .and_then(|()| stdout.flush())
-        .map_err(|cause| Failure(WRITE_ERROR, cause.into()))?;
-    if has_failed { Err(Failure(HTTP_ERROR, anyhow!("the server answered {status}"))) } else { Ok(()) }
+        .map_err(|cause| FetchError(WRITE_ERROR, cause.into()))?;
+    if has_failed { Err(FetchError(HTTP_ERROR, anyhow!("the server answered {status}"))) } else { Ok(()) }
 }
 
 /// `None` for stdout.
-fn file(options: &Options, url: &Uri, target: &Target) -> Result<Option<PathBuf>> {
+fn file(options: &FetchArgs, url: &Uri, target: &FetchOutput) -> Result<Option<PathBuf>> {
     Ok(Some(match (target, url.path().rsplit('/').next().unwrap_or_default()) {
-        (Target::Stdout, _) => return Ok(None),
-        (Target::File(name), _) if options.is_wget => name.clone(),
-        (Target::File(name), _) => options.folder.join(name),
-        (Target::Remote, "" | "." | "..") if !options.is_wget => bail!("{url} does not end in a file name"),
-        (Target::Remote, name) => {
+        (FetchOutput::Stdout, _) => return Ok(None),
+        (FetchOutput::File(name), _) if options.is_wget => name.clone(),
+        (FetchOutput::File(name), _) => options.folder.join(name),
+        (FetchOutput::Remote, "" | "." | "..") if !options.is_wget => {
+            bail!("{url} does not end in a file name")
+        }
+        (FetchOutput::Remote, name) => {
             let first =
                 options.folder.join(if matches!(name, "" | "." | "..") { "index.html" } else { name });
             // wget keeps what is there, and numbers the new file.
@@ -229,9 +231,9 @@ fn file(options: &Options, url: &Uri, target: &Target) -> Result<Option<PathBuf>
     }))
 }
 
-fn save(options: &Options, response: &mut Response<Body>, file: Option<&Path>) -> Result<u64, Failure> {
+fn save(options: &FetchArgs, response: &mut Response<Body>, file: Option<&Path>) -> Result<u64, FetchError> {
     let name = file.map_or("the output".into(), Path::to_string_lossy);
-    let unwritable = |cause: io::Error| Failure(WRITE_ERROR, anyhow!("cannot write {name}: {cause}"));
+    let unwritable = |cause: io::Error| FetchError(WRITE_ERROR, anyhow!("cannot write {name}: {cause}"));
     let mut sink: Box<dyn Write> = match file {
         Some(file) => {
             let folder = file
@@ -260,7 +262,7 @@ fn save(options: &Options, response: &mut Response<Body>, file: Option<&Path>) -
             Err(cause) => {
                 return Err(match ureq::Error::from(cause) {
                     late @ ureq::Error::Timeout(_) => late.into(),
-                    other => Failure(18, anyhow!("the transfer broke off: {other}")),
+                    other => FetchError(18, anyhow!("the transfer broke off: {other}")),
                 });
             }
         }
@@ -268,7 +270,7 @@ fn save(options: &Options, response: &mut Response<Body>, file: Option<&Path>) -
 }
 
 /// What `--write-out` asks for, given the status, the last URL, the content type and the size.
-fn report(options: &Options, values: &[String; 4]) -> Result<String> {
+fn report(options: &FetchArgs, values: &[String; 4]) -> Result<String> {
     const NAMES: [&str; 4] = ["http_code", "url_effective", "content_type", "size_download"];
     let format = options.report.as_deref().unwrap_or_default().replace("%{response_code}", "%{http_code}");
     let format = format.replace("\\n", "\n").replace("\\t", "\t").replace("\\r", "\r");

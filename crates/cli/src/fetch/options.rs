@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::form::{self, Part};
+use super::form::{self, FormPart};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Target {
+pub enum FetchOutput {
     Stdout,
     File(PathBuf),
     /// Named after the URL's last part.
@@ -18,17 +18,17 @@ pub enum Target {
 }
 
 #[derive(Debug, Default)]
-pub struct Options {
+pub struct FetchArgs {
     pub urls: Vec<String>,
     /// One for each URL, in order. The rest go to stdout, or as wget has it.
-    pub targets: Vec<Target>,
+    pub targets: Vec<FetchOutput>,
     pub is_wget: bool,
     pub folder: PathBuf,
     pub creates_folders: bool,
     pub method: Option<String>,
     pub headers: Vec<(String, String)>,
     pub body: Option<Vec<u8>>,
-    form: Vec<Part>,
+    form: Vec<FormPart>,
     pub is_json: bool,
     pub is_verbose: bool,
     pub follows: bool,
@@ -92,11 +92,11 @@ fn seconds(text: &str) -> Result<Option<Duration>> {
         .filter(|limit| !limit.is_zero()))
 }
 
-fn target(name: String) -> Target {
-    if name == "-" { Target::Stdout } else { Target::File(name.into()) }
+fn target(name: String) -> FetchOutput {
+    if name == "-" { FetchOutput::Stdout } else { FetchOutput::File(name.into()) }
 }
 
-impl Options {
+impl FetchArgs {
     pub fn parse(words: Vec<String>) -> Result<Self> {
         let is_wget = is_wget(&words);
         let mut options = Self { is_wget, follows: is_wget, fails: is_wget, ..Self::default() };
@@ -148,7 +148,7 @@ impl Options {
             | ("--wget" | "-nv" | "--no-verbose" | "-v" | "--verbose" | "--show-progress", true) => {}
             ("-v" | "--verbose", false) | ("-S" | "--server-response", true) => self.is_verbose = true,
             ("-F" | "--form" | "--form-string", false) => {
-                self.form.push(Part::parse(&value()?, name == "--form-string")?)
+                self.form.push(FormPart::parse(&value()?, name == "--form-string")?)
             }
             ("--header", _) | ("-H", false) => {
                 let line = value()?;
@@ -175,7 +175,7 @@ impl Options {
             ("-m" | "--max-time", false) => self.time_limit = seconds(&value()?)?,
             ("--retry", false) => self.retries = count(value()?)?,
             ("--url", false) => self.urls.push(value()?),
-            ("-O" | "--remote-name", false) => self.targets.push(Target::Remote),
+            ("-O" | "--remote-name", false) => self.targets.push(FetchOutput::Remote),
             ("--create-dirs", false) => self.creates_folders = true,
             ("-L" | "--location", false) => self.follows = true,
             ("-f" | "--fail", false) => self.fails = true,

@@ -13,22 +13,22 @@ use agentsh_policy::rehearsal::Rehearsal;
 use agentsh_policy::{Policy, Source, presets};
 use agentsh_session::config::{Config, ModeChoice};
 use agentsh_session::places;
-use agentsh_shell_shim::Caller;
-use agentsh_tools::learn::{Options, Record, Registry, Site};
+use agentsh_shell_shim::Inherited;
+use agentsh_tools::learn::{Activity, HostFacts, LearnOptions, RegistryHost};
 use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-pub use self::rehearse::{Watch, audit};
+pub use self::rehearse::{RehearsalLog, audit};
 use crate::args::{DaemonArgs, RunArgs, SourceArgs};
-use crate::report::Destination;
+use crate::report::ReportFile;
 use crate::{events, exec, say};
 
 /// How many of the things that a policy would refuse are named on stderr.
 const UNMET_LINES: usize = 10;
 
 #[derive(Subcommand)]
-pub enum Action {
+pub enum LearnAction {
     /// Run a command with only the guards in force, and write a policy that allows just what it did
     Learn(LearnArgs),
     /// Write a policy from the audit log of a session
@@ -89,24 +89,24 @@ struct Writing {
     json: bool,
 }
 
-pub fn manage(daemon: &DaemonArgs, action: Action, capture: impl FnOnce() -> Caller) -> Result<i32> {
+pub fn manage(daemon: &DaemonArgs, action: LearnAction, capture: impl FnOnce() -> Inherited) -> Result<i32> {
     match action {
-        Action::Learn(args) => learn(args, &capture()),
-        Action::Generate(args) => generate(daemon, &args).map(|()| 0),
+        LearnAction::Learn(args) => learn(args, &capture()),
+        LearnAction::Generate(args) => generate(daemon, &args).map(|()| 0),
     }
 }
 
-fn learn(args: LearnArgs, caller: &Caller) -> Result<i32> {
+fn learn(args: LearnArgs, caller: &Inherited) -> Result<i32> {
     let LearnArgs { writing, workspace, mode, review, config, command } = args;
     if rehearse::is_barred() {
         return Ok(126);
     }
     let (destination, loaded) = (
-        Destination::claim(writing.output.as_deref(), writing.force)?,
+        ReportFile::claim(writing.output.as_deref(), writing.force)?,
         Config::under_company(config.as_deref())?,
     );
     let run = RunArgs { workspace, mode, review, config, command, ..RunArgs::default() };
-    let watch = Watch::new(Rehearsal::Learn);
+    let watch = RehearsalLog::new(Rehearsal::Learn);
     let ending = watch.run(run, caller, writing.json || writing.output.is_none())?;
     let record = watch.take_record();
     if !record.has_programs() {
@@ -125,9 +125,9 @@ fn learn(args: LearnArgs, caller: &Caller) -> Result<i32> {
 }
 
 fn generate(daemon: &DaemonArgs, args: &GenerateArgs) -> Result<()> {
-    let destination = Destination::claim(args.writing.output.as_deref(), args.writing.force)?;
+    let destination = ReportFile::claim(args.writing.output.as_deref(), args.writing.force)?;
     let events::History { events, mut gaps } = events::history(daemon, &args.source, &args.session)?;
-    let mut record = Record::default();
+    let mut record = Activity::default();
     events.iter().for_each(|event| record.add(event));
     if !record.has_programs() {
         bail!("the log holds no program that {} ran, so there is no policy to write", args.session);
@@ -153,47 +153,51 @@ fn locate(name: &str) -> Option<String> {
 }
 
 /// Only what is on record: a client that the command may have changed is not run.
-fn registries(config: &Config) -> Vec<Registry> {
+fn registries(config: &Config) -> Vec<RegistryHost> {
     let registries = Registries::new(places::registries_file(config.file.as_deref()));
     let mut all = Vec::new();
     for ecosystem in ECOSYSTEMS {
         let endpoints = registries.recorded(ecosystem);
-        all.extend(endpoints.iter().map(|it| Registry { ecosystem, host: it.host.clone(), port: it.port }));
+        all.extend(endpoints.iter().map(|it| RegistryHost {
+            ecosystem,
+            host: it.host.clone(),
+            port: it.port,
+        }));
     }
     all
 }
 
 /// Compiles the policy as a session would, and puts the record to it.
-fn check(text: &str, record: &Record, site: &Site<'_>, config: &Config) -> Result<Vec<String>> {
+fn check(text: &str, record: &Activity, facts: &HostFacts<'_>, config: &Config) -> Result<Vec<String>> {
     let source =
         Source { label: "the new policy".to_owned(), text: text.as_bytes().to_vec().into(), built_in: true };
     let policy =
         config.with_policy(presets::DEFAULT, Path::new(record.workspace()), |_, context, _| {
             Policy::compile(source, context)
         })??;
-    Ok(agentsh_tools::learn::unmet(&policy, record, site))
+    Ok(agentsh_tools::learn::unmet(&policy, record, facts))
 }
 
 impl Writing {
     fn deliver(
         &self,
-        record: &Record,
+        record: &Activity,
         (config, temporary): (&Config, Option<PathBuf>),
-        destination: Option<Destination>,
+        destination: Option<ReportFile>,
         mut warnings: Vec<String>,
     ) -> Result<()> {
         let temporary = temporary.and_then(|folder| folder.into_os_string().into_string().ok());
-        let site = Site { temporary, registries: registries(config), locate: &locate };
+        let facts = HostFacts { temporary, registries: registries(config), locate: &locate };
         let from_file =
             self.output.as_deref().and_then(Path::file_stem).map(|stem| stem.to_string_lossy().into_owned());
-        let options = Options {
+        let options = LearnOptions {
             name: self.name.clone().or(from_file).unwrap_or_else(|| "learned".to_owned()),
             threshold: self.threshold as usize,
             include_blocked: self.include_blocked,
             arg_patterns: self.arg_patterns,
         };
-        let text = agentsh_tools::learn::write(record, &site, &options)?;
-        let unmet = check(&text, record, &site, config).unwrap_or_else(|error| {
+        let text = agentsh_tools::learn::write(record, &facts, &options)?;
+        let unmet = check(&text, record, &facts, config).unwrap_or_else(|error| {
             warnings.push(format!("the policy could not be checked against the record: {error:#}"));
             Vec::new()
         });

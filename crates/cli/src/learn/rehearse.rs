@@ -11,8 +11,8 @@ use agentsh_base::text::plural;
 use agentsh_broker::Interception;
 use agentsh_policy::rehearsal::Rehearsal;
 use agentsh_session::config::Mode;
-use agentsh_shell_shim::{Caller, Ending, inside_session};
-use agentsh_tools::learn::{MAX_ENTRIES, Record};
+use agentsh_shell_shim::{Ending, Inherited, inside_session};
+use agentsh_tools::learn::{Activity, MAX_ENTRIES};
 use agentsh_tools::report::{Denials, Outcome};
 use anyhow::{Result, anyhow, bail};
 use serde_json::json;
@@ -29,7 +29,7 @@ const TARGET_CHARS: usize = 200;
 #[derive(Default)]
 struct Seen {
     session_id: String,
-    record: Record,
+    record: Activity,
     /// Keyed at random, so that a session cannot make one event pass for another.
     hasher: RandomState,
     file_events: HashSet<u64>,
@@ -70,12 +70,12 @@ impl Seen {
 }
 
 #[derive(Clone)]
-pub struct Watch {
+pub struct RehearsalLog {
     pub rehearsal: Rehearsal,
     seen: Arc<Mutex<Seen>>,
 }
 
-impl Watch {
+impl RehearsalLog {
     pub fn new(rehearsal: Rehearsal) -> Self {
         Self { rehearsal, seen: Arc::default() }
     }
@@ -99,7 +99,7 @@ impl Watch {
     }
 
     /// With `needs_stdout`, what the command prints there goes to stderr.
-    pub fn run(&self, args: RunArgs, caller: &Caller, needs_stdout: bool) -> Result<Ending> {
+    pub fn run(&self, args: RunArgs, caller: &Inherited, needs_stdout: bool) -> Result<Ending> {
         // Handing a descriptor to the command gives up our own.
         let ours = rustix::io::fcntl_dupfd_cloexec(std::io::stdout(), 3)?;
         if needs_stdout {
@@ -110,7 +110,7 @@ impl Watch {
         ending
     }
 
-    pub fn take_record(&self) -> Record {
+    pub fn take_record(&self) -> Activity {
         std::mem::take(&mut self.seen().record)
     }
 }
@@ -125,11 +125,11 @@ pub fn is_barred() -> bool {
 }
 
 /// `agentsh run --audit`.
-pub fn audit(args: RunArgs, caller: &Caller) -> Result<i32> {
+pub fn audit(args: RunArgs, caller: &Inherited) -> Result<i32> {
     if is_barred() {
         return Ok(126);
     }
-    let (watch, json, quiet) = (Watch::new(Rehearsal::Audit), args.json, args.quiet);
+    let (watch, json, quiet) = (RehearsalLog::new(Rehearsal::Audit), args.json, args.quiet);
     let ending = watch.run(args, caller, json)?;
     let Seen { session_id, objections, unlisted, .. } = std::mem::take(&mut *watch.seen());
     let (waived, denied): (Vec<_>, Vec<_>) = agentsh_tools::report::denials(objections.iter())

@@ -9,12 +9,12 @@ use agentsh_base::text::plural;
 use agentsh_policy::{LoadError, Notice};
 use agentsh_session::config::Config;
 use agentsh_tools::policy::Opened;
-use agentsh_tools::policy::diagnostic::{Diagnostic, Level};
+use agentsh_tools::policy::diagnostic::{Diagnostic, Gravity};
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
-use super::{Setting, open, print_json};
+use super::{SessionArgs, open, print_json};
 
 #[derive(Args)]
 pub struct CheckArgs {
@@ -27,7 +27,7 @@ pub struct CheckArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    setting: Setting,
+    setting: SessionArgs,
 }
 
 pub fn print_diagnostics(diagnostics: &[Diagnostic]) -> Result<()> {
@@ -48,7 +48,7 @@ pub fn of_failure(failure: &anyhow::Error) -> Diagnostic {
             error,
             &agentsh_session::read_text(Path::new(&error.file)).unwrap_or_default(),
         ),
-        None => Diagnostic::new(Level::Error, "invalid", format!("{failure:#}")),
+        None => Diagnostic::new(Gravity::Error, "invalid", format!("{failure:#}")),
     }
 }
 
@@ -75,8 +75,8 @@ fn diagnose(args: &CheckArgs, config: &Config) -> Result<Vec<Diagnostic>> {
 pub fn check(args: &CheckArgs) -> Result<i32> {
     let found = args.setting.config().and_then(|config| diagnose(args, &config));
     let diagnostics = found.unwrap_or_else(|failure| vec![of_failure(&failure)]);
-    let [errors, warnings] =
-        [Level::Error, Level::Warning].map(|level| diagnostics.iter().filter(|it| it.level == level).count());
+    let [errors, warnings] = [Gravity::Error, Gravity::Warning]
+        .map(|level| diagnostics.iter().filter(|it| it.level == level).count());
     let is_ok = errors == 0 && (warnings == 0 || !args.strict);
     if args.json {
         print_json(

@@ -1,10 +1,10 @@
 //! `policy diff`.
 
-use agentsh_tools::policy::diff::{Change, Differences, Side, compare};
+use agentsh_tools::policy::diff::{DiffSide, Differences, RuleChange, compare};
 use anyhow::Result;
 use clap::Args;
 
-use super::{Setting, open, print_json, print_line};
+use super::{SessionArgs, open, print_json, print_line};
 
 #[derive(Args)]
 pub struct DiffArgs {
@@ -18,11 +18,11 @@ pub struct DiffArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    setting: Setting,
+    setting: SessionArgs,
 }
 
 fn print_text(Differences { changes, settings, complete }: &Differences) -> Result<()> {
-    let side = |Side { decision, rule, source }: &Side| format!("{decision} by {rule} [{source}]");
+    let side = |DiffSide { decision, rule, source }: &DiffSide| format!("{decision} by {rule} [{source}]");
     for group in changes.chunk_by(|one, other| one.effect == other.effect) {
         let (title, sign) = match group[0].effect {
             "allowed" => ("Now allowed", '+'),
@@ -30,7 +30,7 @@ fn print_text(Differences { changes, settings, complete }: &Differences) -> Resu
             _ => ("Decided otherwise", '~'),
         };
         crate::print(title)?;
-        for Change { before, after, examples, .. } in group {
+        for RuleChange { before, after, examples, .. } in group {
             print_line(format_args!("  {}, was {}", side(after), side(before)))?;
             examples.iter().try_for_each(|example| print_line(format_args!("    {sign} {example}")))?;
         }

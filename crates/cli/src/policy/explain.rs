@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use agentsh_base::text::lossy;
 use agentsh_policy::Context;
-use agentsh_policy::question::{Answer, Layer, Question, file_op};
+use agentsh_policy::question::{Answer, Enforcer, Question, file_op};
 use agentsh_session::config::Config;
 use agentsh_tools::policy::text::expand;
 use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::json;
 
-use super::{Setting, open, oracle, print_json, print_line};
+use super::{SessionArgs, open, oracle, print_json, print_line};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -43,13 +43,13 @@ pub struct ExplainArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    setting: Setting,
+    setting: SessionArgs,
     #[command(subcommand)]
-    operation: Operation,
+    operation: ExplainWords,
 }
 
 #[derive(clap::Subcommand)]
-enum Operation {
+enum ExplainWords {
     #[command(external_subcommand)]
     Words(Vec<OsString>),
 }
@@ -85,19 +85,19 @@ impl ExplainArgs {
     }
 }
 
-fn layer(layer: Layer) -> &'static str {
+fn layer(layer: Enforcer) -> &'static str {
     match layer {
-        Layer::Files => "file broker",
-        Layer::Commands => "exec broker",
-        Layer::Sockets => "socket broker",
-        Layer::Resolver => "resolver",
-        Layer::Proxy => "proxy",
-        Layer::ModelGateway => "model gateway",
+        Enforcer::Files => "file broker",
+        Enforcer::Commands => "exec broker",
+        Enforcer::Sockets => "socket broker",
+        Enforcer::Resolver => "resolver",
+        Enforcer::Proxy => "proxy",
+        Enforcer::ModelGateway => "model gateway",
     }
 }
 
 pub fn explain(args: &ExplainArgs) -> Result<()> {
-    let (mut config, Operation::Words(words)) = (args.setting.config()?, &args.operation);
+    let (mut config, ExplainWords::Words(words)) = (args.setting.config()?, &args.operation);
     let mut words: Vec<Vec<u8>> = words.iter().map(|word| word.as_encoded_bytes().to_vec()).collect();
     let ends_in_json =
         words.len() > 2 && words[0] != b"exec" && words.pop_if(|last| last == b"--json").is_some();

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{Lookup, Setting, print_json, print_line};
+use super::{Lookup, SessionArgs, print_json, print_line};
 
 #[derive(Args)]
 struct Style {
@@ -33,7 +33,7 @@ pub struct ShowArgs {
     #[arg(value_name = "NAME|FILE")]
     policy: Option<String>,
     #[command(flatten)]
-    setting: Setting,
+    setting: SessionArgs,
     #[command(flatten)]
     style: Style,
 }

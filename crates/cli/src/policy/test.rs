@@ -1,11 +1,11 @@
 //! `policy test`.
 
-use agentsh_tools::policy::expectations::{self, Outcome};
+use agentsh_tools::policy::expectations::{self, TestOutcome};
 use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{Setting, open, oracle, print_json, print_line};
+use super::{SessionArgs, open, oracle, print_json, print_line};
 
 #[derive(Args)]
 pub struct TestArgs {
@@ -18,10 +18,10 @@ pub struct TestArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    setting: Setting,
+    setting: SessionArgs,
 }
 
-fn described(outcome: &Outcome) -> Value {
+fn described(outcome: &TestOutcome) -> Value {
     let (case, rule) = (&outcome.case, &outcome.answer.verdict.rule);
     json!({
         "passed": outcome.passed(),
@@ -34,7 +34,7 @@ fn described(outcome: &Outcome) -> Value {
     })
 }
 
-fn print_outcome(outcome: &Outcome) -> Result<()> {
+fn print_outcome(outcome: &TestOutcome) -> Result<()> {
     let (case, rule) = (&outcome.case, &outcome.answer.verdict.rule);
     let name = case.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
     print_line(format_args!(

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use agentsh_base::text::printable_name;
-use agentsh_quarantine::{Changes, Missed, Renaming, short_id};
+use agentsh_quarantine::{Missed, Renaming, StepChanges, short_id};
 use agentsh_shell_shim::inside_session;
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -75,7 +75,7 @@ fn outermost(paths: &[Vec<u8>]) -> Vec<(&[u8], usize)> {
     found.into_iter().collect()
 }
 
-fn lines(step: &Changes, in_full: bool) -> Vec<String> {
+fn lines(step: &StepChanges, in_full: bool) -> Vec<String> {
     let (id, name) =
         (printable_name(short_id(&step.command).as_bytes()), |path: &[u8]| relative(path, &step.workspace));
     let when = if step.is_running { "running".to_owned() } else { age(step.at) };
@@ -100,7 +100,7 @@ fn lines(step: &Changes, in_full: bool) -> Vec<String> {
     lines
 }
 
-fn describe(step: &Changes) -> Value {
+fn describe(step: &StepChanges) -> Value {
     let text = |path: &Vec<u8>| String::from_utf8_lossy(path).into_owned();
     let list = |paths: &[Vec<u8>]| paths.iter().map(text).collect::<Vec<_>>();
     let renamed = step.renamed.iter().map(|it| json!({ "from": text(&it.from), "to": text(&it.to) }));

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
-use super::owner::{Owner, OwnerArgs};
+use super::owner::{OwnerArgs, OwnerStores};
 use super::{age, count, diff, plain, print_lines, real_folder, refuse, shown, timestamp};
 use crate::args::DaemonArgs;
 use crate::{print, print_json, say};
@@ -26,7 +26,7 @@ pub enum CheckpointAction {
     /// Save the workspace as it is, ignored files too
     Create {
         #[command(flatten)]
-        place: Place,
+        place: WorkspaceArgs,
         /// A note to know it by
         #[arg(long, default_value = "manual")]
         reason: String,
@@ -36,7 +36,7 @@ pub enum CheckpointAction {
     /// Show the workspace's checkpoints, oldest first
     List {
         #[command(flatten)]
-        place: Place,
+        place: WorkspaceArgs,
         /// Those of all workspaces
         #[arg(long, conflicts_with_all = ["workspace", "session"])]
         all: bool,
@@ -48,7 +48,7 @@ pub enum CheckpointAction {
         /// An id, or `latest`
         id: String,
         #[command(flatten)]
-        place: Place,
+        place: WorkspaceArgs,
         /// Print a diff from the checkpoint to the workspace instead
         #[arg(long, conflicts_with = "json")]
         diff: bool,
@@ -60,7 +60,7 @@ pub enum CheckpointAction {
         /// An id, or `latest`
         id: String,
         #[command(flatten)]
-        place: Place,
+        place: WorkspaceArgs,
         /// Say what would change, and change nothing
         #[arg(long)]
         dry_run: bool,
@@ -69,7 +69,7 @@ pub enum CheckpointAction {
     #[command(group = clap::ArgGroup::new("limit").required(true).multiple(true))]
     Purge {
         #[command(flatten)]
-        place: Place,
+        place: WorkspaceArgs,
         /// Only those older than this, such as 7d
         #[arg(long, group = "limit", value_name = "AGE", value_parser = humantime::parse_duration)]
         older_than: Option<Duration>,
@@ -83,7 +83,7 @@ pub enum CheckpointAction {
 }
 
 #[derive(clap::Args)]
-pub struct Place {
+pub struct WorkspaceArgs {
     /// [default: the nearest folder at or above this one that has checkpoints, else the project's root]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
@@ -97,8 +97,8 @@ pub struct Place {
     owner: OwnerArgs,
 }
 
-struct Opened {
-    owner: Owner,
+struct OpenStore {
+    owner: OwnerStores,
     store: Checkpoints,
     all: Vec<Checkpoint>,
     workspace: PathBuf,
@@ -106,8 +106,8 @@ struct Opened {
     is_named: bool,
 }
 
-impl Place {
-    fn open(&self, daemon: &DaemonArgs) -> Result<Opened> {
+impl WorkspaceArgs {
+    fn open(&self, daemon: &DaemonArgs) -> Result<OpenStore> {
         // The daemon is asked first, as the user who called.
         let of_session = self.session.clone().filter(|_| self.workspace.is_none()).map(|id| {
             daemon.call(daemon.connect()?, async |mut client| {
@@ -136,7 +136,7 @@ impl Place {
                 above.max().cloned().map_or_else(|| real_folder(Some(&default_workspace())), Ok)?
             }
         };
-        Ok(Opened {
+        Ok(OpenStore {
             owner,
             store,
             all,
@@ -146,7 +146,7 @@ impl Place {
     }
 }
 
-impl Opened {
+impl OpenStore {
     fn find(&self, id: &str) -> Result<&Checkpoint> {
         let is_latest = |checkpoint: &Checkpoint| id == "latest" && checkpoint.workspace == self.workspace;
         match self.all.iter().rfind(|checkpoint| checkpoint.id == id || is_latest(checkpoint)) {
@@ -213,7 +213,7 @@ pub fn checkpoint(daemon: &DaemonArgs, action: CheckpointAction) -> Result<i32> 
         CheckpointAction::Show { id, place, diff, json } => show(&place.open(daemon)?, &id, diff, json),
         CheckpointAction::Rollback { id, place, dry_run } => rollback(&place.open(daemon)?, &id, dry_run),
         CheckpointAction::Purge { place, older_than, keep, all } => {
-            let Opened { store, workspace, .. } = place.open(daemon)?;
+            let OpenStore { store, workspace, .. } = place.open(daemon)?;
             let selected = |checkpoint: &Checkpoint| all || checkpoint.workspace == workspace;
             let (gone, freed) = store.purge(selected, older_than.unwrap_or_default(), keep.unwrap_or(0))?;
             print(format_args!(
@@ -226,8 +226,8 @@ pub fn checkpoint(daemon: &DaemonArgs, action: CheckpointAction) -> Result<i32> 
     .map(|()| 0)
 }
 
-fn create(place: &Place, daemon: &DaemonArgs, reason: &str, json: bool) -> Result<()> {
-    let Opened { store, workspace, is_named, .. } = place.open(daemon)?;
+fn create(place: &WorkspaceArgs, daemon: &DaemonArgs, reason: &str, json: bool) -> Result<()> {
+    let OpenStore { store, workspace, is_named, .. } = place.open(daemon)?;
     // The checkpoints of a folder above the project do not make that folder the workspace.
     let root = real_folder(Some(&default_workspace()));
     let workspace = if is_named {
@@ -252,7 +252,7 @@ fn create(place: &Place, daemon: &DaemonArgs, reason: &str, json: bool) -> Resul
     print(format_args!("Checkpoint {id} created: {files}, {bytes} ({new} new) in {}", shown(&workspace)))
 }
 
-fn show(opened: &Opened, id: &str, diff: bool, json: bool) -> Result<()> {
+fn show(opened: &OpenStore, id: &str, diff: bool, json: bool) -> Result<()> {
     let checkpoint = opened.find(id)?;
     if json {
         return print_json(&describe(checkpoint));
@@ -269,7 +269,7 @@ fn show(opened: &Opened, id: &str, diff: bool, json: bool) -> Result<()> {
     diff::list(&comparison.changes)
 }
 
-fn rollback(opened: &Opened, id: &str, dry_run: bool) -> Result<()> {
+fn rollback(opened: &OpenStore, id: &str, dry_run: bool) -> Result<()> {
     let checkpoint = opened.find(id)?;
     let comparison = with_bar("comparing", |progress| opened.store.compare(checkpoint, progress))?;
     if dry_run {

@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use agentsh_base::text::printable_name;
-use agentsh_quarantine::{Change, Kind, Side};
+use agentsh_quarantine::{Change, NodeKind, Side};
 use anyhow::Result;
 
 const LARGEST_SHOWN: u64 = 16 << 20;
@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The path, with a slash if it is a folder.
 pub fn name(change: &Change) -> String {
-    let is_folder = change.after.or(change.before).is_some_and(|side| side.kind == Kind::Folder);
+    let is_folder = change.after.or(change.before).is_some_and(|side| side.kind == NodeKind::Folder);
     let path = if change.path.is_empty() { b"." } else { &change.path[..] };
     printable_name(path) + if is_folder { "/" } else { "" }
 }
@@ -94,11 +94,11 @@ fn section(
 ) -> Result<String> {
     let path = if path.is_empty() { b"." } else { path };
     let noun = match after.or(before).map(|side| side.kind) {
-        Some(Kind::File | Kind::Symlink) | None => None,
-        Some(Kind::Folder) => Some("folder"),
-        Some(Kind::Fifo) => Some("FIFO"),
-        Some(Kind::Socket) => Some("socket"),
-        Some(Kind::CharDevice | Kind::BlockDevice) => Some("device"),
+        Some(NodeKind::File | NodeKind::Symlink) | None => None,
+        Some(NodeKind::Folder) => Some("folder"),
+        Some(NodeKind::Fifo) => Some("FIFO"),
+        Some(NodeKind::Socket) => Some("socket"),
+        Some(NodeKind::CharDevice | NodeKind::BlockDevice) => Some("device"),
     };
     // Git's format has no place for these, and patch tools pass over such a line.
     if let Some(noun) = noun {
@@ -111,7 +111,7 @@ fn section(
             _ => format!("Deleted {noun} {path}\n"),
         });
     }
-    let mode = |side: Side| if side.kind == Kind::Symlink { 0o120_000 } else { 0o100_000 | side.mode };
+    let mode = |side: Side| if side.kind == NodeKind::Symlink { 0o120_000 } else { 0o100_000 | side.mode };
     let (old_name, new_name) = (quoted("a/", path)?, quoted("b/", path)?);
     let mut text = format!("diff --git {old_name} {new_name}\n");
     match (before.map(mode), after.map(mode)) {

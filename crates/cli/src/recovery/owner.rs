@@ -25,7 +25,7 @@ pub struct OwnerArgs {
     config: Option<PathBuf>,
 }
 
-pub struct Owner {
+pub struct OwnerStores {
     pub state: PathBuf,
     pub trash: Arc<Trash>,
 }
@@ -59,7 +59,7 @@ impl OwnerArgs {
         }))
     }
 
-    pub fn enter(&self) -> Result<Owner> {
+    pub fn enter(&self) -> Result<OwnerStores> {
         let other = self.user.as_deref().map(find_account).transpose()?;
         let other = other.filter(|account| account.uid != geteuid().as_raw());
         if other.is_some() && !geteuid().is_root() {
@@ -73,11 +73,11 @@ impl OwnerArgs {
             settings.home = super::plain(home)?;
         }
         other.as_ref().map(become_for_good).transpose()?;
-        Ok(Owner { state, trash: Trash::new(settings) })
+        Ok(OwnerStores { state, trash: Trash::new(settings) })
     }
 }
 
-impl Owner {
+impl OwnerStores {
     /// For root, a note that what was lost in `folder` may be with another user.
     pub fn hint(&self, folder: &Path) -> Option<String> {
         let with_trash = self.trash.discover(folder).into_iter();

@@ -8,7 +8,7 @@ use agentsh_shell_shim::inside_session;
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::owner::{Owner, OwnerArgs};
+use super::owner::{OwnerArgs, OwnerStores};
 use super::{age, count, diff, print_lines, real_folder, refuse, shown, timestamp};
 use crate::{print, print_json, say};
 
@@ -17,14 +17,14 @@ pub enum ReviewAction {
     /// Show the sessions that hold changes
     List {
         #[command(flatten)]
-        which: Which,
+        which: ReviewArgs,
         #[arg(long)]
         json: bool,
     },
     /// Show what `apply` would do to the workspace
     Diff {
         #[command(flatten)]
-        which: Which,
+        which: ReviewArgs,
         /// Show only the paths, and what happens to each
         #[arg(long)]
         name_status: bool,
@@ -32,7 +32,7 @@ pub enum ReviewAction {
     /// Make the changes in the workspace. `agentsh undo` takes them back
     Apply {
         #[command(flatten)]
-        which: Which,
+        which: ReviewArgs,
         /// Also where the workspace has changed since. What is there goes to the trash
         #[arg(long)]
         force: bool,
@@ -40,12 +40,12 @@ pub enum ReviewAction {
     /// Throw the changes away
     Discard {
         #[command(flatten)]
-        which: Which,
+        which: ReviewArgs,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct ReviewArgs {
     /// The workspace, or a folder in it [default: the current folder; for `list`, all]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
@@ -56,8 +56,8 @@ pub struct Which {
     owner: OwnerArgs,
 }
 
-impl Which {
-    fn all(&self, or_here: bool) -> Result<(Owner, Vec<Review>)> {
+impl ReviewArgs {
+    fn all(&self, or_here: bool) -> Result<(OwnerStores, Vec<Review>)> {
         let is_placed = self.workspace.is_some() || (or_here && self.session.is_none());
         let folder = is_placed.then(|| real_folder(self.workspace.as_deref())).transpose()?;
         let owner = self.owner.enter()?;
@@ -72,7 +72,7 @@ impl Which {
         Ok((owner, reviews))
     }
 
-    fn one(&self) -> Result<(Owner, Review)> {
+    fn one(&self) -> Result<(OwnerStores, Review)> {
         let (owner, mut reviews) = self.all(true)?;
         // A session that was killed leaves its folder, even with nothing in it.
         let is_empty = |review: &Review| review.changes().is_ok_and(|changes| changes.is_empty());

@@ -7,13 +7,13 @@ use std::time::{Duration, SystemTime};
 use agentsh_api::proto;
 use agentsh_base::size::parse_size;
 use agentsh_base::text::printable_name;
-use agentsh_quarantine::{Entry, Filter, Kind, Purge, Restore, Token};
+use agentsh_quarantine::{Entry, Filter, NodeKind, Purge, Restore, Token};
 use agentsh_shell_shim::inside_session;
 use anyhow::{Context, Result};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
-use super::owner::{Owner, OwnerArgs};
+use super::owner::{OwnerArgs, OwnerStores};
 use super::{REFUSED, age, count, current_folder, plain, print_lines, real_folder, refuse, shown, timestamp};
 use crate::args::DaemonArgs;
 use crate::{print, print_json, say};
@@ -163,7 +163,7 @@ fn as_token(name: &Path) -> Option<&str> {
     name.to_str().filter(|name| name.parse::<Token>().is_ok())
 }
 
-fn find(owner: &Owner, name: &Path, here: &Path) -> Result<Entry> {
+fn find(owner: &OwnerStores, name: &Path, here: &Path) -> Result<Entry> {
     if let Some(token) = as_token(name) {
         return owner.trash.entry(token).map_err(|error| owner.explain(here, error));
     }
@@ -184,7 +184,7 @@ fn destination(dest: &Path, entry: &Entry) -> Result<PathBuf> {
     let dest = plain(dest)?;
     let is_folder = dest.symlink_metadata().is_ok_and(|found| found.is_dir());
     Ok(match Path::new(std::ffi::OsStr::from_bytes(&entry.path)).file_name() {
-        Some(name) if is_folder && entry.kind != Kind::Folder => dest.join(name),
+        Some(name) if is_folder && entry.kind != NodeKind::Folder => dest.join(name),
         _ => dest,
     })
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use agentsh_base::text::printable_name;
-use agentsh_quarantine::{Error, Kind, Missed, Renaming, Undo, Undone, short_id};
+use agentsh_quarantine::{Error, Missed, NodeKind, Renaming, Undo, Undone, short_id};
 use agentsh_shell_shim::inside_session;
 use anyhow::Result;
 
@@ -76,7 +76,7 @@ fn report(undone: &Undone, step: &str) -> Result<()> {
         let more = (paths.len() > NAMED).then(|| format!(" and {} more", paths.len() - NAMED));
         named.join(", ") + &more.unwrap_or_default()
     };
-    let folders = undone.restored.iter().filter(|entry| entry.kind == Kind::Folder).count();
+    let folders = undone.restored.iter().filter(|entry| entry.kind == NodeKind::Folder).count();
     let (files, folders) =
         (count(undone.restored.len() - folders, "file", "files"), count(folders, "folder", "folders"));
     let mut lines = Vec::new();

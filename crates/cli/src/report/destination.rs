@@ -9,14 +9,14 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::{self, Access, AtFlags, Mode, OFlags};
 
 /// It holds its folder open and follows no symlink, since a session may run before it is written.
-pub struct Destination {
+pub struct ReportFile {
     path: PathBuf,
     folder: OwnedFd,
     name: OsString,
     replaces: bool,
 }
 
-impl Destination {
+impl ReportFile {
     /// Fails now if the write is bound to fail later.
     pub fn claim(path: Option<&Path>, replaces: bool) -> Result<Option<Self>> {
         let Some(path) = path else { return Ok(None) };

@@ -6,16 +6,16 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use agentsh_audit::Event;
-use agentsh_tools::report::{Level, Outcome, Report, parent_of};
+use agentsh_tools::report::{Outcome, Report, Verbosity, parent_of};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-pub use self::destination::Destination;
+pub use self::destination::ReportFile;
 use crate::args::{DaemonArgs, SourceArgs};
 use crate::events::{self, History};
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum ReportFormat {
     Text,
     #[value(alias = "md")]
     Markdown,
@@ -29,7 +29,7 @@ pub struct ReportArgs {
     session: String,
     /// [default: by the ending of FILE; Markdown for a script that gives --level; else text]
     #[arg(long, ignore_case = true)]
-    format: Option<Format>,
+    format: Option<ReportFormat>,
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
@@ -48,12 +48,12 @@ pub struct ReportArgs {
     #[arg(long, hide = true)]
     sessions_dir: Option<PathBuf>,
     #[command(flatten)]
-    filter: Filter,
+    filter: ReportFilter,
 }
 
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Filters")]
-struct Filter {
+struct ReportFilter {
     /// Only what was denied, or would have been
     #[arg(long)]
     denied: bool,
@@ -73,7 +73,7 @@ struct Filter {
     until: Option<String>,
 }
 
-impl Filter {
+impl ReportFilter {
     fn passes(&self, event: &Event) -> bool {
         let mentions = |text: &String| {
             let rule = event.policy.as_ref().map_or("", |verdict| &verdict.rule);
@@ -93,34 +93,36 @@ impl Filter {
 }
 
 impl ReportArgs {
-    fn format(&self) -> Format {
+    fn format(&self) -> ReportFormat {
         let ending = self.output.as_ref().and_then(|file| file.extension()?.to_str());
-        let by_ending = ending
-            .and_then(|it| if it == "txt" { Some(Format::Text) } else { Format::from_str(it, true).ok() });
+        let by_ending = ending.and_then(|it| {
+            if it == "txt" { Some(ReportFormat::Text) } else { ReportFormat::from_str(it, true).ok() }
+        });
         // Scripts written for upstream always give a level, and expect Markdown.
         let is_scripted = self.level.is_some() && (self.output.is_some() || !std::io::stdout().is_terminal());
-        let chosen = self.format.or(self.json.then_some(Format::Json)).or(by_ending);
-        chosen.unwrap_or(if is_scripted { Format::Markdown } else { Format::Text })
+        let chosen = self.format.or(self.json.then_some(ReportFormat::Json)).or(by_ending);
+        chosen.unwrap_or(if is_scripted { ReportFormat::Markdown } else { ReportFormat::Text })
     }
 }
 
 pub fn show(daemon: &DaemonArgs, args: &ReportArgs) -> Result<()> {
-    let destination = Destination::claim(args.output.as_deref(), args.force)?;
+    let destination = ReportFile::claim(args.output.as_deref(), args.force)?;
     let History { events, mut gaps } = events::history(daemon, &args.source, &args.session)?;
     let passes = |event: &Event| args.filter.passes(event);
-    let is_filtered = args.filter != Filter::default();
+    let is_filtered = args.filter != ReportFilter::default();
     gaps.extend(
         is_filtered.then(|| "filters were given, so this is not all that the session did".to_owned()),
     );
     let mut report = Report::new(&events, is_filtered.then_some(&passes), gaps);
     drop(events);
-    let level = if args.level.as_deref() == Some("detailed") { Level::Detailed } else { Level::Summary };
+    let level =
+        if args.level.as_deref() == Some("detailed") { Verbosity::Detailed } else { Verbosity::Summary };
     let text = match args.format() {
-        Format::Text => report.text(level),
-        Format::Markdown => report.markdown(level),
-        Format::Html => report.html()?,
-        Format::Json => {
-            report.events.retain(|_| level == Level::Detailed);
+        ReportFormat::Text => report.text(level),
+        ReportFormat::Markdown => report.markdown(level),
+        ReportFormat::Html => report.html()?,
+        ReportFormat::Json => {
+            report.events.retain(|_| level == Verbosity::Detailed);
             serde_json::to_string_pretty(&report)? + "\n"
         }
     };

@@ -5,12 +5,12 @@ mod shell;
 
 use std::path::{Path, PathBuf};
 
-use agentsh_shell_shim::settings::{self, Settings};
+use agentsh_shell_shim::settings::{self, ShimSettings};
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::json;
 
 use self::shell::{Shell, replace};
-use crate::args::{Format, ShimAction, ShimChange, ShimTarget};
+use crate::args::{ExecFormat, ShimAction, ShimChange, ShimTarget};
 
 const SHIM_NAME: &str = "agentsh-shell-shim";
 /// For an `agentsh` that was installed alone, as `cargo install` does it.
@@ -122,8 +122,8 @@ fn read_settings(root: &Path) -> Result<String> {
     }
 }
 
-fn parse_settings(root: &Path, text: &str) -> Result<Settings> {
-    Settings::parse(text.as_bytes())
+fn parse_settings(root: &Path, text: &str) -> Result<ShimSettings> {
+    ShimSettings::parse(text.as_bytes())
         .map_err(|bad| anyhow!("{}:{}: {}", settings_file(root).display(), bad.number, bad.cause))
 }
 
@@ -155,7 +155,7 @@ fn arming(armed: bool) -> &'static str {
 }
 
 fn report_change(change: &ShimChange, verb: &str, shells: &[Shell], armed: Option<bool>) -> Result<()> {
-    if change.target.output == Format::Json {
+    if change.target.output == ExecFormat::Json {
         let actions: Vec<_> = shells
             .iter()
             .map(|shell| json!({ "action": verb, "path": shell.path, "real": shell.real }))
@@ -194,7 +194,7 @@ fn status(target: &ShimTarget, shim: Option<Vec<u8>>) -> Result<()> {
     let armed = parse_settings(&target.root, &read_settings(&target.root)?)?.force
         && shells.iter().any(|shell| state(shell).starts_with("installed"))
         && !shells.iter().any(|shell| state(shell).starts_with("gone"));
-    if target.output == Format::Json {
+    if target.output == ExecFormat::Json {
         let shells = shells
             .each_ref()
             .map(|shell| json!({ "name": shell.name, "path": shell.path, "state": state(shell) }));

@@ -1,4 +1,4 @@
-use agentsh_dlp::{Config, Redactor, Scope, Secrets, Unrestorable};
+use agentsh_dlp::{DlpConfig, Redactor, Scope, Secrets, Unrestorable};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fastrand::Rng;
@@ -84,7 +84,7 @@ fn the_log_has_the_path_that_an_sdk_writes_and_not_the_content() {
 
 #[test]
 fn what_an_sdk_writes_gets_its_secrets_back() {
-    let secrets = Secrets::new(Redactor::new(&Config::default(), Scope::Output));
+    let secrets = Secrets::new(Redactor::new(&DlpConfig::default(), Scope::Output));
     let file = format!("token: {}\n", fakes::github_token(&mut Rng::with_seed(1)));
     let masked = secrets.mask(&file).text;
     let encoded = |argv: &[Vec<u8>]| String::from_utf8_lossy(&argv.concat()).into_owned();

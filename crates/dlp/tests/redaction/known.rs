@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use agentsh_dlp::{Config, Redactor, Scope, Secrets};
+use agentsh_dlp::{DlpConfig, Redactor, Scope, Secrets};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use fastrand::Rng;
@@ -10,7 +10,7 @@ use crate::fakes::base62;
 const MARKER: &str = "[REDACTED:DB_SECRET]";
 
 fn secrets() -> Secrets {
-    Secrets::new(Redactor::new(&Config::default(), Scope::Output))
+    Secrets::new(Redactor::new(&DlpConfig::default(), Scope::Output))
 }
 
 fn knowing(name: &str, value: &str) -> Arc<Redactor> {

@@ -11,9 +11,9 @@ mod spellings;
 
 use std::sync::Arc;
 
-use agentsh_dlp::{Config, Redactor, Scope, Stream};
+use agentsh_dlp::{DlpConfig, Redactor, Scope, Stream};
 
-fn load(yaml: &str) -> Result<Config, String> {
+fn load(yaml: &str) -> Result<DlpConfig, String> {
     agentsh_policy::yaml::parse("dlp.yml", yaml.as_bytes()).map_err(|error| error.to_string())
 }
 
@@ -22,7 +22,7 @@ fn configured(yaml: &str, scope: Scope) -> Arc<Redactor> {
 }
 
 fn standard() -> Arc<Redactor> {
-    Arc::new(Redactor::new(&Config::default(), Scope::Output))
+    Arc::new(Redactor::new(&DlpConfig::default(), Scope::Output))
 }
 
 /// What a stream shows of `text` before it ends.

@@ -10,7 +10,7 @@ const FIRST_PLACEHOLDER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const PLACEHOLDERS: u32 = (1 << 17) - 2;
 
 #[derive(Default)]
-pub struct Answers {
+pub struct DnsAnswers {
     names: Recent<IpAddr, Vec<String>>,
     addresses: Recent<String, Vec<IpAddr>>,
     placeholders: Recent<String, IpAddr>,
@@ -25,7 +25,7 @@ fn put_first<T: PartialEq>(list: Option<Vec<T>>, item: T) -> Vec<T> {
     list
 }
 
-impl Answers {
+impl DnsAnswers {
     pub fn remember(&mut self, name: &str, address: IpAddr) {
         let name = name.to_owned();
         let addresses = put_first(self.addresses.remove(&name), address);

@@ -18,9 +18,9 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::gateway::Transport;
-use crate::listeners::Caller;
-use crate::session::Session;
-use crate::witness::{Decided, Kind};
+use crate::listeners::Flow;
+use crate::observer::{Decided, NetKind};
+use crate::session::NetSession;
 
 pub const MAX_DATAGRAM: usize = 4096;
 /// The largest reply that crosses any path unfragmented.
@@ -42,7 +42,7 @@ async fn write_frame(stream: &mut TcpStream, frame: &[u8]) -> io::Result<()> {
     stream.write_all(&[&length.to_be_bytes(), frame].concat()).await
 }
 
-pub async fn serve_stream(caller: &Caller, mut stream: TcpStream) -> io::Result<()> {
+pub async fn serve_stream(caller: &Flow, mut stream: TcpStream) -> io::Result<()> {
     loop {
         let request = timeout(IDLE_TIME, read_frame(&mut stream)).await??;
         let reply = reply(caller, &request, Transport::Tcp).await.ok_or(io::ErrorKind::InvalidData)?;
@@ -51,7 +51,7 @@ pub async fn serve_stream(caller: &Caller, mut stream: TcpStream) -> io::Result<
 }
 
 /// The reply to one message, or `None` if it is not a query.
-pub async fn reply(caller: &Caller, request: &[u8], transport: Transport) -> Option<Vec<u8>> {
+pub async fn reply(caller: &Flow, request: &[u8], transport: Transport) -> Option<Vec<u8>> {
     let request =
         Message::from_vec(request).ok().filter(|it| it.metadata.message_type == MessageType::Query)?;
     let mut reply = match request.queries.as_slice() {
@@ -90,7 +90,7 @@ fn made_up(question: &Query, records: impl IntoIterator<Item = RData>) -> Messag
 }
 
 /// The verdict of the feeds and the rules on a look-up, and whether it singles the name out.
-async fn judge(session: &Session, network: &NetworkRules, name: &str) -> (Rule, bool) {
+async fn judge(session: &NetSession, network: &NetworkRules, name: &str) -> (Rule, bool) {
     let listed = session.listed(name).await;
     if let Some(listed) = listed.as_deref().filter(|rule| rule.refuses()) {
         return (listed.clone(), true);
@@ -99,19 +99,19 @@ async fn judge(session: &Session, network: &NetworkRules, name: &str) -> (Rule, 
     (listed.as_deref().map_or(verdict.rule, |listed| verdict.rule.and(listed)).clone(), verdict.by_name)
 }
 
-pub async fn answer(caller: &Caller, question: &Query) -> Message {
+pub async fn answer(caller: &Flow, question: &Query) -> Message {
     let session = &*caller.session;
     let record = |kind, name: &str, address, rule: &Rule| {
-        caller.witness.record(Decided { kind, name: Some(name), address, port: None, rule });
+        caller.observer.record(Decided { kind, name: Some(name), address, port: None, rule });
     };
     let written = question.name.to_ascii();
     let Some(asked) = normalize(&written) else {
         let rule = Rule::built_in("deny-malformed-name", Decision::Deny, "This is not a host name.");
-        record(Kind::Dns, &written, None, &rule);
+        record(NetKind::Dns, &written, None, &rule);
         return bare(ResponseCode::NXDomain);
     };
     if let Some(reply) = reverse(session, question) {
-        record(Kind::Dns, &asked, None, &Rule::built_in("allow-known-address", Decision::Allow, ""));
+        record(NetKind::Dns, &asked, None, &Rule::built_in("allow-known-address", Decision::Allow, ""));
         return reply;
     }
 
@@ -127,7 +127,7 @@ pub async fn answer(caller: &Caller, question: &Query) -> Message {
     {
         if rule.refuses() && !stem_rule.refuses() && stem.contains('.') {
             // This sends the client on to the name itself, and is no denial to report.
-            record(Kind::Dns, &asked, None, &stem_rule);
+            record(NetKind::Dns, &asked, None, &stem_rule);
             return bare(ResponseCode::NXDomain);
         }
         if rule.refuses() != stem_rule.refuses() {
@@ -145,7 +145,7 @@ pub async fn answer(caller: &Caller, question: &Query) -> Message {
     if rule.refuses()
         && (rule.asks() || !by_name)
         && question.query_type.is_ip_addr()
-        && caller.witness.has_approver()
+        && caller.observer.has_approver()
         && session.ask(|hosts| network.may_ask_about(name, hosts)).await
     {
         if stem.is_some() {
@@ -158,14 +158,14 @@ pub async fn answer(caller: &Caller, question: &Query) -> Message {
         let is_tried_first = |stem: &&str| (1..conf.ndots).contains(&stem.matches('.').count());
         match stem.filter(|_| !by_name).filter(is_tried_first) {
             Some(typed) if !hosts.addresses(typed).is_empty() => {}
-            typed => record(Kind::Dns, typed.unwrap_or(name), None, &rule),
+            typed => record(NetKind::Dns, typed.unwrap_or(name), None, &rule),
         }
         return bare(ResponseCode::NXDomain);
     }
     if let Some(redirect) = network.dns_redirect(name) {
         session.answers.lock().remember(name, redirect.address);
-        record(Kind::Dns, name, Some(redirect.address), &rule);
-        record(Kind::DnsRedirect, name, Some(redirect.address), &redirect.rule);
+        record(NetKind::Dns, name, Some(redirect.address), &rule);
+        record(NetKind::DnsRedirect, name, Some(redirect.address), &redirect.rule);
         return made_up(question, [redirect.address.into()]);
     }
 
@@ -179,13 +179,13 @@ pub async fn answer(caller: &Caller, question: &Query) -> Message {
     } else {
         made_up(question, listed.iter().map(|&address| address.into()))
     };
-    record(Kind::Dns, name, reply.answers.iter().find_map(|it| it.data.ip_addr()), &rule);
+    record(NetKind::Dns, name, reply.answers.iter().find_map(|it| it.data.ip_addr()), &rule);
     reply
 }
 
 /// Asks upstream for `asked`, and remembers its addresses under `name`.
 async fn forward(
-    session: &Session,
+    session: &NetSession,
     question: &Query,
     (asked, name): (&str, &str),
     reachable_unresolved: bool,
@@ -206,7 +206,7 @@ async fn forward(
 }
 
 /// Programs such as `ssh` and `ping` look up the address that they were just given.
-fn reverse(session: &Session, question: &Query) -> Option<Message> {
+fn reverse(session: &NetSession, question: &Query) -> Option<Message> {
     let range = question.name.parse_arpa_name().ok().filter(|_| question.query_type == RecordType::PTR)?;
     let address: IpAddr = range.addr();
     let name = Name::from_ascii(format!("{}.", session.names_of(address).first()?)).ok()?;

@@ -7,26 +7,26 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::list::{Format, List};
+use super::list::{FeedFormat, FeedList};
 
 const VERSION: &str = "agentsh threat feed 1";
 /// Room for the longest ETag that a reply can carry.
 const MAX_HEADER: u64 = 256 << 10;
 
 #[derive(Clone)]
-pub struct Cache {
+pub struct FeedCache {
     folder: PathBuf,
     file: PathBuf,
 }
 
-pub struct Cached {
-    pub list: List,
+pub struct CachedFeed {
+    pub list: FeedList,
     pub etag: Option<String>,
     pub fetched: SystemTime,
 }
 
-impl Cache {
-    pub fn new(folder: &Path, url: &str, format: Format) -> Self {
+impl FeedCache {
+    pub fn new(folder: &Path, url: &str, format: FeedFormat) -> Self {
         // FNV-1a is the same in every build, and keeps an access key in the URL off the disk.
         let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         let hash = url.bytes().chain([format as u8]).fold(0xcbf2_9ce4_8422_2325, step);
@@ -34,7 +34,7 @@ impl Cache {
     }
 
     /// A cache that is missing, damaged or of another version is no cache: the feed is fetched anew.
-    pub fn load(&self) -> Option<Cached> {
+    pub fn load(&self) -> Option<CachedFeed> {
         let fetched = fs::metadata(&self.file).ok().filter(|found| found.is_file())?.modified().ok()?;
         let mut text = BufReader::new(File::open(&self.file).ok()?);
         let mut header = text.by_ref().take(MAX_HEADER).lines().map_while(Result::ok);
@@ -42,11 +42,11 @@ impl Cache {
         let etag = Some(header.next()?).filter(|etag| !etag.is_empty());
         let skipped = header.next()?.parse().ok()?;
         let count: usize = header.next()?.parse().ok()?;
-        let List { names, .. } = List::read(text, Format::DomainList).ok()?;
-        (names.len() == count).then_some(Cached { list: List { names, skipped }, etag, fetched })
+        let FeedList { names, .. } = FeedList::read(text, FeedFormat::DomainList).ok()?;
+        (names.len() == count).then_some(CachedFeed { list: FeedList { names, skipped }, etag, fetched })
     }
 
-    pub fn store(&self, list: &List, etag: Option<&str>) -> io::Result<()> {
+    pub fn store(&self, list: &FeedList, etag: Option<&str>) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
         let draft = tempfile::NamedTempFile::new_in(&self.folder)?;
         let mut text = BufWriter::new(draft.as_file());

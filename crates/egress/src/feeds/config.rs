@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use ureq::http::{HeaderName, Uri};
 
-use super::list::Format;
+use super::list::FeedFormat;
 use super::names::{MAX_NAME, canonical, is_name_byte, with_parents};
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(6 * 3600);
@@ -19,8 +19,8 @@ const DEFAULT_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 const MAX_FEEDS: usize = 256;
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(from = "Section")]
-#[schemars(with = "Section")]
+#[serde(from = "FeedsSection")]
+#[schemars(with = "FeedsSection")]
 pub struct FeedsConfig {
     /// Where downloads are kept between runs. While it is empty, they are not kept.
     pub cache_dir: PathBuf,
@@ -69,14 +69,14 @@ impl FeedsConfig {
 pub(super) struct FeedConfig {
     pub name: String,
     pub location: Location,
-    pub format: Format,
+    pub format: FeedFormat,
     pub interval: Duration,
     pub action: Decision,
-    pub key: Option<Key>,
+    pub key: Option<FeedKey>,
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Key {
+pub(super) struct FeedKey {
     pub variable: String,
     pub place: KeyPlace,
 }
@@ -144,9 +144,9 @@ impl FromStr for Allowed {
     }
 }
 
-struct Action(Decision);
+struct FeedAction(Decision);
 
-keywords!(Action, "action", [("deny", Decision::Deny), ("audit", Decision::Audit)], Self);
+keywords!(FeedAction, "action", [("deny", Decision::Deny), ("audit", Decision::Audit)], Self);
 
 struct Interval(Duration);
 
@@ -168,44 +168,44 @@ impl FromStr for Interval {
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct Section {
+struct FeedsSection {
     enabled: Option<Word<Flag>>,
-    action: Option<Word<Action>>,
+    action: Option<Word<FeedAction>>,
     allowlist: Words<Allowed>,
     sync_interval: Option<Word<Interval>>,
-    #[schemars(with = "List<Entry>")]
-    feeds: Entries,
+    #[schemars(with = "List<FeedEntry>")]
+    feeds: FeedEntries,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct FeedEntry {
     name: Word<String>,
     url: Option<Word<Location>>,
     file: Option<Word<PathBuf>>,
-    format: Word<Format>,
+    format: Word<FeedFormat>,
     refresh_interval: Option<Word<Interval>>,
     key_env: Option<Word<String>>,
     key_header: Option<Word<HeaderName>>,
     key_parameter: Option<Word<String>>,
-    action: Option<Word<Action>>,
+    action: Option<Word<FeedAction>>,
 }
 
 /// Checked while `feeds` is being read, so that an error has that key's line.
 #[derive(Default)]
-struct Entries(Vec<(Location, Entry)>);
+struct FeedEntries(Vec<(Location, FeedEntry)>);
 
-impl<'de> Deserialize<'de> for Entries {
+impl<'de> Deserialize<'de> for FeedEntries {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         List::of_at_most(MAX_FEEDS, "feeds", deserializer)?.try_into().map_err(serde::de::Error::custom)
     }
 }
 
-impl TryFrom<List<Entry>> for Entries {
+impl TryFrom<List<FeedEntry>> for FeedEntries {
     type Error = ValueError;
 
-    fn try_from(List(written): List<Entry>) -> Result<Self, ValueError> {
-        let mut entries: Vec<(Location, Entry)> = Vec::new();
+    fn try_from(List(written): List<FeedEntry>) -> Result<Self, ValueError> {
+        let mut entries: Vec<(Location, FeedEntry)> = Vec::new();
         for mut entry in written {
             let Word(name) = &entry.name;
             // The name goes into denial notes and HTTP headers.
@@ -239,8 +239,8 @@ impl TryFrom<List<Entry>> for Entries {
     }
 }
 
-impl From<Section> for FeedsConfig {
-    fn from(section: Section) -> Self {
+impl From<FeedsSection> for FeedsConfig {
+    fn from(section: FeedsSection) -> Self {
         if matches!(section.enabled, Some(Word(Flag(false)))) {
             return Self::default();
         }
@@ -252,7 +252,7 @@ impl From<Section> for FeedsConfig {
             key: (entry.key_header.map(|it| KeyPlace::Header(it.0)))
                 .or(entry.key_parameter.map(|it| KeyPlace::Parameter(it.0)))
                 .zip(entry.key_env)
-                .map(|(place, Word(variable))| Key { variable, place }),
+                .map(|(place, Word(variable))| FeedKey { variable, place }),
             format: entry.format.0,
             interval: entry.refresh_interval.map_or(interval, |word| word.0.0),
             action: entry.action.map_or(action, |word| word.0.0),

@@ -13,15 +13,15 @@ const MAX_BYTES: u64 = 100_000_000;
 const MAX_LINE: u64 = 64 << 10;
 
 #[derive(Debug, Clone, Copy)]
-pub enum Format {
+pub enum FeedFormat {
     Hostfile,
     DomainList,
 }
 
-keywords!(Format, "format", [("hostfile", Self::Hostfile), ("domain-list", Self::DomainList)]);
+keywords!(FeedFormat, "format", [("hostfile", Self::Hostfile), ("domain-list", Self::DomainList)]);
 
 #[derive(Default)]
-pub struct List {
+pub struct FeedList {
     pub names: NameSet,
     /// Lines with something on them that is neither a name nor a comment.
     pub skipped: usize,
@@ -38,8 +38,8 @@ impl<R: Read> Read for LineFeeds<R> {
     }
 }
 
-impl List {
-    pub fn read(text: impl BufRead, format: Format) -> io::Result<Self> {
+impl FeedList {
+    pub fn read(text: impl BufRead, format: FeedFormat) -> io::Result<Self> {
         let mut limited = text.take(MAX_BYTES + 1);
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(&mut limited);
         let mut text = BufReader::new(LineFeeds(decoded));
@@ -61,7 +61,7 @@ impl List {
 }
 
 /// Says whether all of the line was understood.
-fn add_line(names: &mut Builder, line: &[u8], format: Format) -> bool {
+fn add_line(names: &mut Builder, line: &[u8], format: FeedFormat) -> bool {
     // The comment goes first, so that it may be in any encoding.
     let content = line.split(|&byte| byte == b'#').next().unwrap_or_default();
     let Ok(content) = str::from_utf8(content) else { return false };
@@ -72,8 +72,8 @@ fn add_line(names: &mut Builder, line: &[u8], format: Format) -> bool {
         is_local(&name) || names.add(&name)
     };
     match format {
-        Format::DomainList => words.next().is_none() && add(first),
-        Format::Hostfile => {
+        FeedFormat::DomainList => words.next().is_none() && add(first),
+        FeedFormat::Hostfile => {
             let address = first.split_once('%').map_or(first, |(address, _zone)| address);
             address.parse::<IpAddr>().is_ok() && words.map(add).reduce(|all, one| all && one).unwrap_or(false)
         }

@@ -16,9 +16,9 @@ use std::time::{Duration, Instant, SystemTime};
 use agentsh_policy::{Decision, Rule};
 use config::Allowed;
 pub use config::FeedsConfig;
-pub use list::{Format, List};
+pub use list::{FeedFormat, FeedList};
 use parking_lot::RwLock;
-use source::{Outcome, Source};
+use source::{FeedSource, Refreshed};
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
@@ -79,7 +79,7 @@ impl Feeds {
                 refreshed: RwLock::default(),
                 state: RwLock::default(),
             });
-            let source = Source::new(written.location, written.format, written.key, &config.cache_dir);
+            let source = FeedSource::new(written.location, written.format, written.key, &config.cache_dir);
             let refresher = keep_fresh(feed.clone(), source, loading.subscribe(), fetching.subscribe());
             let mut start = started.subscribe();
             let once_started = async move {
@@ -149,12 +149,12 @@ struct Feed {
     is_quiet: bool,
     /// When the list was last known to be current.
     refreshed: RwLock<Option<SystemTime>>,
-    state: RwLock<State>,
+    state: RwLock<FeedState>,
 }
 
 #[derive(Default)]
-struct State {
-    list: List,
+struct FeedState {
+    list: FeedList,
     last_error: Option<String>,
 }
 
@@ -175,10 +175,10 @@ impl Feed {
     }
 
     /// Puts the result of a refresh in force, and says whether it was a success.
-    fn apply(&self, outcome: io::Result<Outcome>) -> bool {
+    fn apply(&self, outcome: io::Result<Refreshed>) -> bool {
         match outcome {
-            Ok(Outcome::Unchanged) => self.state.write().last_error = None,
-            Ok(Outcome::Loaded { list, cache_error }) => {
+            Ok(Refreshed::Unchanged) => self.state.write().last_error = None,
+            Ok(Refreshed::Loaded { list, cache_error }) => {
                 if list.skipped > 0 && !self.is_quiet {
                     self.report(&format!(
                         "{} names loaded, {} lines skipped",
@@ -190,7 +190,7 @@ impl Feed {
                     self.report(&format!("cannot write the cache: {cause}"));
                 }
                 // The old list is freed after the lock is released, so no look-up waits for that.
-                let old = std::mem::replace(&mut *self.state.write(), State { list, last_error: None });
+                let old = std::mem::replace(&mut *self.state.write(), FeedState { list, last_error: None });
                 drop(old);
             }
             Err(cause) => {
@@ -212,7 +212,7 @@ impl Feed {
 
 async fn keep_fresh(
     feed: Arc<Feed>,
-    mut source: Source,
+    mut source: FeedSource,
     loading: watch::Receiver<()>,
     fetching: watch::Receiver<()>,
 ) {

@@ -9,36 +9,41 @@ use std::time::{Duration, SystemTime};
 use agentsh_base::http;
 use ureq::http::{StatusCode, Uri, header};
 
-use super::cache::Cache;
-use super::config::{Key, KeyPlace, Location};
-use super::list::{Format, List};
+use super::cache::FeedCache;
+use super::config::{FeedKey, KeyPlace, Location};
+use super::list::{FeedFormat, FeedList};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Look-ups wait for the first download, and a host with no way out may drop packets.
 const FIRST_REACH_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub enum Outcome {
+pub enum Refreshed {
     Unchanged,
-    Loaded { list: List, cache_error: Option<io::Error> },
+    Loaded { list: FeedList, cache_error: Option<io::Error> },
 }
 
 #[derive(Clone)]
-pub struct Source {
+pub struct FeedSource {
     location: Location,
-    format: Format,
-    key: Option<Key>,
+    format: FeedFormat,
+    key: Option<FeedKey>,
     has_tried: bool,
-    cache: Option<Cache>,
+    cache: Option<FeedCache>,
     /// Identifies the list in force: the server's ETag, or the file's inode, size and change time.
     version: Option<String>,
     pub refreshed: Option<SystemTime>,
 }
 
-impl Source {
-    pub(super) fn new(location: Location, format: Format, key: Option<Key>, cache_dir: &Path) -> Self {
+impl FeedSource {
+    pub(super) fn new(
+        location: Location,
+        format: FeedFormat,
+        key: Option<FeedKey>,
+        cache_dir: &Path,
+    ) -> Self {
         let cache = match &location {
             Location::Url(url) if !cache_dir.as_os_str().is_empty() => {
-                Some(Cache::new(cache_dir, &url.to_string(), format))
+                Some(FeedCache::new(cache_dir, &url.to_string(), format))
             }
             _ => None,
         };
@@ -51,17 +56,19 @@ impl Source {
     }
 
     /// Loads what can be had without the network.
-    pub fn read_disk(&mut self) -> io::Result<Outcome> {
+    pub fn read_disk(&mut self) -> io::Result<Refreshed> {
         if let Location::File(_) = self.location {
             return self.refresh();
         }
-        let Some(cached) = self.cache.as_ref().and_then(Cache::load) else { return Ok(Outcome::Unchanged) };
+        let Some(cached) = self.cache.as_ref().and_then(FeedCache::load) else {
+            return Ok(Refreshed::Unchanged);
+        };
         self.version = cached.etag;
         self.refreshed = Some(cached.fetched);
-        Ok(Outcome::Loaded { list: cached.list, cache_error: None })
+        Ok(Refreshed::Loaded { list: cached.list, cache_error: None })
     }
 
-    pub fn refresh(&mut self) -> io::Result<Outcome> {
+    pub fn refresh(&mut self) -> io::Result<Refreshed> {
         let outcome = match self.location.clone() {
             Location::File(path) => {
                 self.read_file(&path).map_err(|cause| format!("cannot read {}: {cause}", path.display()))
@@ -74,7 +81,7 @@ impl Source {
         outcome.map_err(io::Error::other).inspect(|_| self.refreshed = Some(SystemTime::now()))
     }
 
-    fn read_file(&mut self, path: &Path) -> io::Result<Outcome> {
+    fn read_file(&mut self, path: &Path) -> io::Result<Refreshed> {
         let found = fs::metadata(path)?;
         // Opening a pipe would wait for a writer, and the first look-up with it.
         if !found.is_file() {
@@ -83,17 +90,17 @@ impl Source {
         let version =
             Some(format!("{} {} {}.{}", found.ino(), found.len(), found.ctime(), found.ctime_nsec()));
         if version == self.version {
-            return Ok(Outcome::Unchanged);
+            return Ok(Refreshed::Unchanged);
         }
-        let list = List::read(BufReader::new(File::open(path)?), self.format)?;
+        let list = FeedList::read(BufReader::new(File::open(path)?), self.format)?;
         if list.names.is_empty() && list.skipped > 0 {
             return Err(no_names(&list));
         }
         self.version = version;
-        Ok(Outcome::Loaded { list, cache_error: None })
+        Ok(Refreshed::Loaded { list, cache_error: None })
     }
 
-    fn fetch(&mut self, url: &Uri) -> io::Result<Outcome> {
+    fn fetch(&mut self, url: &Uri) -> io::Result<Refreshed> {
         let mut request = http::client(DEADLINE).get(url);
         if !std::mem::replace(&mut self.has_tried, true) && self.refreshed.is_none() {
             let limit = Some(FIRST_REACH_TIMEOUT);
@@ -113,7 +120,7 @@ impl Source {
             request = request.header(header::IF_NONE_MATCH, etag);
         }
         let response = request.call().map_err(|cause| match (cause, &self.key) {
-            (ureq::Error::StatusCode(status @ (401 | 403)), Some(Key { variable, .. })) => {
+            (ureq::Error::StatusCode(status @ (401 | 403)), Some(FeedKey { variable, .. })) => {
                 let state = if secret.is_some() { "was not accepted" } else { "is not set" };
                 io::Error::other(format!("the server answered {status}: the key in ${variable} {state}"))
             }
@@ -126,24 +133,24 @@ impl Source {
         match response.status() {
             StatusCode::OK => {}
             StatusCode::NOT_MODIFIED if self.version.is_some() => {
-                self.cache.iter().for_each(Cache::touch);
-                return Ok(Outcome::Unchanged);
+                self.cache.iter().for_each(FeedCache::touch);
+                return Ok(Refreshed::Unchanged);
             }
             status => return Err(io::Error::other(format!("the server answered {status}"))),
         }
         let etag =
             response.headers().get(header::ETAG).and_then(|etag| etag.to_str().ok()).map(str::to_owned);
-        let list = List::read(BufReader::new(response.into_body().into_reader()), self.format)?;
+        let list = FeedList::read(BufReader::new(response.into_body().into_reader()), self.format)?;
         // A login page or an empty answer must not switch the feed off.
         if list.names.is_empty() {
             return Err(no_names(&list));
         }
         let cache_error = self.cache.as_ref().and_then(|cache| cache.store(&list, etag.as_deref()).err());
         self.version = etag;
-        Ok(Outcome::Loaded { list, cache_error })
+        Ok(Refreshed::Loaded { list, cache_error })
     }
 }
 
-fn no_names(list: &List) -> io::Error {
+fn no_names(list: &FeedList) -> io::Error {
     io::Error::other(format!("it holds no names in the feed's format ({} lines skipped)", list.skipped))
 }

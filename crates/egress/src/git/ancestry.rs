@@ -7,7 +7,7 @@ use super::commands::{ObjectId, object_id};
 /// For all the searches of one push. Past it, nothing more is shown to be a fast-forward.
 const MAX_STEPS: usize = 4_000_000;
 
-pub struct Ancestry<'a> {
+pub struct CommitGraph<'a> {
     parents: HashMap<ObjectId, Vec<ObjectId>>,
     /// A server may store these without their parents.
     shallow: HashSet<&'a ObjectId>,
@@ -16,7 +16,7 @@ pub struct Ancestry<'a> {
     pub searched: usize,
 }
 
-impl<'a> Ancestry<'a> {
+impl<'a> CommitGraph<'a> {
     pub fn new(shallow: &'a [ObjectId]) -> Self {
         Self {
             parents: HashMap::new(),

@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(300);
 /// Pieces are joined into blocks of about this size, so that tiny ones cost no more than their bytes.
 const BLOCK: usize = 64 << 10;
 
-pub struct Recorder {
+pub struct BodyReader {
     runtime: Handle,
     rest: Incoming,
     held: VecDeque<Vec<u8>>,
@@ -28,14 +28,14 @@ pub struct Recorder {
     room: u64,
 }
 
-impl Recorder {
+impl BodyReader {
     pub fn new(body: Incoming, room: u64) -> Self {
         Self { runtime: Handle::current(), rest: body, held: VecDeque::new(), unread: Bytes::new(), room }
     }
 
     /// The whole body, from its start.
     pub fn replay(self) -> Body {
-        Either::Right(Replay { held: self.held, rest: self.rest }.boxed_unsync())
+        Either::Right(ReplayBody { held: self.held, rest: self.rest }.boxed_unsync())
     }
 
     pub async fn discard(self) {
@@ -45,7 +45,7 @@ impl Recorder {
     }
 }
 
-impl BufRead for Recorder {
+impl BufRead for BodyReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while self.unread.is_empty() {
             let frame = self.runtime.block_on(async { timeout(PATIENCE, self.rest.frame()).await })?;
@@ -67,7 +67,7 @@ impl BufRead for Recorder {
     }
 }
 
-impl Read for Recorder {
+impl Read for BodyReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.fill_buf()?.read(buffer)?;
         self.consume(length);
@@ -75,12 +75,12 @@ impl Read for Recorder {
     }
 }
 
-struct Replay {
+struct ReplayBody {
     held: VecDeque<Vec<u8>>,
     rest: Incoming,
 }
 
-impl hyper::body::Body for Replay {
+impl hyper::body::Body for ReplayBody {
     type Data = Bytes;
     type Error = io::Error;
 

@@ -3,7 +3,7 @@
 
 use std::io::{BufRead, Read};
 
-use agentsh_policy::git::{Operation, is_ref_name};
+use agentsh_policy::git::{RefOp, is_ref_name};
 
 use super::Malformed;
 
@@ -15,18 +15,18 @@ pub const MAX_LINE: usize = 65520;
 pub type ObjectId = Vec<u8>;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Command {
+pub struct RefUpdate {
     pub old: ObjectId,
     pub new: ObjectId,
     pub name: Vec<u8>,
     /// `Force` for an update, until it is shown to be a fast-forward.
-    pub operation: Operation,
+    pub operation: RefOp,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Commands {
+pub struct RefUpdates {
     /// Empty in the request by which git finds out whether it has to log in.
-    pub list: Vec<Command>,
+    pub list: Vec<RefUpdate>,
     /// The commits whose parents the client lacks.
     pub(super) shallow: Vec<ObjectId>,
     capabilities: Vec<u8>,
@@ -54,7 +54,7 @@ fn line(input: &mut impl Read) -> Result<Option<Vec<u8>>, Malformed> {
     }
 }
 
-impl Commands {
+impl RefUpdates {
     pub(super) fn has(&self, capability: &str) -> bool {
         self.capabilities.split(|&byte| byte == b' ').any(|it| it == capability.as_bytes())
     }
@@ -71,11 +71,11 @@ impl Commands {
             return Err(Malformed::TooLong);
         }
         let operation = match [&old, &new].map(|id| id.iter().all(|&byte| byte == 0)) {
-            [_, true] => Operation::Delete,
-            [true, _] => Operation::Create,
-            _ => Operation::Force,
+            [_, true] => RefOp::Delete,
+            [true, _] => RefOp::Create,
+            _ => RefOp::Force,
         };
-        self.list.push(Command { old, new, name, operation });
+        self.list.push(RefUpdate { old, new, name, operation });
         Ok(())
     }
 
@@ -124,8 +124,8 @@ impl Commands {
 }
 
 /// Leaves `input` where the pack begins.
-pub fn read(input: impl BufRead) -> Result<Commands, Malformed> {
-    let (mut input, mut commands) = (input.take(MAX_BYTES), Commands::default());
+pub fn read(input: impl BufRead) -> Result<RefUpdates, Malformed> {
+    let (mut input, mut commands) = (input.take(MAX_BYTES), RefUpdates::default());
     match commands.fill(&mut input) {
         _ if input.limit() == 0 => Err(Malformed::TooLong),
         outcome => outcome.map(|()| commands),

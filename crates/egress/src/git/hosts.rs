@@ -9,15 +9,15 @@ use agentsh_policy::network::Host;
 use tokio::time::timeout;
 
 use crate::dns::OPTIONAL_LOOKUP_TIME;
-use crate::listeners::Caller;
-use crate::proxy::plan::{Cargo, Failure, Plan, Target};
-use crate::session::Session;
+use crate::listeners::Flow;
+use crate::proxy::plan::{Carrying, DialError, Plan, Target};
+use crate::session::NetSession;
 
 const SSH_PORT: u16 = 22;
 /// How long the addresses of a covered host are kept, or the fact that it has none.
 const REMEMBERED: Duration = Duration::from_secs(60);
 
-async fn addresses(session: &Session, name: &str) -> Vec<IpAddr> {
+async fn addresses(session: &NetSession, name: &str) -> Vec<IpAddr> {
     let resolver = &session.egress.resolver;
     let known = session.git_hosts.lock().get(name).filter(|it| it.0.elapsed() < REMEMBERED).cloned();
     if resolver.is_assuming() || known.is_some() {
@@ -29,7 +29,7 @@ async fn addresses(session: &Session, name: &str) -> Vec<IpAddr> {
 }
 
 /// The covered host that is at `address`. The session need not have looked it up.
-async fn host_at(session: &Session, rules: &GitRules, address: IpAddr) -> Option<Host> {
+async fn host_at(session: &NetSession, rules: &GitRules, address: IpAddr) -> Option<Host> {
     let mut known = session.names_of(address).into_iter().map(Host::Name).chain([Host::Address(address)]);
     if let Some(host) = known.find(|host| rules.covers(host)) {
         return Some(host);
@@ -46,7 +46,7 @@ async fn host_at(session: &Session, rules: &GitRules, address: IpAddr) -> Option
 
 /// Whether `target` is a site of its own at `address`, as the hosts file or a network rule says.
 /// Any other name may be one more way to the server's default site.
-fn is_own_site(session: &Session, policy: &Policy, target: &Target, address: IpAddr) -> bool {
+fn is_own_site(session: &NetSession, policy: &Policy, target: &Target, address: IpAddr) -> bool {
     let Host::Name(name) = &target.host else { return false };
     let is_listed = || policy.network.judge_lookup(name, &session.known_hosts()).by_name;
     let is_there =
@@ -57,7 +57,7 @@ fn is_own_site(session: &Session, policy: &Policy, target: &Target, address: IpA
 }
 
 /// Has `plan` inspect what may reach a covered host, and refuse SSH. `target` is as the client gave it.
-pub async fn cover(plan: &mut Plan, caller: &Caller, target: &Target, cargo: Cargo<'_>) {
+pub async fn cover(plan: &mut Plan, caller: &Flow, target: &Target, carrying: Carrying<'_>) {
     let (session, policy) = (&*caller.session, caller.policy());
     if policy.git.is_empty() || plan.ways.is_empty() {
         return;
@@ -68,7 +68,7 @@ pub async fn cover(plan: &mut Plan, caller: &Caller, target: &Target, cargo: Car
     let (mut host, mut is_shared) = (named.filter(|host| matches!(host, Host::Name(_))), false);
     let places: Vec<_> =
         plan.ways.iter().filter_map(|way| Some((way.address?, way.is_redirected()))).collect();
-    let has_sites = target.port != SSH_PORT && !matches!(cargo, Cargo::Other);
+    let has_sites = target.port != SSH_PORT && !matches!(carrying, Carrying::Other);
     for (address, is_redirected) in places {
         if host.is_none()
             && let Some(found) = host_at(session, &policy.git, address).await
@@ -81,17 +81,17 @@ pub async fn cover(plan: &mut Plan, caller: &Caller, target: &Target, cargo: Car
         }
     }
     let host = host.or_else(|| Some(plan.target.host.clone()).filter(|host| policy.git.covers(host)));
-    let is_request = matches!(cargo, Cargo::Request(_) | Cargo::TunnelledRequest(_));
+    let is_request = matches!(carrying, Carrying::Request(_) | Carrying::TunnelledRequest(_));
     if let Some(host) = host.as_ref().filter(|_| target.port == SSH_PORT && !is_request) {
         return plan.overrule(policy.git.other_transport(host));
     }
-    plan.inspect |= (is_shared || host.is_some()) && !matches!(cargo, Cargo::Other);
+    plan.inspect |= (is_shared || host.is_some()) && !matches!(carrying, Carrying::Other);
     plan.git_host = host;
 }
 
 /// Refuses a connection to a covered host that `opening` shows to be SSH, a push in git's own protocol,
 /// or any other text, which a server might take for HTTP. Databases and the like pass.
-pub fn admit(plan: &Plan, caller: &Caller, opening: &[u8], is_greeting: bool) -> Result<(), Failure> {
+pub fn admit(plan: &Plan, caller: &Flow, opening: &[u8], is_greeting: bool) -> Result<(), DialError> {
     let start = &opening[..opening.len().min(4)];
     let may_push = if is_greeting {
         b"SSH-".starts_with(start)

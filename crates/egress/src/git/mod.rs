@@ -13,7 +13,7 @@ mod report;
 
 use std::io::BufReader;
 
-use agentsh_policy::git::{Operation, RefChange, Repo};
+use agentsh_policy::git::{RefChange, RefOp, Repo};
 use agentsh_policy::network::{Host, percent_decode};
 use agentsh_policy::{Decision, Rule};
 use flate2::bufread::MultiGzDecoder;
@@ -21,14 +21,14 @@ use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT};
 use hyper::{HeaderMap, Method, Request, Response};
 
-use self::body::Recorder;
-pub use self::commands::{Command, Commands};
+use self::body::BodyReader;
+pub use self::commands::{RefUpdate, RefUpdates};
 use self::push::MAX_READ;
 pub use self::push::{Malformed, read};
-use crate::listeners::Caller;
+use crate::listeners::Flow;
+use crate::observer::AppAction;
 use crate::proxy::body::{Body, unchanged};
-use crate::proxy::plan::{Failure, Plan};
-use crate::witness::Action;
+use crate::proxy::plan::{DialError, Plan};
 
 const MALFORMED_RULE: &str = "git-push-malformed";
 const SERVICE: &str = "git-receive-pack";
@@ -78,10 +78,10 @@ fn is_gzip(headers: &HeaderMap) -> Result<bool, Malformed> {
 /// Lets all but a push pass unread. The request's path has been normalised.
 pub(crate) async fn screen(
     request: Request<Incoming>,
-    caller: &Caller,
+    caller: &Flow,
     plan: &Plan,
     host: &Host,
-) -> Result<Screened, Failure> {
+) -> Result<Screened, DialError> {
     if is_dumb_push(&request) {
         let message =
             "Pushes to this host are judged by git_rules, so git has to use its smart HTTP protocol.";
@@ -103,8 +103,8 @@ pub(crate) async fn screen(
     let repo = folder.and_then(|it| Repo::new(host.clone(), it)).ok_or(Malformed::Path).map_err(refuse)?;
     let is_gzip = is_gzip(&head.headers).map_err(refuse)?;
 
-    let turn = caller.session.pushes.acquire().await.map_err(Failure::other)?;
-    let mut recorder = Recorder::new(incoming, 2 * MAX_READ);
+    let turn = caller.session.pushes.acquire().await.map_err(DialError::other)?;
+    let mut recorder = BodyReader::new(incoming, 2 * MAX_READ);
     let reading = tokio::task::spawn_blocking(move || {
         let commands = if is_gzip {
             read(BufReader::new(MultiGzDecoder::new(&mut recorder)))
@@ -113,7 +113,7 @@ pub(crate) async fn screen(
         };
         (commands, recorder)
     });
-    let (commands, recorder) = reading.await.map_err(Failure::other)?;
+    let (commands, recorder) = reading.await.map_err(DialError::other)?;
     drop(turn);
     let commands = commands.map_err(refuse)?;
 
@@ -125,12 +125,12 @@ pub(crate) async fn screen(
     // git reads no reply until it has sent everything.
     recorder.discard().await;
     let reply = report::rejection(&commands, &verdicts);
-    reply.map(Screened::Rejected).ok_or_else(|| Failure::Refused(Box::new(refusal.clone())))
+    reply.map(Screened::Rejected).ok_or_else(|| DialError::Refused(Box::new(refusal.clone())))
 }
 
 /// The verdict on each command. Of a push that is refused, only the refusals are reported.
-async fn judge(caller: &Caller, repo: &Repo, commands: &[Command]) -> Vec<Rule> {
-    let change = |command: &Command| RefChange {
+async fn judge(caller: &Flow, repo: &Repo, commands: &[RefUpdate]) -> Vec<Rule> {
+    let change = |command: &RefUpdate| RefChange {
         repo: repo.clone(),
         name: String::from_utf8_lossy(&command.name).into_owned(),
         operation: command.operation,
@@ -143,17 +143,17 @@ async fn judge(caller: &Caller, repo: &Repo, commands: &[Command]) -> Vec<Rule> 
         let own = changes.iter().zip(&verdicts).filter(|(_, it)| it.is(&rule));
         let refs: Vec<String> = own.map(|(it, _)| format!("{} {}", it.name, it.operation.name())).collect();
         let target = format!("{repo} {}", refs.join(", "));
-        let answered = caller.witness.ask_about(Action::push(&target, &rule)).await;
+        let answered = caller.observer.ask_about(AppAction::push(&target, &rule)).await;
         verdicts.iter_mut().filter(|it| it.is(&rule)).for_each(|it| it.clone_from(&answered));
     }
     let is_refused = is_refused(&verdicts);
     for (change, rule) in changes.iter().zip(&mut verdicts) {
-        let as_update = RefChange { operation: Operation::Update, ..change.clone() };
-        if rule.refuses() && change.operation == Operation::Force && policy.git.decide(&as_update).permits() {
+        let as_update = RefChange { operation: RefOp::Update, ..change.clone() };
+        if rule.refuses() && change.operation == RefOp::Force && policy.git.decide(&as_update).permits() {
             rule.message = format!("{} {UNPROVEN}", rule.message).trim().to_owned();
         }
         if rule.refuses() == is_refused && !rule.asks() {
-            caller.witness.record_action(Action::push(&change.to_string(), rule));
+            caller.observer.record_action(AppAction::push(&change.to_string(), rule));
         }
     }
     verdicts

@@ -20,7 +20,7 @@ const MAX_INFLATED: u64 = 256 << 20;
 /// What an object costs beyond its content, against each of those.
 const OVERHEAD: u64 = 256;
 
-pub enum Object {
+pub enum PackObject {
     Commit(ObjectId, Rc<[u8]>),
     Other,
 }
@@ -112,7 +112,7 @@ impl<'a, R: BufRead> Pack<'a, R> {
     }
 
     /// `None` at the end of the pack, and at a limit.
-    pub fn next(&mut self) -> Result<Option<Object>, Malformed> {
+    pub fn next(&mut self) -> Result<Option<PackObject>, Malformed> {
         let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
         self.left = left;
         let (place, first) = (self.input.limit(), byte(self.input)?);
@@ -145,11 +145,11 @@ impl<'a, R: BufRead> Pack<'a, R> {
         Ok(match base {
             Some(base) => apply_delta(&base, &content, room)?.map(|content| self.keep(place, content)),
             None if is_commit => Some(self.keep(place, content)),
-            None => Some(Object::Other),
+            None => Some(PackObject::Other),
         })
     }
 
-    fn keep(&mut self, place: u64, content: Vec<u8>) -> Object {
+    fn keep(&mut self, place: u64, content: Vec<u8>) -> PackObject {
         let mut hash = Context::new(if self.id_length == 20 { &SHA1_FOR_LEGACY_USE_ONLY } else { &SHA256 });
         hash.update(format!("commit {}\0", content.len()).as_bytes());
         hash.update(&content);
@@ -157,6 +157,6 @@ impl<'a, R: BufRead> Pack<'a, R> {
         self.kept += content.len() as u64 + OVERHEAD;
         self.by_place.insert(place, Rc::clone(&content));
         self.by_id.insert(id.clone(), Rc::clone(&content));
-        Object::Commit(id, content)
+        PackObject::Commit(id, content)
     }
 }

@@ -2,10 +2,10 @@
 
 use std::io::{self, BufRead};
 
-use agentsh_policy::git::Operation;
+use agentsh_policy::git::RefOp;
 
-use super::ancestry::Ancestry;
-use super::commands::{self, Command, Commands};
+use super::ancestry::CommitGraph;
+use super::commands::{self, RefUpdate, RefUpdates};
 use super::pack::{self, Pack};
 
 /// How much of a push is read, and so held in memory, before it is judged.
@@ -37,24 +37,24 @@ pub enum Malformed {
 }
 
 /// Reads the beginning of a request to `git-receive-pack`, as far as it takes to tell each operation.
-pub fn read(input: impl BufRead) -> Result<Commands, Malformed> {
+pub fn read(input: impl BufRead) -> Result<RefUpdates, Malformed> {
     let mut input = input.take(MAX_READ);
     let mut commands = commands::read(&mut input)?;
-    if commands.list.iter().all(|it| it.operation == Operation::Delete) {
+    if commands.list.iter().all(|it| it.operation == RefOp::Delete) {
         return Ok(commands);
     }
     let mut pack = Pack::open(&mut input, commands.list[0].new.len())?;
-    let mut ancestry = Ancestry::new(&commands.shallow);
+    let mut ancestry = CommitGraph::new(&commands.shallow);
     // git moves a tag only by force, whatever it points to.
-    let mut open: Vec<&mut Command> = commands.list.iter_mut().collect();
-    open.retain(|it| it.operation == Operation::Force && !it.name.starts_with(b"refs/tags/"));
+    let mut open: Vec<&mut RefUpdate> = commands.list.iter_mut().collect();
+    open.retain(|it| it.operation == RefOp::Force && !it.name.starts_with(b"refs/tags/"));
     // Each search waits until there are twice as many commits, which keeps the whole of them linear.
     let (mut is_over, mut wanted) = (false, 1);
     while !open.is_empty() && !is_over {
         match pack.next() {
-            Ok(Some(pack::Object::Commit(id, content))) => ancestry.add(id, &content),
+            Ok(Some(pack::PackObject::Commit(id, content))) => ancestry.add(id, &content),
             // The commits come first, unless the pack is in an unusual order.
-            Ok(Some(pack::Object::Other)) => wanted = wanted.min(ancestry.searched + 1),
+            Ok(Some(pack::PackObject::Other)) => wanted = wanted.min(ancestry.searched + 1),
             Ok(None) => is_over = true,
             Err(_) if pack.is_at_limit() => is_over = true,
             Err(cause) => return Err(cause),
@@ -63,7 +63,7 @@ pub fn read(input: impl BufRead) -> Result<Commands, Malformed> {
             ancestry.searched = ancestry.len();
             wanted = 2 * ancestry.len().max(1);
             for command in open.extract_if(.., |it| ancestry.leads(&it.new, &it.old)) {
-                command.operation = Operation::Update;
+                command.operation = RefOp::Update;
             }
         }
     }

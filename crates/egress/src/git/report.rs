@@ -4,7 +4,7 @@ use agentsh_policy::Rule;
 use hyper::Response;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 
-use super::commands::{Commands, MAX_LINE};
+use super::commands::{MAX_LINE, RefUpdates};
 use crate::proxy::body::{self, Body};
 
 const FLUSH: &[u8] = b"0000";
@@ -27,7 +27,7 @@ fn reason(rule: &Rule, operation: &str) -> String {
 }
 
 /// `None` if the client has not asked for a report, and so would take any reply for success.
-pub fn rejection(commands: &Commands, verdicts: &[Rule]) -> Option<Response<Body>> {
+pub fn rejection(commands: &RefUpdates, verdicts: &[Rule]) -> Option<Response<Body>> {
     if !commands.has("report-status") && !commands.has("report-status-v2") {
         return None;
     }

@@ -37,13 +37,13 @@ pub enum Purpose {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Api {
+pub struct ModelApi {
     vendor: Vendor,
     pub name: &'static str,
     pub purpose: Purpose,
 }
 
-impl Api {
+impl ModelApi {
     pub fn of(path: &str, headers: &HeaderMap) -> Self {
         if let Some(&(_, vendor, name, purpose)) =
             APIS.iter().find(|it| path.trim_end_matches('/').ends_with(it.0))

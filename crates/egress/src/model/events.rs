@@ -1,7 +1,7 @@
 //! Where each API's replies have tool calls, text and token counts. A reply is known by its shape, so
 //! that it is understood at any path.
 
-use super::json::Node;
+use super::json::JsonNode;
 use super::restore::Syntax;
 use crate::agent::Usage;
 
@@ -9,28 +9,28 @@ use crate::agent::Usage;
 pub type Channel = (u64, u64);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Content {
+pub enum Payload {
     Call(Syntax),
     Prose,
     /// The input of a tool that runs at the provider, which is to get no secret.
     Remote,
 }
 
-pub enum Piece<'a> {
+pub enum Delta<'a> {
     /// Says what a channel carries, where its fragments do not.
-    Begin(Channel, Content),
-    Fragment(Channel, Content, Node<'a>),
+    Begin(Channel, Payload),
+    Fragment(Channel, Payload, JsonNode<'a>),
     /// A string, or an object. With a channel, it repeats what was streamed there.
-    Whole(Option<Channel>, Content, Node<'a>),
+    Whole(Option<Channel>, Payload, JsonNode<'a>),
     /// Ends every channel of this block, item or choice.
     End(u64),
     /// The client may hang up now.
     Last,
 }
 
-const JSON: Content = Content::Call(Syntax::Json);
+const JSON: Payload = Payload::Call(Syntax::Json);
 
-pub fn read<'a>(event: Node<'a>, usage: &mut Usage) -> Vec<Piece<'a>> {
+pub fn read<'a>(event: JsonNode<'a>, usage: &mut Usage) -> Vec<Delta<'a>> {
     let mut pieces = Vec::new();
     let kind = event.get("type").text();
     // OpenAI's events, and Gemini's with a login, wrap what a plain reply is.
@@ -47,21 +47,21 @@ pub fn read<'a>(event: Node<'a>, usage: &mut Usage) -> Vec<Piece<'a>> {
     pieces
 }
 
-fn index(node: Node<'_>, key: &str) -> u64 {
+fn index(node: JsonNode<'_>, key: &str) -> u64 {
     node.get(key).number().unwrap_or(0)
 }
 
-fn freeform(name: Node<'_>) -> Content {
-    Content::Call(match &*name.text() {
+fn freeform(name: JsonNode<'_>) -> Payload {
+    Payload::Call(match &*name.text() {
         "exec" | "js" | "js_repl" => Syntax::JavaScript,
         _ => Syntax::Freeform,
     })
 }
 
-fn anthropic<'a>(kind: &str, event: Node<'a>, pieces: &mut Vec<Piece<'a>>) {
-    let whole = |block: Node<'a>| match &*block.get("type").text() {
-        "tool_use" => Some(Piece::Whole(None, JSON, block.get("input"))),
-        "text" => Some(Piece::Whole(None, Content::Prose, block.get("text"))),
+fn anthropic<'a>(kind: &str, event: JsonNode<'a>, pieces: &mut Vec<Delta<'a>>) {
+    let whole = |block: JsonNode<'a>| match &*block.get("type").text() {
+        "tool_use" => Some(Delta::Whole(None, JSON, block.get("input"))),
+        "text" => Some(Delta::Whole(None, Payload::Prose, block.get("text"))),
         _ => None,
     };
     let (channel, delta) = ((index(event, "index"), 0), event.get("delta"));
@@ -71,111 +71,111 @@ fn anthropic<'a>(kind: &str, event: Node<'a>, pieces: &mut Vec<Piece<'a>>) {
         }
         "content_block_start" => {
             let block = event.get("content_block");
-            pieces.push(whole(block).unwrap_or(Piece::Begin(channel, Content::Remote)));
+            pieces.push(whole(block).unwrap_or(Delta::Begin(channel, Payload::Remote)));
         }
         "content_block_delta" => {
-            pieces.push(Piece::Fragment(channel, JSON, delta.get("partial_json")));
-            pieces.push(Piece::Fragment(channel, Content::Prose, delta.get("text")));
+            pieces.push(Delta::Fragment(channel, JSON, delta.get("partial_json")));
+            pieces.push(Delta::Fragment(channel, Payload::Prose, delta.get("text")));
         }
-        "content_block_stop" => pieces.push(Piece::End(channel.0)),
-        "message_stop" | "error" => pieces.push(Piece::Last),
+        "content_block_stop" => pieces.push(Delta::End(channel.0)),
+        "message_stop" | "error" => pieces.push(Delta::Last),
         _ => {}
     }
 }
 
-fn responses_event<'a>(kind: &str, event: Node<'a>, pieces: &mut Vec<Piece<'a>>) {
+fn responses_event<'a>(kind: &str, event: JsonNode<'a>, pieces: &mut Vec<Delta<'a>>) {
     let (channel, item) = ((index(event, "output_index"), index(event, "content_index")), event.get("item"));
     let (name, stage) = kind.rsplit_once('.').unwrap_or((kind, ""));
     if stage == "done" {
-        pieces.push(Piece::End(channel.0));
+        pieces.push(Delta::End(channel.0));
     }
     let (content, key) = match name {
         "function_call_arguments" => (JSON, "arguments"),
-        "custom_tool_call_input" => (Content::Call(Syntax::Freeform), "input"),
-        "output_text" => (Content::Prose, "text"),
+        "custom_tool_call_input" => (Payload::Call(Syntax::Freeform), "input"),
+        "output_text" => (Payload::Prose, "text"),
         "content_part" => {
-            return pieces.push(Piece::Whole(None, Content::Prose, event.get("part").get("text")));
+            return pieces.push(Delta::Whole(None, Payload::Prose, event.get("part").get("text")));
         }
         "output_item" => {
             if item.get("type").text() == "custom_tool_call" {
-                pieces.push(Piece::Begin(channel, freeform(item.get("name"))));
+                pieces.push(Delta::Begin(channel, freeform(item.get("name"))));
             }
             return responses_item(item, pieces);
         }
-        "completed" | "incomplete" | "failed" => return pieces.push(Piece::Last),
+        "completed" | "incomplete" | "failed" => return pieces.push(Delta::Last),
         _ => return,
     };
     pieces.push(match stage {
-        "delta" => Piece::Fragment(channel, content, event.get("delta")),
-        _ => Piece::Whole(Some(channel), content, event.get(key)),
+        "delta" => Delta::Fragment(channel, content, event.get("delta")),
+        _ => Delta::Whole(Some(channel), content, event.get(key)),
     });
 }
 
-fn responses_item<'a>(item: Node<'a>, pieces: &mut Vec<Piece<'a>>) {
-    let mut whole = |content, node| pieces.push(Piece::Whole(None, content, node));
+fn responses_item<'a>(item: JsonNode<'a>, pieces: &mut Vec<Delta<'a>>) {
+    let mut whole = |content, node| pieces.push(Delta::Whole(None, content, node));
     match &*item.get("type").text() {
         "function_call" => whole(JSON, item.get("arguments")),
         "custom_tool_call" => whole(freeform(item.get("name")), item.get("input")),
         "local_shell_call" => whole(JSON, item.get("action")),
         "apply_patch_call" => whole(JSON, item.get("operation")),
-        "message" => item.get("content").children().for_each(|part| whole(Content::Prose, part.get("text"))),
+        "message" => item.get("content").children().for_each(|part| whole(Payload::Prose, part.get("text"))),
         _ => {}
     }
 }
 
-fn chat<'a>(choice: Node<'a>, pieces: &mut Vec<Piece<'a>>) {
+fn chat<'a>(choice: JsonNode<'a>, pieces: &mut Vec<Delta<'a>>) {
     let (number, delta) = (index(choice, "index"), choice.get("delta"));
     let message = choice.get("message").or(delta);
     let piece = |place, content, node| {
         if choice.get("message").exists() {
-            Piece::Whole(None, content, node)
+            Delta::Whole(None, content, node)
         } else {
-            Piece::Fragment((number, place), content, node)
+            Delta::Fragment((number, place), content, node)
         }
     };
-    pieces.push(piece(0, Content::Prose, message.get("content")));
+    pieces.push(piece(0, Payload::Prose, message.get("content")));
     pieces.push(piece(1, JSON, message.get("function_call").get("arguments")));
     for (position, call) in (0..).zip(message.get("tool_calls").children()) {
         let (place, custom) =
             (call.get("index").number().unwrap_or(position).saturating_add(2), call.get("custom"));
         if custom.get("name").exists() {
-            pieces.push(Piece::Begin((number, place), freeform(custom.get("name"))));
+            pieces.push(Delta::Begin((number, place), freeform(custom.get("name"))));
         }
         pieces.push(piece(place, freeform(custom.get("name")), custom.get("input")));
         pieces.push(piece(place, JSON, call.get("function").get("arguments")));
     }
     if !choice.get("finish_reason").text().is_empty() {
-        pieces.push(Piece::End(number));
+        pieces.push(Delta::End(number));
     }
 }
 
-fn gemini<'a>(candidate: Node<'a>, pieces: &mut Vec<Piece<'a>>) {
+fn gemini<'a>(candidate: JsonNode<'a>, pieces: &mut Vec<Delta<'a>>) {
     let number = index(candidate, "index");
     for part in candidate.get("content").get("parts").children() {
         let call = part.get("functionCall");
-        pieces.push(Piece::Whole(None, JSON, call.get("args")));
+        pieces.push(Delta::Whole(None, JSON, call.get("args")));
         for argument in call.get("partialArgs").children() {
-            pieces.push(Piece::Fragment(
+            pieces.push(Delta::Fragment(
                 (number, 1),
-                Content::Call(Syntax::Text),
+                Payload::Call(Syntax::Text),
                 argument.get("stringValue"),
             ));
             if argument.get("willContinue").raw() != b"true" {
-                pieces.push(Piece::End(number));
+                pieces.push(Delta::End(number));
             }
         }
         if part.get("thought").raw() != b"true" {
-            pieces.push(Piece::Fragment((number, 0), Content::Prose, part.get("text")));
+            pieces.push(Delta::Fragment((number, 0), Payload::Prose, part.get("text")));
         }
     }
     if candidate.get("finishReason").exists() {
-        pieces.push(Piece::End(number));
+        pieces.push(Delta::End(number));
     }
 }
 
 /// A stream gives running totals, so the largest figure holds.
-fn count(usage: Node<'_>, google: Node<'_>, total: &mut Usage) {
-    let sum = |node: Node<'_>, keys: &[&str]| {
+fn count(usage: JsonNode<'_>, google: JsonNode<'_>, total: &mut Usage) {
+    let sum = |node: JsonNode<'_>, keys: &[&str]| {
         keys.iter().filter_map(|key| node.get(key).number()).reduce(u64::saturating_add)
     };
     let details = usage.get("input_tokens_details").or(usage.get("prompt_tokens_details"));

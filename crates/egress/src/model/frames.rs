@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 /// It goes by the first byte, since ChatGPT's backend streams events without a `Content-Type`.
 #[derive(Default, Clone, Copy, PartialEq, Eq)]
-enum Format {
+enum Framing {
     #[default]
     Unknown,
     Events,
@@ -15,7 +15,7 @@ enum Format {
 
 #[derive(Default)]
 pub struct Frames {
-    format: Format,
+    format: Framing,
     buffer: Vec<u8>,
     /// Where the unfinished frame begins in `buffer`, and how far it has been read.
     start: usize,
@@ -33,14 +33,14 @@ impl Frames {
         self.buffer.drain(..self.start);
         self.at -= std::mem::take(&mut self.start);
         self.buffer.extend_from_slice(input);
-        if self.format == Format::Unknown {
+        if self.format == Framing::Unknown {
             self.format = match input.trim_ascii_start().first() {
-                None => Format::Unknown,
-                Some(b'{') => Format::Object,
-                Some(b'[') => Format::Array,
+                None => Framing::Unknown,
+                Some(b'{') => Framing::Object,
+                Some(b'[') => Framing::Array,
                 // The last begins a byte order mark.
-                Some(b'a'..=b'z' | b':' | 0xef) => Format::Events,
-                Some(_) => Format::Other,
+                Some(b'a'..=b'z' | b':' | 0xef) => Framing::Events,
+                Some(_) => Framing::Other,
             };
         }
     }
@@ -48,9 +48,9 @@ impl Frames {
     /// Every byte comes out in some frame, and what lies between two events or objects in one of its own.
     pub fn next(&mut self) -> Option<Vec<u8>> {
         let end = match self.format {
-            Format::Events => self.end_of_event()?,
-            Format::Object | Format::Array => self.end_of_object()?,
-            Format::Unknown | Format::Other => self.buffer.len(),
+            Framing::Events => self.end_of_event()?,
+            Framing::Object | Framing::Array => self.end_of_object()?,
+            Framing::Unknown | Framing::Other => self.buffer.len(),
         };
         self.cut(end)
     }
@@ -66,13 +66,13 @@ impl Frames {
 
     /// Of a reply that is a single object: its beginning, as far as its strings are whole.
     pub fn beginning(&self) -> &[u8] {
-        let frame = if self.format == Format::Object { &self.buffer[self.start..] } else { &[] };
+        let frame = if self.format == Framing::Object { &self.buffer[self.start..] } else { &[] };
         &frame[..self.string.unwrap_or(usize::MAX).min(frame.len())]
     }
 
     /// The JSON in `frame`, at the positions that it has there.
     pub fn payload<'a>(&self, frame: &'a [u8]) -> Cow<'a, [u8]> {
-        if self.format != Format::Events {
+        if self.format != Framing::Events {
             return Cow::Borrowed(frame);
         }
         let mut payload = Vec::with_capacity(frame.len());

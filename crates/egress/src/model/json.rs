@@ -17,10 +17,10 @@ pub type Edit = (Range<usize>, String);
 pub struct Json<'a> {
     text: &'a [u8],
     /// Every key and value, in the order in which they begin.
-    tokens: Vec<Token>,
+    tokens: Vec<JsonToken>,
 }
 
-struct Token {
+struct JsonToken {
     start: u32,
     end: u32,
     /// The first token that is not inside this one.
@@ -29,7 +29,7 @@ struct Token {
 
 /// A value, or the absence of one, which has no text and no children.
 #[derive(Clone, Copy)]
-pub struct Node<'a> {
+pub struct JsonNode<'a> {
     json: &'a Json<'a>,
     index: usize,
 }
@@ -38,7 +38,7 @@ impl<'a> Json<'a> {
     pub fn parse(text: &'a [u8]) -> serde_json::Result<Self> {
         u32::try_from(text.len()).map_err(serde_json::Error::custom)?;
         serde_json::from_slice::<IgnoredAny>(text)?;
-        let (mut tokens, mut open, mut at) = (Vec::<Token>::new(), Vec::new(), 0);
+        let (mut tokens, mut open, mut at) = (Vec::<JsonToken>::new(), Vec::new(), 0);
         while let Some(&byte) = text.get(at) {
             let start = at;
             at += 1;
@@ -58,13 +58,13 @@ impl<'a> Json<'a> {
                 b'"' => at = end_of_string(text, at),
                 _ => at += text[at..].iter().take_while(|byte| !b" \t\r\n,]}".contains(byte)).count(),
             }
-            tokens.push(Token { start: start as u32, end: at as u32, next: tokens.len() as u32 + 1 });
+            tokens.push(JsonToken { start: start as u32, end: at as u32, next: tokens.len() as u32 + 1 });
         }
         Ok(Self { text, tokens })
     }
 
-    pub fn root(&self) -> Node<'_> {
-        Node { json: self, index: 0 }
+    pub fn root(&self) -> JsonNode<'_> {
+        JsonNode { json: self, index: 0 }
     }
 }
 
@@ -75,7 +75,7 @@ fn end_of_string(text: &[u8], from: usize) -> usize {
     quotes.find(|&quote| !is_escaped(quote)).map_or(text.len(), |quote| quote + 1)
 }
 
-impl<'a> Node<'a> {
+impl<'a> JsonNode<'a> {
     pub fn exists(self) -> bool {
         !matches!(self.raw(), b"" | b"null")
     }

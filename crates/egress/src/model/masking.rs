@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use agentsh_dlp::Secrets;
 
-use super::json::{self, Edit, Json, Node};
+use super::json::{self, Edit, Json, JsonNode};
 
 /// How many levels of JSON within a JSON string are decoded. Deeper ones are searched as text.
 const MAX_NESTING: usize = 4;
@@ -23,7 +23,7 @@ pub struct Restored {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum JsonPlace {
     /// The API gives the keys here their meaning.
     Protocol,
     /// A tool call's input, as JSON in a string.
@@ -46,18 +46,18 @@ impl<'a> Masker<'a> {
         Self { secrets, restored, nesting: 0, count: 0 }
     }
 
-    pub fn request(&mut self, root: Node<'_>) -> Vec<Edit> {
+    pub fn request(&mut self, root: JsonNode<'_>) -> Vec<Edit> {
         let mut edits = Vec::new();
-        self.walk(root, "", Place::Protocol, &mut edits);
+        self.walk(root, "", JsonPlace::Protocol, &mut edits);
         edits
     }
 
     /// `name` is the key that `node`, or the array that holds it, stands under.
-    fn walk(&mut self, node: Node<'_>, name: &str, place: Place, edits: &mut Vec<Edit>) {
+    fn walk(&mut self, node: JsonNode<'_>, name: &str, place: JsonPlace, edits: &mut Vec<Edit>) {
         if node.is_string() {
             return edits.extend(self.string(&node.text(), place).map(|masked| node.set(&masked)));
         }
-        let place = if place == Place::Arguments { Place::Call } else { place };
+        let place = if place == JsonPlace::Arguments { JsonPlace::Call } else { place };
         if node.is_array() {
             return node.children().for_each(|child| self.walk(child, name, place, edits));
         }
@@ -66,7 +66,7 @@ impl<'a> Masker<'a> {
         for (key, value) in node.members() {
             let text = key.text();
             edits.extend(self.flat(&text, place).map(|masked| key.set(&masked)));
-            if place != Place::Protocol {
+            if place != JsonPlace::Protocol {
                 self.walk(value, &text, place, edits);
             } else if !value.is_string() || !object.is_opaque(&text, value) {
                 self.walk(value, &text, object.place_of(&text), edits);
@@ -74,12 +74,12 @@ impl<'a> Masker<'a> {
         }
     }
 
-    fn string(&mut self, text: &str, place: Place) -> Option<String> {
+    fn string(&mut self, text: &str, place: JsonPlace) -> Option<String> {
         let may_be_json = self.nesting < MAX_NESTING && text.trim_start().starts_with(['{', '[']);
         let has_escapes = may_be_json && text.contains('\\');
-        if (has_escapes || may_be_json && place == Place::Arguments)
+        if (has_escapes || may_be_json && place == JsonPlace::Arguments)
             && let Ok(json) = Json::parse(text.as_bytes())
-            && (place == Place::Arguments || is_envelope(json.root()))
+            && (place == JsonPlace::Arguments || is_envelope(json.root()))
         {
             return self.nested(text, &json, place);
         }
@@ -90,18 +90,23 @@ impl<'a> Masker<'a> {
         json.and_then(|json| self.nested(text, &json, place)).or(flat)
     }
 
-    fn nested(&mut self, text: &str, json: &Json<'_>, place: Place) -> Option<String> {
+    fn nested(&mut self, text: &str, json: &Json<'_>, place: JsonPlace) -> Option<String> {
         let mut edits = Vec::new();
         self.nesting += 1;
-        self.walk(json.root(), "", if place == Place::Protocol { Place::Data } else { place }, &mut edits);
+        self.walk(
+            json.root(),
+            "",
+            if place == JsonPlace::Protocol { JsonPlace::Data } else { place },
+            &mut edits,
+        );
         self.nesting -= 1;
         (!edits.is_empty())
             .then(|| String::from_utf8_lossy(&json::apply(text.as_bytes(), edits)).into_owned())
     }
 
-    fn flat(&mut self, text: &str, place: Place) -> Option<String> {
+    fn flat(&mut self, text: &str, place: JsonPlace) -> Option<String> {
         // A call goes back as the model wrote it. Elsewhere a restored value may be part of a longer secret.
-        let is_call = matches!(place, Place::Arguments | Place::Call);
+        let is_call = matches!(place, JsonPlace::Arguments | JsonPlace::Call);
         let first = if is_call { self.again(text, true) } else { self.detect(text) };
         let text = first.as_deref().unwrap_or(text);
         if is_call { self.detect(text) } else { self.again(text, false) }.or(first)
@@ -149,7 +154,7 @@ struct Object<'a> {
 
 impl Object<'_> {
     /// Whether the string under `key` is an identifier, a signature, ciphertext or encoded media.
-    fn is_opaque(&self, key: &str, value: Node<'_>) -> bool {
+    fn is_opaque(&self, key: &str, value: JsonNode<'_>) -> bool {
         match key {
             "type" | "role" | "id" | "call_id" | "tool_call_id" | "tool_use_id" => true,
             "model" | "project" | "cloudaicompanionProject" | "duetProject" | "previous_response_id" => true,
@@ -170,23 +175,23 @@ impl Object<'_> {
         }
     }
 
-    fn place_of(&self, key: &str) -> Place {
+    fn place_of(&self, key: &str) -> JsonPlace {
         match (key, self.name) {
-            ("arguments", _) => Place::Arguments,
-            ("args", _) | ("input", "custom") => Place::Call,
+            ("arguments", _) => JsonPlace::Arguments,
+            ("args", _) | ("input", "custom") => JsonPlace::Call,
             ("input" | "action" | "operation", _)
                 if self.kind.ends_with("tool_use") || self.kind.ends_with("_call") =>
             {
-                Place::Call
+                JsonPlace::Call
             }
-            ("response", "functionResponse" | "function_response") => Place::Data,
-            _ => Place::Protocol,
+            ("response", "functionResponse" | "function_response") => JsonPlace::Data,
+            _ => JsonPlace::Protocol,
         }
     }
 }
 
 /// Codex wraps what a command printed in JSON, whose escapes are no part of any file.
-fn is_envelope(root: Node<'_>) -> bool {
+fn is_envelope(root: JsonNode<'_>) -> bool {
     root.get("output").is_string()
         && ["metadata", "exit_code", "wall_time_seconds"].iter().any(|key| root.get(key).exists())
 }

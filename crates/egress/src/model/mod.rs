@@ -25,17 +25,17 @@ use hyper::header::{
 };
 use hyper::{Request, Response, StatusCode};
 
-pub use self::api::Api;
+pub use self::api::ModelApi;
 use self::api::Purpose;
 use self::content::{Coding, Unreadable};
 use self::json::Json;
 use self::masking::Masker;
-use self::mcp::{Calls, Judge};
-use crate::agent::{Agent, Endpoint, Key, ModelCall};
+use self::mcp::{Calls, ToolJudge};
+use crate::agent::{Agent, ModelCall, ModelKey, ModelUrl};
 use crate::credentials::replace;
-use crate::listeners::Caller;
+use crate::listeners::Flow;
 use crate::proxy::body::{self, Body};
-use crate::proxy::plan::{Failure, Plan};
+use crate::proxy::plan::{DialError, Plan};
 use crate::proxy::{scrub, services};
 
 pub const UNREADABLE: &str = "model-request-unreadable";
@@ -46,23 +46,23 @@ const MAX_MODEL_NAME: usize = 200;
 /// One request of an agent to one of its endpoints.
 pub struct Exchange {
     agent: Arc<Agent>,
-    pub api: Api,
+    pub api: ModelApi,
     /// The endpoints that the request lies beneath. Only their keys are added.
-    endpoints: Vec<Endpoint>,
+    endpoints: Vec<ModelUrl>,
     /// `None` until the body has been read, and if there is none.
-    entry: Option<Entry>,
+    entry: Option<CallLog>,
     /// `None` until then too, and if there are no MCP rules.
-    judge: Option<Judge>,
+    judge: Option<ToolJudge>,
 }
 
 /// A call's entry in the log. It is written when it is dropped at the latest.
-struct Entry {
+struct CallLog {
     agent: Arc<Agent>,
     call: ModelCall,
     is_due: bool,
 }
 
-impl Entry {
+impl CallLog {
     fn write(&mut self) {
         if std::mem::take(&mut self.is_due) {
             (self.agent.config.log)(&self.call);
@@ -70,30 +70,31 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for CallLog {
     fn drop(&mut self) {
         self.write();
     }
 }
 
-struct Masked {
+struct MaskedBody {
     /// `None` if the body goes as it came.
     body: Option<Vec<u8>>,
     model: Option<String>,
     count: u64,
-    judge: Option<Judge>,
+    judge: Option<ToolJudge>,
 }
 
 impl Exchange {
     /// `None` for a request that is not the gateway's.
-    pub fn of(caller: &Caller, plan: &Plan, secure: bool, request: &Request<Incoming>) -> Option<Self> {
+    pub fn of(caller: &Flow, plan: &Plan, secure: bool, request: &Request<Incoming>) -> Option<Self> {
         let (host, port) = (&plan.target.host, plan.target.port);
         let agent = caller.agent_at(host, port)?;
         let path = agentsh_policy::network::Request::normalize(request.uri().path());
         let is_beneath = |base: &str| agentsh_base::path::is_within(path.as_bytes(), base);
         let covering =
             agent.endpoints_at(host, port).filter(|it| it.secure == secure && is_beneath(&it.base));
-        let (endpoints, api): (Vec<_>, _) = (covering.cloned().collect(), Api::of(&path, request.headers()));
+        let (endpoints, api): (Vec<_>, _) =
+            (covering.cloned().collect(), ModelApi::of(&path, request.headers()));
         // A login is refreshed at a token endpoint, with the refresh token in the body.
         let is_ours = api.purpose != Purpose::Unknown || !(endpoints.is_empty() || path.ends_with("/token"));
         is_ours.then(|| Self { agent: Arc::clone(agent), api, endpoints, entry: None, judge: None })
@@ -111,9 +112,9 @@ impl Exchange {
     pub async fn request(
         &mut self,
         request: Request<Body>,
-        caller: &Caller,
+        caller: &Flow,
         plan: &Plan,
-    ) -> Result<Request<Body>, Failure> {
+    ) -> Result<Request<Body>, DialError> {
         let refuse = |cause: Unreadable| {
             let message = format!("The request cannot be searched for secrets, so it was not sent: {cause}.");
             plan.refuse(caller, Rule::built_in(UNREADABLE, Decision::Deny, &message))
@@ -123,16 +124,16 @@ impl Exchange {
         if !bytes.is_empty() {
             let coding = Coding::of(&head.headers).map_err(refuse)?;
             let (agent, purpose, sent) = (Arc::clone(&self.agent), self.api.purpose, bytes.clone());
-            let judge = Judge::new(&self.agent, &caller.witness);
+            let judge = ToolJudge::new(&self.agent, &caller.observer);
             // Pins are read from the disk.
             let is_quick = coding == Coding::Identity && bytes.len() <= MAX_INLINE && judge.is_none();
             let work = move || mask(&agent, purpose, &coding.decode(&sent)?, judge);
             let masked = if is_quick {
                 work()
             } else {
-                tokio::task::spawn_blocking(work).await.map_err(Failure::other)?
+                tokio::task::spawn_blocking(work).await.map_err(DialError::other)?
             };
-            let Masked { body, model, count, judge } = masked.map_err(refuse)?;
+            let MaskedBody { body, model, count, judge } = masked.map_err(refuse)?;
             self.judge = judge;
             if let Some(body) = body {
                 bytes = body.into();
@@ -144,29 +145,29 @@ impl Exchange {
             let is_due = model.is_some() || purpose != Purpose::Unknown;
             let (api, host) = (self.api.name, plan.target.host.to_string());
             let call = ModelCall { api, host, model, masked: count, ..ModelCall::default() };
-            self.entry = Some(Entry { agent: Arc::clone(&self.agent), call, is_due });
+            self.entry = Some(CallLog { agent: Arc::clone(&self.agent), call, is_due });
         }
         head.headers.remove(EXPECT);
         head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let mut request = Request::from_parts(head, body::whole(bytes));
         let keys = self.agent.config.keys.iter();
         for key in keys.filter(|key| key.endpoints.iter().any(|endpoint| self.endpoints.contains(endpoint))) {
-            add_key(key, &mut request).map_err(Failure::other)?;
+            add_key(key, &mut request).map_err(DialError::other)?;
         }
         Ok(request)
     }
 
-    pub fn reply(self, response: Response<Body>) -> Result<Response<Body>, Failure> {
+    pub fn reply(self, response: Response<Body>) -> Result<Response<Body>, DialError> {
         let status = response.status();
         let entry = self.entry.map(|mut entry| {
             entry.call.status = Some(status.as_u16());
             entry
         });
         let mut response =
-            scrub::reply(response, Arc::clone(&self.agent.masks)).map_err(Failure::Unreachable)?;
+            scrub::reply(response, Arc::clone(&self.agent.masks)).map_err(DialError::Unreachable)?;
         let Some(entry) = entry.filter(|_| status == StatusCode::OK) else { return Ok(response) };
         response.headers_mut().remove(CONTENT_LENGTH);
-        let response = response.map(|inner| body::filtered(inner, reply::Reply::new(entry)));
+        let response = response.map(|inner| body::filtered(inner, reply::ModelReply::new(entry)));
         Ok(match self.judge {
             Some(judge) => response.map(|inner| body::filtered(inner, Calls::new(judge))),
             None => response,
@@ -178,8 +179,8 @@ fn mask(
     agent: &Agent,
     purpose: Purpose,
     text: &Bytes,
-    mut judge: Option<Judge>,
-) -> Result<Masked, Unreadable> {
+    mut judge: Option<ToolJudge>,
+) -> Result<MaskedBody, Unreadable> {
     let edits = match &mut judge {
         Some(judge) => judge.request(Json::parse(text)?.root()),
         None => Vec::new(),
@@ -200,7 +201,7 @@ fn mask(
     );
     let model: String = root.get("model").text().chars().take(MAX_MODEL_NAME).collect();
     let masked = (!edits.is_empty()).then(|| json::apply(text, edits));
-    Ok(Masked {
+    Ok(MaskedBody {
         body: masked.or(filtered),
         judge,
         model: (!model.is_empty()).then_some(model),
@@ -209,7 +210,7 @@ fn mask(
 }
 
 /// Never in the body, where the model would read it.
-fn add_key(key: &Key, request: &mut Request<Body>) -> Result<(), hyper::http::Error> {
+fn add_key(key: &ModelKey, request: &mut Request<Body>) -> Result<(), hyper::http::Error> {
     let (placeholder, value) = (key.placeholder.as_bytes(), key.value.trim_ascii());
     let has_placeholder =
         |text: &[u8]| !placeholder.is_empty() && memchr::memmem::find(text, placeholder).is_some();

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
-use super::json::{Edit, Node, escape};
+use super::json::{Edit, JsonNode, escape};
 use crate::recent::Recent;
 
 /// A search that is refused a thousand files must not fill the model's context.
@@ -23,14 +23,14 @@ pub struct Notes {
 /// One tool call's result in a request.
 pub struct ToolResult<'a> {
     id: &'a [u8],
-    pub node: Node<'a>,
+    pub node: JsonNode<'a>,
     /// The key of its content, and the type of a text part in that.
     content: &'static str,
     part: &'static str,
 }
 
 /// The oldest first. The APIs' shapes cannot be taken for one another.
-pub fn tool_results(root: Node<'_>) -> Vec<ToolResult<'_>> {
+pub fn tool_results(root: JsonNode<'_>) -> Vec<ToolResult<'_>> {
     let mut results = Vec::new();
     for message in root.get("messages").children() {
         let blocks = message.get("content").children().map(|block| (block, "tool_use_id"));

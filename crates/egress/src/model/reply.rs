@@ -12,32 +12,32 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hyper::HeaderMap;
 
-use super::Entry;
+use super::CallLog;
 use super::content::MAX_BODY;
-use super::events::{self, Channel, Content, Piece};
+use super::events::{self, Channel, Delta, Payload};
 use super::frames::Frames;
-use super::json::{self, Edit, Json, Node};
-use super::restore::{Restorer, Settled, Syntax};
+use super::json::{self, Edit, Json, JsonNode};
+use super::restore::{Syntax, Unmasked, Unmasker};
 use crate::agent::Agent;
-use crate::proxy::body::Filter;
+use crate::proxy::body::BodyFilter;
 
-pub struct Reply {
+pub struct ModelReply {
     agent: Arc<Agent>,
-    entry: Entry,
+    entry: CallLog,
     frames: Frames,
-    queue: VecDeque<Event>,
+    queue: VecDeque<SseEvent>,
     /// How many events have left the queue, and how many bytes are in it.
     passed: usize,
     queued: usize,
     /// How much of the unfinished frame has gone out already, and whether a marker keeps more from going.
     early: usize,
     has_marker: bool,
-    announced: HashMap<Channel, Content>,
-    open: BTreeMap<Channel, Open>,
+    announced: HashMap<Channel, Payload>,
+    open: BTreeMap<Channel, OpenChannel>,
     restored: BTreeSet<String>,
 }
 
-struct Event {
+struct SseEvent {
     bytes: Vec<u8>,
     sent: usize,
     edits: Vec<Edit>,
@@ -45,14 +45,14 @@ struct Event {
     waiting: usize,
 }
 
-struct Open {
-    restorer: Restorer,
+struct OpenChannel {
+    restorer: Unmasker,
     /// The fragments that are not settled: each one's event, and its place in that.
     fragments: Vec<(usize, Range<usize>)>,
 }
 
-impl Reply {
-    pub fn new(entry: Entry) -> Self {
+impl ModelReply {
+    pub fn new(entry: CallLog) -> Self {
         Self {
             agent: Arc::clone(&entry.agent),
             entry,
@@ -71,20 +71,20 @@ impl Reply {
     fn take(&mut self, frame: Vec<u8>) {
         let number = self.passed + self.queue.len();
         let sent = std::mem::take(&mut self.early);
-        self.queue.push_back(Event { bytes: Vec::new(), sent, edits: Vec::new(), waiting: 0 });
+        self.queue.push_back(SseEvent { bytes: Vec::new(), sent, edits: Vec::new(), waiting: 0 });
         let payload = self.frames.payload(&frame);
         let mut is_last = payload.trim_ascii() == b"[DONE]";
         if let Ok(json) = Json::parse(&payload) {
             for piece in events::read(json.root(), &mut self.entry.call.usage) {
                 match piece {
-                    Piece::Begin(channel, content) => drop(self.announced.insert(channel, content)),
-                    Piece::Fragment(channel, content, node) => self.fragment(number, channel, content, node),
-                    Piece::Whole(channel, content, node) => {
+                    Delta::Begin(channel, content) => drop(self.announced.insert(channel, content)),
+                    Delta::Fragment(channel, content, node) => self.fragment(number, channel, content, node),
+                    Delta::Whole(channel, content, node) => {
                         let edit = self.syntax(channel, content).and_then(|syntax| self.whole(syntax, node));
                         self.queue[number - self.passed].edits.extend(edit);
                     }
-                    Piece::End(index) => self.end(|channel| channel.0 == index),
-                    Piece::Last => is_last = true,
+                    Delta::End(index) => self.end(|channel| channel.0 == index),
+                    Delta::Last => is_last = true,
                 }
             }
         }
@@ -97,30 +97,30 @@ impl Reply {
     }
 
     /// `None` for what keeps its markers.
-    fn syntax(&self, channel: Option<Channel>, content: Content) -> Option<Syntax> {
+    fn syntax(&self, channel: Option<Channel>, content: Payload) -> Option<Syntax> {
         match channel.and_then(|channel| self.announced.get(&channel)).unwrap_or(&content) {
-            Content::Call(syntax) => Some(*syntax),
-            Content::Prose => self.agent.config.restores_text.then_some(Syntax::Text),
-            Content::Remote => None,
+            Payload::Call(syntax) => Some(*syntax),
+            Payload::Prose => self.agent.config.restores_text.then_some(Syntax::Text),
+            Payload::Remote => None,
         }
     }
 
-    fn whole(&mut self, syntax: Syntax, node: Node<'_>) -> Option<Edit> {
-        let mut restorer = Restorer::new(syntax);
+    fn whole(&mut self, syntax: Syntax, node: JsonNode<'_>) -> Option<Edit> {
+        let mut restorer = Unmasker::new(syntax);
         let is_source = node.is_object() && syntax == Syntax::Json;
         restorer.push(&if is_source { String::from_utf8_lossy(node.raw()) } else { node.text() });
         match restorer.settle(&self.agent, true, &mut self.restored)? {
-            Settled::Changed(text) => Some(if is_source { (node.span(), text) } else { node.set(&text) }),
-            Settled::Unchanged => None,
+            Unmasked::Changed(text) => Some(if is_source { (node.span(), text) } else { node.set(&text) }),
+            Unmasked::Unchanged => None,
         }
     }
 
-    fn fragment(&mut self, number: usize, channel: Channel, content: Content, node: Node<'_>) {
+    fn fragment(&mut self, number: usize, channel: Channel, content: Payload, node: JsonNode<'_>) {
         let Some(syntax) = self.syntax(Some(channel), content).filter(|_| node.is_string()) else { return };
         let open = self
             .open
             .entry(channel)
-            .or_insert_with(|| Open { restorer: Restorer::new(syntax), fragments: Vec::new() });
+            .or_insert_with(|| OpenChannel { restorer: Unmasker::new(syntax), fragments: Vec::new() });
         open.restorer.push(&node.text());
         open.fragments.push((number, node.inside()));
         self.queue[number - self.passed].waiting += 1;
@@ -135,7 +135,7 @@ impl Reply {
         for (number, place) in open.fragments.drain(..) {
             let event = &mut self.queue[number - self.passed];
             event.waiting -= 1;
-            if let Settled::Changed(text) = &mut settled {
+            if let Unmasked::Changed(text) = &mut settled {
                 event.edits.push((place, json::escape(&std::mem::take(text))));
             }
         }
@@ -165,7 +165,7 @@ impl Reply {
     }
 }
 
-impl Filter for Reply {
+impl BodyFilter for ModelReply {
     fn push(&mut self, input: &mut Bytes, output: &mut Vec<u8>) -> io::Result<()> {
         self.frames.push(&std::mem::take(input));
         while let Some(frame) = self.frames.next() {

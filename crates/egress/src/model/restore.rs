@@ -24,13 +24,13 @@ pub enum Syntax {
     Text,
 }
 
-pub enum Settled {
+pub enum Unmasked {
     Unchanged,
     /// Stands for all that was pushed since the last time.
     Changed(String),
 }
 
-pub struct Restorer {
+pub struct Unmasker {
     syntax: Syntax,
     text: String,
     /// How much of `text` has been settled.
@@ -40,7 +40,7 @@ pub struct Restorer {
     is_refused: bool,
 }
 
-impl Restorer {
+impl Unmasker {
     pub fn new(syntax: Syntax) -> Self {
         Self { syntax, text: String::new(), done: 0, lexer: Lexer::default(), is_refused: false }
     }
@@ -55,7 +55,7 @@ impl Restorer {
         agent: &Agent,
         is_last: bool,
         restored: &mut BTreeSet<String>,
-    ) -> Option<Settled> {
+    ) -> Option<Unmasked> {
         let (secrets, start) = (&agent.config.secrets, self.done);
         let new = &self.text.as_bytes()[start..];
         if !is_last && (self.is_refused || secrets.settled(new) < new.len()) {
@@ -81,14 +81,14 @@ impl Restorer {
             }
         }
         if self.is_refused {
-            return is_last.then(|| Settled::Changed(self.spoilt()));
+            return is_last.then(|| Unmasked::Changed(self.spoilt()));
         }
         self.done = self.text.len();
         if edits.is_empty() {
-            return Some(Settled::Unchanged);
+            return Some(Unmasked::Unchanged);
         }
         let changed = json::apply(&self.text.as_bytes()[start..], edits);
-        Some(Settled::Changed(String::from_utf8_lossy(&changed).into_owned()))
+        Some(Unmasked::Changed(String::from_utf8_lossy(&changed).into_owned()))
     }
 
     /// The value of the marker `at` this range, as it must be written there. `None` if it stands for itself.

@@ -21,12 +21,13 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
 }
 
 /// An error from `filter` breaks the body off, so that its receiver does not take it for whole.
-pub fn filtered(inner: impl Source, filter: impl Filter) -> Body {
-    let body = Filtered { inner, filter, pending: Bytes::new(), trailers: None, state: State::Reading };
+pub fn filtered(inner: impl BodySource, filter: impl BodyFilter) -> Body {
+    let body =
+        FilteredBody { inner, filter, pending: Bytes::new(), trailers: None, state: BodyState::Reading };
     Either::Right(body.boxed_unsync())
 }
 
-pub trait Source:
+pub trait BodySource:
     hyper::body::Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>>
     + Send
     + Unpin
@@ -34,32 +35,32 @@ pub trait Source:
 {
 }
 
-impl Source for Incoming {}
+impl BodySource for Incoming {}
 
-impl Source for Body {}
+impl BodySource for Body {}
 
-pub trait Filter: Send + Unpin + 'static {
+pub trait BodyFilter: Send + Unpin + 'static {
     /// Takes some of `input`, and adds what may pass to `output`.
     fn push(&mut self, input: &mut Bytes, output: &mut Vec<u8>) -> io::Result<()>;
     fn finish(&mut self, output: &mut Vec<u8>, trailers: Option<&mut HeaderMap>) -> io::Result<()>;
 }
 
 #[derive(PartialEq, Eq)]
-enum State {
+enum BodyState {
     Reading,
     Drained,
     Finished,
 }
 
-struct Filtered<B, F> {
+struct FilteredBody<B, F> {
     inner: B,
     filter: F,
     pending: Bytes,
     trailers: Option<HeaderMap>,
-    state: State,
+    state: BodyState,
 }
 
-impl<B: Source, F: Filter> hyper::body::Body for Filtered<B, F> {
+impl<B: BodySource, F: BodyFilter> hyper::body::Body for FilteredBody<B, F> {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -67,7 +68,7 @@ impl<B: Source, F: Filter> hyper::body::Body for Filtered<B, F> {
         let Self { inner, filter, pending, trailers, state } = self.get_mut();
         let mut output = Vec::new();
         while output.is_empty() {
-            if *state == State::Finished {
+            if *state == BodyState::Finished {
                 return Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(trailers))));
             }
             if pending.is_empty() {
@@ -75,16 +76,16 @@ impl<B: Source, F: Filter> hyper::body::Body for Filtered<B, F> {
                     ready!(Pin::new(&mut *inner).poll_frame(cx)).transpose().map_err(io::Error::other)?;
                 match frame.map(Frame::into_data) {
                     Some(Ok(data)) => *pending = data,
-                    Some(Err(last)) => (*trailers, *state) = (last.into_trailers().ok(), State::Drained),
-                    None => *state = State::Drained,
+                    Some(Err(last)) => (*trailers, *state) = (last.into_trailers().ok(), BodyState::Drained),
+                    None => *state = BodyState::Drained,
                 }
             }
             if !pending.is_empty() {
                 filter.push(pending, &mut output)?;
             }
             // A body of known length is not asked for more once it has given that much.
-            if pending.is_empty() && (*state == State::Drained || inner.is_end_stream()) {
-                *state = State::Finished;
+            if pending.is_empty() && (*state == BodyState::Drained || inner.is_end_stream()) {
+                *state = BodyState::Finished;
                 filter.finish(&mut output, trailers.as_mut())?;
             }
         }

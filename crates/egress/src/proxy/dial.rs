@@ -12,12 +12,12 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::Stream;
-use super::plan::{Failure, Plan, Way};
+use super::Duplex;
+use super::plan::{Attempt, DialError, Plan};
 use super::upstream::Proxy;
 use super::wire::Wire;
-use crate::listeners::Caller;
-use crate::session::Session;
+use crate::listeners::Flow;
+use crate::session::NetSession;
 
 /// The head start of each address over the next, as in RFC 8305.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -34,20 +34,20 @@ pub enum Hop {
     Socket(String),
 }
 
-pub struct Link {
-    pub stream: Box<dyn Stream>,
+pub struct ServerStream {
+    pub stream: Box<dyn Duplex>,
     pub hop: Hop,
     /// TLS is not to pass over it as it is.
     pub rewrites_sni: bool,
 }
 
 impl Plan {
-    pub fn way_by(&self, hop: &Hop) -> Option<&Way> {
+    pub fn way_by(&self, hop: &Hop) -> Option<&Attempt> {
         self.ways.iter().find(|way| way.hop == *hop)
     }
 
     /// Connects and reports the decision. A `spare` link is used if this plan allows it too.
-    pub async fn open(&self, caller: &Caller, spare: Option<Link>) -> Result<Link, Failure> {
+    pub async fn open(&self, caller: &Flow, spare: Option<ServerStream>) -> Result<ServerStream, DialError> {
         let link = match spare.filter(|link| self.way_by(&link.hop).is_some()) {
             Some(link) => Ok(link),
             None => self.dial(&caller.session).await,
@@ -55,14 +55,14 @@ impl Plan {
         self.report(caller, link)
     }
 
-    pub fn report(&self, caller: &Caller, link: io::Result<Link>) -> Result<Link, Failure> {
+    pub fn report(&self, caller: &Flow, link: io::Result<ServerStream>) -> Result<ServerStream, DialError> {
         let Some(first) = self.ways.first() else { return Err(self.fail(caller)) };
         self.record(caller, link.as_ref().ok().and_then(|link| self.way_by(&link.hop)).unwrap_or(first));
-        link.map_err(Failure::Unreachable)
+        link.map_err(DialError::Unreachable)
     }
 
     /// Connects without reporting. A redirect's fallback is tried only once the redirect has failed.
-    pub async fn dial(&self, session: &Arc<Session>) -> io::Result<Link> {
+    pub async fn dial(&self, session: &Arc<NetSession>) -> io::Result<ServerStream> {
         let mut outcome = Err(io::ErrorKind::PermissionDenied.into());
         for ways in self.ways.chunk_by(|a, b| a.is_redirected() == b.is_redirected()) {
             let hops = Vec::from_iter(ways.iter().map(|way| way.hop.clone()));
@@ -107,16 +107,16 @@ async fn race<T: Send + 'static>(
 }
 
 /// Connects by the first of `hops` to answer, and leaves alone what has been dialled early.
-pub async fn open_first(session: &Arc<Session>, hops: &[Hop]) -> io::Result<Link> {
+pub async fn open_first(session: &Arc<NetSession>, hops: &[Hop]) -> io::Result<ServerStream> {
     race(hops.iter().map(|hop| open(Arc::clone(session), hop.clone())).collect()).await
 }
 
 /// The connection that was dialled early by these hops, if there is one.
-async fn resume(session: &Session, hops: &[Hop]) -> Option<io::Result<Link>> {
+async fn resume(session: &NetSession, hops: &[Hop]) -> Option<io::Result<ServerStream>> {
     Some(session.early.take(hops).await?.and_then(|link| require_foreign(session, link)))
 }
 
-async fn follow(session: Arc<Session>, hop: Hop) -> io::Result<Link> {
+async fn follow(session: Arc<NetSession>, hop: Hop) -> io::Result<ServerStream> {
     match resume(&session, std::slice::from_ref(&hop)).await {
         Some(opened) => opened,
         None => open(session, hop).await,
@@ -124,7 +124,7 @@ async fn follow(session: Arc<Session>, hop: Hop) -> io::Result<Link> {
 }
 
 /// A client can stall between the plan and the connection, until a daemon has taken the port.
-fn require_foreign(session: &Session, link: Link) -> io::Result<Link> {
+fn require_foreign(session: &NetSession, link: ServerStream) -> io::Result<ServerStream> {
     match link.hop {
         Hop::Direct(peer) if session.egress.is_own_listener(peer) => {
             Err(io::ErrorKind::PermissionDenied.into())
@@ -133,8 +133,8 @@ fn require_foreign(session: &Session, link: Link) -> io::Result<Link> {
     }
 }
 
-async fn open(session: Arc<Session>, hop: Hop) -> io::Result<Link> {
-    let stream: Box<dyn Stream> = match &hop {
+async fn open(session: Arc<NetSession>, hop: Hop) -> io::Result<ServerStream> {
+    let stream: Box<dyn Duplex> = match &hop {
         Hop::Direct(peer) => Box::new(Wire::to_server(connect(*peer).await?)),
         Hop::Forward(proxy, _) => Box::new(Box::pin(reach(&session, proxy)).await?),
         Hop::Tunnel(proxy, authority) => {
@@ -155,10 +155,10 @@ async fn open(session: Arc<Session>, hop: Hop) -> io::Result<Link> {
             Box::new(stream)
         }
     };
-    require_foreign(&session, Link { stream, hop, rewrites_sni: false })
+    require_foreign(&session, ServerStream { stream, hop, rewrites_sni: false })
 }
 
-async fn reach(session: &Session, proxy: &Proxy) -> io::Result<TcpStream> {
+async fn reach(session: &NetSession, proxy: &Proxy) -> io::Result<TcpStream> {
     let egress = &session.egress;
     let addresses = match &proxy.host {
         Host::Address(address) => vec![*address],

@@ -14,9 +14,9 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::SERVER_FIRST_PORTS;
-use super::dial::{CONNECT_TIME, Hop, Link, open_first};
-use super::plan::{Cargo, Plan, Target};
-use crate::listeners::Caller;
+use super::dial::{CONNECT_TIME, Hop, ServerStream, open_first};
+use super::plan::{Carrying, Plan, Target};
+use crate::listeners::Flow;
 use crate::recent::Recent;
 
 /// How long a `connect` that should not block is held.
@@ -31,7 +31,7 @@ const WEB_PORTS: [u16; 4] = [80, 443, 8080, 8443];
 struct Dialling {
     source_port: u16,
     hops: Vec<Hop>,
-    outcome: oneshot::Receiver<io::Result<Link>>,
+    outcome: oneshot::Receiver<io::Result<ServerStream>>,
 }
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl Early {
     }
 
     /// A connection by one of `hops` that is open already, or on its way.
-    pub async fn take(&self, hops: &[Hop]) -> Option<io::Result<Link>> {
+    pub async fn take(&self, hops: &[Hop]) -> Option<io::Result<ServerStream>> {
         let found = self.dialling.lock().extract_if(.., |it| it.hops == hops).next();
         found?.outcome.await.ok()
     }
@@ -57,7 +57,7 @@ impl Early {
 }
 
 /// What will become of a connection, whichever name the client means by its address.
-enum Prospect {
+enum Prediction {
     Refused(Plan),
     Dialled(Plan, Vec<Hop>),
 }
@@ -73,7 +73,7 @@ fn hops_for(plan: &Plan, peer: SocketAddr) -> Option<Vec<Hop>> {
     }
 }
 
-async fn foresee(caller: &Caller, peer: SocketAddr) -> Option<Prospect> {
+async fn dry_run(caller: &Flow, peer: SocketAddr) -> Option<Prediction> {
     let bare = Target { host: Host::Address(peer.ip()), port: peer.port(), dialled: Some(peer.ip()) };
     let names = caller.session.names_of(peer.ip());
     // A client that has an address from elsewhere can still claim a name, unless the server speaks first.
@@ -81,7 +81,7 @@ async fn foresee(caller: &Caller, peer: SocketAddr) -> Option<Prospect> {
         !WEB_PORTS.contains(&peer.port()) && (!names.is_empty() || SERVER_FIRST_PORTS.contains(&peer.port()));
     let (mut found, mut last) = (None::<(Plan, Vec<Hop>)>, None);
     for name in names.into_iter().map(Some).chain([None]) {
-        let plan = Plan::given(caller, &bare.claiming(name), Cargo::Tunnel, &[]).await;
+        let plan = Plan::given(caller, &bare.claiming(name), Carrying::Tunnel, &[]).await;
         if plan.ways.is_empty() {
             may_refuse &= plan.is_final_refusal();
             last = Some(plan);
@@ -93,21 +93,21 @@ async fn foresee(caller: &Caller, peer: SocketAddr) -> Option<Prospect> {
         }
     }
     match found {
-        Some((plan, hops)) => Some(Prospect::Dialled(plan, hops)),
-        None => last.filter(|_| may_refuse).map(Prospect::Refused),
+        Some((plan, hops)) => Some(Prediction::Dialled(plan, hops)),
+        None => last.filter(|_| may_refuse).map(Prediction::Refused),
     }
 }
 
 /// Sends `failure` if the server cannot be reached, and drops it as soon as the client may go on.
 pub async fn dial(
-    caller: Caller,
+    caller: Flow,
     (source_port, peer): (u16, SocketAddr),
     blocks: bool,
     failure: oneshot::Sender<io::Error>,
 ) {
-    let (plan, hops) = match Box::pin(foresee(&caller, peer)).await {
-        Some(Prospect::Dialled(plan, hops)) => (plan, hops),
-        Some(Prospect::Refused(plan)) => {
+    let (plan, hops) = match Box::pin(dry_run(&caller, peer)).await {
+        Some(Prediction::Dialled(plan, hops)) => (plan, hops),
+        Some(Prediction::Refused(plan)) => {
             drop(plan.fail(&caller));
             return drop(failure.send(Errno::ACCESS.into()));
         }

@@ -16,22 +16,22 @@ use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::body::{self, Body};
-use super::dial::{Hop, Link};
+use super::dial::{Hop, ServerStream};
 use super::outbound::{Executor, MAX_HEADER_BYTES, MAX_HEADERS, Pool};
-use super::plan::{Cargo, Failure, Plan, Target};
-use super::{Stream, relay, scrub, services};
+use super::plan::{Carrying, DialError, Plan, Target};
+use super::{Duplex, relay, scrub, services};
 use crate::git::{self, Screened};
-use crate::listeners::Caller;
-use crate::model::{self, Api, Exchange};
+use crate::listeners::Flow;
+use crate::model::{self, Exchange, ModelApi};
 
 const GRPC: &str = "application/grpc";
 /// Many frameworks take the method from one of these, if it is there.
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];
 
-type Reply = Response<Body>;
+type HttpReply = Response<Body>;
 
 /// Where the client believes it is connected.
-pub enum Origin {
+pub enum HttpOrigin {
     Proxy,
     Plain(Target),
     Secure(Target),
@@ -42,27 +42,27 @@ pub struct Handover {
     pub client: OnUpgrade,
     pub target: Target,
     /// `None` if what the tunnel carries has to be inspected first.
-    pub link: Option<Link>,
+    pub link: Option<ServerStream>,
 }
 
 /// What a connection becomes when it stops being HTTP.
-enum Sequel {
+enum Upgrade {
     Tunnel(Box<Handover>),
     Upgraded { client: OnUpgrade, server: OnUpgrade },
 }
 
 struct Connection {
-    caller: Caller,
-    origin: Origin,
+    caller: Flow,
+    origin: HttpOrigin,
     servers: Pool,
-    sequel: Mutex<Option<Sequel>>,
+    sequel: Mutex<Option<Upgrade>>,
 }
 
 pub async fn serve(
-    caller: &Caller,
-    client: Box<dyn Stream>,
-    origin: Origin,
-    spare: Option<Link>,
+    caller: &Flow,
+    client: Box<dyn Duplex>,
+    origin: HttpOrigin,
+    spare: Option<ServerStream>,
 ) -> io::Result<Option<Handover>> {
     let connection = Connection::new(caller, origin, Pool::new(false, spare));
     let shared = Arc::clone(&connection);
@@ -82,16 +82,16 @@ pub async fn serve(
     let sequel = connection.sequel.lock().take();
     match sequel {
         None => Ok(None),
-        Some(Sequel::Tunnel(handover)) => Ok(Some(*handover)),
-        Some(Sequel::Upgraded { client, server }) => {
+        Some(Upgrade::Tunnel(handover)) => Ok(Some(*handover)),
+        Some(Upgrade::Upgraded { client, server }) => {
             let (client, server) = tokio::try_join!(client, server).map_err(io::Error::other)?;
             relay(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.map(|()| None)
         }
     }
 }
 
-pub async fn serve_http2(caller: &Caller, client: Box<dyn Stream>, target: Target) -> io::Result<()> {
-    let connection = Connection::new(caller, Origin::Secure(target), Pool::new(true, None));
+pub async fn serve_http2(caller: &Flow, client: Box<dyn Duplex>, target: Target) -> io::Result<()> {
+    let connection = Connection::new(caller, HttpOrigin::Secure(target), Pool::new(true, None));
     http2::Builder::new(Executor(Arc::clone(&caller.session)))
         .auto_date_header(false)
         .max_header_list_size(MAX_HEADER_BYTES)
@@ -104,15 +104,15 @@ pub async fn serve_http2(caller: &Caller, client: Box<dyn Stream>, target: Targe
 }
 
 impl Connection {
-    fn new(caller: &Caller, origin: Origin, servers: Pool) -> Arc<Self> {
+    fn new(caller: &Flow, origin: HttpOrigin, servers: Pool) -> Arc<Self> {
         Arc::new(Self { caller: caller.clone(), origin, servers, sequel: Mutex::default() })
     }
 
     /// An error closes the client's connection or stream, as the server has closed ours.
-    async fn handle(self: Arc<Self>, mut request: Request<Incoming>) -> io::Result<Reply> {
+    async fn handle(self: Arc<Self>, mut request: Request<Incoming>) -> io::Result<HttpReply> {
         let session = &self.caller.session;
         let addressed = match self.origin {
-            Origin::Proxy if services::is_addressed(session, &request) => {
+            HttpOrigin::Proxy if services::is_addressed(session, &request) => {
                 let Some(service) = services::redirect(session, &mut request) else {
                     return Ok(text(
                         StatusCode::NOT_FOUND,
@@ -136,8 +136,8 @@ impl Connection {
         let secure = match (&addressed, &self.origin) {
             (Some(service), _) => service.upstream.secure,
             // Some clients, such as axios and BusyBox's wget, leave TLS to their proxy.
-            (None, Origin::Proxy) => request.uri().scheme_str() == Some("https"),
-            (None, origin) => matches!(origin, Origin::Secure(_)),
+            (None, HttpOrigin::Proxy) => request.uri().scheme_str() == Some("https"),
+            (None, origin) => matches!(origin, HttpOrigin::Secure(_)),
         };
         let plan = {
             let overrides = METHOD_OVERRIDES.iter().flat_map(|&name| request.headers().get_all(name));
@@ -148,17 +148,18 @@ impl Connection {
                 service: addressed.as_ref().map(|service| service.name.as_str()),
             };
             let is_tunnelled = secure || request.headers().contains_key(UPGRADE);
-            let cargo = if is_tunnelled { Cargo::TunnelledRequest(&asked) } else { Cargo::Request(&asked) };
-            Arc::new(Plan::make(&self.caller, &target, cargo).await)
+            let carrying =
+                if is_tunnelled { Carrying::TunnelledRequest(&asked) } else { Carrying::Request(&asked) };
+            Arc::new(Plan::make(&self.caller, &target, carrying).await)
         };
         let exchange = Exchange::of(&self.caller, &plan, secure, &request);
         if let Some(reply) = exchange.as_ref().and_then(|exchange| exchange.declined_upgrade(&request)) {
             return Ok(reply);
         }
         let audience = match (&exchange, request.headers().get(CONTENT_TYPE)) {
-            (_, Some(kind)) if kind.as_bytes().starts_with(GRPC.as_bytes()) => Audience::Grpc,
-            (Some(exchange), _) => Audience::Model(exchange.api),
-            (None, _) => Audience::Anyone,
+            (_, Some(kind)) if kind.as_bytes().starts_with(GRPC.as_bytes()) => ErrorFormat::Grpc,
+            (Some(exchange), _) => ErrorFormat::Model(exchange.api),
+            (None, _) => ErrorFormat::Anyone,
         };
         match self.forward(request, &plan, secure, addressed.as_deref(), exchange).await {
             Ok(reply) => reply,
@@ -174,13 +175,13 @@ impl Connection {
         secure: bool,
         addressed: Option<&Service>,
         mut exchange: Option<Exchange>,
-    ) -> Result<io::Result<Reply>, Failure> {
+    ) -> Result<io::Result<HttpReply>, DialError> {
         let (caller, session) = (&self.caller, &self.caller.session);
         if plan.ways.is_empty() {
             return Err(plan.fail(caller));
         }
         if plan.inspect {
-            as_judged(&mut request).map_err(Failure::other)?;
+            as_judged(&mut request).map_err(DialError::other)?;
         }
         let client = upgrade::on(&mut request);
         let request = match &plan.git_host {
@@ -200,11 +201,11 @@ impl Connection {
         };
         let masks = services::authorize(&mut request, caller, plan, secure)?;
         let mut outbound = self.servers.get(caller, plan, secure).await?;
-        self.address(&mut request, &outbound.hop).map_err(Failure::other)?;
-        outbound.translate(&mut request).map_err(Failure::other)?;
+        self.address(&mut request, &outbound.hop).map_err(DialError::other)?;
+        outbound.translate(&mut request).map_err(DialError::other)?;
         let sent = outbound.send(request).await;
         if let Some(rule) = stopped.and_then(|stopped| stopped.lock().take()) {
-            return Err(Failure::Refused(Box::new(rule)));
+            return Err(DialError::Refused(Box::new(rule)));
         }
         let mut response = match sent {
             Ok(response) => response,
@@ -214,7 +215,7 @@ impl Connection {
             self.servers.put_back(outbound);
         } else if masks.is_none() && exchange.is_none() && (!plan.inspect || is_websocket(response.headers()))
         {
-            *self.sequel.lock() = Some(Sequel::Upgraded { client, server: upgrade::on(&mut response) });
+            *self.sequel.lock() = Some(Upgrade::Upgraded { client, server: upgrade::on(&mut response) });
         } else {
             return Err(plan.refuse(caller, caller.policy().network.opaque.clone()));
         }
@@ -229,7 +230,7 @@ impl Connection {
             response = scanner.watch(response, plan);
         }
         if let Some(masks) = masks {
-            response = scrub::reply(response, masks).map_err(Failure::Unreachable)?;
+            response = scrub::reply(response, masks).map_err(DialError::Unreachable)?;
         }
         Ok(Ok(match exchange {
             Some(exchange) => exchange.reply(response)?,
@@ -248,16 +249,16 @@ impl Connection {
             (None, None) => None,
         };
         let port = match (&self.origin, is_connect) {
-            (Origin::Plain(_) | Origin::Secure(_), true) => return None,
-            (Origin::Plain(origin) | Origin::Secure(origin), false) => {
+            (HttpOrigin::Plain(_) | HttpOrigin::Secure(_), true) => return None,
+            (HttpOrigin::Plain(origin) | HttpOrigin::Secure(origin), false) => {
                 return Some(origin.claiming(if let Some(Host::Name(name)) = host {
                     Some(name)
                 } else {
                     None
                 }));
             }
-            (Origin::Proxy, true) => uri.port_u16()?,
-            (Origin::Proxy, false) => match uri.scheme_str()? {
+            (HttpOrigin::Proxy, true) => uri.port_u16()?,
+            (HttpOrigin::Proxy, false) => match uri.scheme_str()? {
                 "http" => uri.port_u16().unwrap_or(80),
                 "https" => uri.port_u16().unwrap_or(443),
                 _ => return None,
@@ -266,20 +267,20 @@ impl Connection {
         Some(Target { host: host?, port, dialled: None })
     }
 
-    async fn connect(&self, request: Request<Incoming>, mut target: Target) -> Reply {
-        let plan = Plan::make(&self.caller, &target, Cargo::Tunnel).await;
+    async fn connect(&self, request: Request<Incoming>, mut target: Target) -> HttpReply {
+        let plan = Plan::make(&self.caller, &target, Carrying::Tunnel).await;
         let link = if plan.opens_tls() {
             None
         } else {
             match plan.open(&self.caller, None).await {
                 Ok(link) => Some(link),
-                Err(failure) => return explain(&target, &failure, Audience::Anyone),
+                Err(failure) => return explain(&target, &failure, ErrorFormat::Anyone),
             }
         };
         let way = link.as_ref().and_then(|link| plan.way_by(&link.hop));
         target.dialled = way.filter(|way| !way.is_redirected()).and_then(|way| way.address);
         let handover = Handover { client: upgrade::on(request), target, link };
-        *self.sequel.lock() = Some(Sequel::Tunnel(Box::new(handover)));
+        *self.sequel.lock() = Some(Upgrade::Tunnel(Box::new(handover)));
         Response::new(body::whole(""))
     }
 
@@ -293,7 +294,7 @@ impl Connection {
         }
         let path =
             format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
-        if matches!(self.origin, Origin::Proxy) {
+        if matches!(self.origin, HttpOrigin::Proxy) {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
             request.headers_mut().remove("proxy-connection");
             *request.uri_mut() = Uri::try_from(&path)?;
@@ -328,7 +329,7 @@ fn as_judged(request: &mut Request<Incoming>) -> Result<(), hyper::http::Error> 
     Ok(())
 }
 
-fn text(status: StatusCode, body: String) -> Reply {
+fn text(status: StatusCode, body: String) -> HttpReply {
     let mut reply = Response::new(body::whole(body));
     *reply.status_mut() = status;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
@@ -337,30 +338,30 @@ fn text(status: StatusCode, body: String) -> Reply {
 
 /// In what form a client can be told why its request failed.
 #[derive(Clone, Copy)]
-enum Audience {
+enum ErrorFormat {
     Anyone,
     Grpc,
-    Model(Api),
+    Model(ModelApi),
 }
 
-fn explain(Target { host, port, .. }: &Target, failure: &Failure, audience: Audience) -> Reply {
+fn explain(Target { host, port, .. }: &Target, failure: &DialError, audience: ErrorFormat) -> HttpReply {
     let (status, message) = match failure {
-        Failure::Unreachable(error) => {
+        DialError::Unreachable(error) => {
             (StatusCode::BAD_GATEWAY, format!("agentsh: cannot reach {host}:{port}: {error}"))
         }
-        Failure::Refused(rule) => (
+        DialError::Refused(rule) => (
             // An agent takes a 403 for a bad key, and asks its user to log in again.
             if rule.name == model::UNREADABLE { StatusCode::BAD_REQUEST } else { StatusCode::FORBIDDEN },
             format!("agentsh: {host}:{port} is denied by rule {}. {}", rule.name, rule.message),
         ),
     };
     let mut reply = match audience {
-        Audience::Anyone => text(status, format!("{}\n", message.trim_end())),
-        Audience::Grpc => grpc_error(status, message.trim_end()),
-        Audience::Model(api) => api.error(status, message.trim_end()),
+        ErrorFormat::Anyone => text(status, format!("{}\n", message.trim_end())),
+        ErrorFormat::Grpc => grpc_error(status, message.trim_end()),
+        ErrorFormat::Model(api) => api.error(status, message.trim_end()),
     };
     // Clients drop the body of a failed CONNECT, but can show its headers.
-    if let Failure::Refused(rule) = failure
+    if let DialError::Refused(rule) = failure
         && let Ok(name) = HeaderValue::from_str(&rule.name)
     {
         reply.headers_mut().insert("x-agentsh-rule", name);
@@ -369,7 +370,7 @@ fn explain(Target { host, port, .. }: &Target, failure: &Failure, audience: Audi
 }
 
 /// gRPC clients show no body, and no header but these.
-fn grpc_error(status: StatusCode, message: &str) -> Reply {
+fn grpc_error(status: StatusCode, message: &str) -> HttpReply {
     const PERMISSION_DENIED: u16 = 7;
     const UNAVAILABLE: u16 = 14;
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');

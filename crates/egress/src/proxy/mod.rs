@@ -23,13 +23,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use self::dial::Link;
-use self::http::{Handover, Origin};
-use self::plan::{Cargo, Failure, Plan, Target};
+use self::dial::ServerStream;
+use self::http::{Handover, HttpOrigin};
+use self::plan::{Carrying, DialError, Plan, Target};
 use self::sniff::{PATIENCE, Protocol};
 use self::wire::Wire;
 use crate::git;
-use crate::listeners::Caller;
+use crate::listeners::Flow;
 
 /// For each direction of a connection.
 const BUFFER: usize = 128 << 10;
@@ -42,21 +42,21 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// A fatal `access_denied` alert, which TLS clients put into words.
 const TLS_ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
 
-impl From<Failure> for io::Error {
-    fn from(failure: Failure) -> Self {
+impl From<DialError> for io::Error {
+    fn from(failure: DialError) -> Self {
         match failure {
-            Failure::Refused(_) => io::ErrorKind::PermissionDenied.into(),
-            Failure::Unreachable(error) => error,
+            DialError::Refused(_) => io::ErrorKind::PermissionDenied.into(),
+            DialError::Unreachable(error) => error,
         }
     }
 }
 
 /// Serves a connection that was meant for `peer`, or with `None` one to the explicit proxy.
-pub async fn serve(caller: &Caller, client: TcpStream, peer: Option<SocketAddr>) -> io::Result<()> {
+pub async fn serve(caller: &Flow, client: TcpStream, peer: Option<SocketAddr>) -> io::Result<()> {
     let client = Wire::new(client);
     let outcome = match peer {
         Some(peer) => {
@@ -73,10 +73,10 @@ pub async fn serve(caller: &Caller, client: TcpStream, peer: Option<SocketAddr>)
     outcome
 }
 
-async fn explicit(caller: &Caller, client: &Wire) -> io::Result<()> {
-    let served = http::serve(caller, Box::new(client.share()), Origin::Proxy, None).await?;
+async fn explicit(caller: &Flow, client: &Wire) -> io::Result<()> {
+    let served = http::serve(caller, Box::new(client.share()), HttpOrigin::Proxy, None).await?;
     let Some(Handover { client: upgraded, target, link }) = served else { return Ok(()) };
-    let parts = upgraded.await.map_err(io::Error::other)?.downcast::<TokioIo<Box<dyn Stream>>>();
+    let parts = upgraded.await.map_err(io::Error::other)?.downcast::<TokioIo<Box<dyn Duplex>>>();
     let early = parts.map_err(|_| io::Error::other("the connection has changed its type"))?.read_buf;
     // A tunnel is judged like any connection, or it could carry any name to an allowed address.
     carry(caller, client.share().rewound(early), target, link).await
@@ -84,7 +84,12 @@ async fn explicit(caller: &Caller, client: &Wire) -> io::Result<()> {
 
 /// Carries a connection to `target`. A `link` is one that has been opened for it already, and over
 /// which the policy lets anything pass.
-async fn carry(caller: &Caller, mut client: Wire, target: Target, mut link: Option<Link>) -> io::Result<()> {
+async fn carry(
+    caller: &Flow,
+    mut client: Wire,
+    target: Target,
+    mut link: Option<ServerStream>,
+) -> io::Result<()> {
     let mut seen = Vec::with_capacity(4096);
     let (mut spoke, mut git_plan) = (false, None);
     if link.is_none() {
@@ -114,18 +119,18 @@ async fn carry(caller: &Caller, mut client: Wire, target: Target, mut link: Opti
     let protocol = sniff::identify(&mut client, &mut seen).await?;
     let seen = bytes::Bytes::from(seen);
     let mut client = client.rewound(seen.clone());
-    let (claimed, cargo) = match protocol {
-        Protocol::Tls(name) => (target.claiming(name), Cargo::Tunnel),
-        Protocol::Other => (target.clone(), Cargo::Other),
+    let (claimed, carrying) = match protocol {
+        Protocol::Tls(name) => (target.claiming(name), Carrying::Tunnel),
+        Protocol::Other => (target.clone(), Carrying::Other),
         Protocol::Http => {
-            return http::serve(caller, Box::new(client), Origin::Plain(target), link).await.map(drop);
+            return http::serve(caller, Box::new(client), HttpOrigin::Plain(target), link).await.map(drop);
         }
     };
-    let is_tls = matches!(cargo, Cargo::Tunnel);
+    let is_tls = matches!(carrying, Carrying::Tunnel);
     let opened = match link {
         Some(link) if claimed == target && !link.rewrites_sni && git_plan.is_none() => Ok(link),
         spare => {
-            let plan = Box::pin(Plan::make(caller, &claimed, cargo)).await;
+            let plan = Box::pin(Plan::make(caller, &claimed, carrying)).await;
             if !is_tls {
                 git::hosts::admit(&plan, caller, &seen, false)?;
             }
@@ -139,25 +144,28 @@ async fn carry(caller: &Caller, mut client: Wire, target: Target, mut link: Opti
                     if is_http2 {
                         return Box::pin(http::serve_http2(caller, opened, claimed)).await;
                     }
-                    return http::serve(caller, opened, Origin::Secure(claimed), None).await.map(drop);
+                    return http::serve(caller, opened, HttpOrigin::Secure(claimed), None).await.map(drop);
                 }
             }
         }
     };
-    if is_tls && matches!(opened, Err(Failure::Refused(_))) {
+    if is_tls && matches!(opened, Err(DialError::Refused(_))) {
         return client.write_all(&TLS_ACCESS_DENIED).await;
     }
     relay(&mut client, &mut opened?.stream).await
 }
 
 /// Dropped as soon as the client speaks, so it reports only at its very end.
-async fn open_for_silent_client(caller: &Caller, target: &Target) -> Result<(Link, Box<Plan>), Failure> {
+async fn open_for_silent_client(
+    caller: &Flow,
+    target: &Target,
+) -> Result<(ServerStream, Box<Plan>), DialError> {
     let server_first = SERVER_FIRST_PORTS.contains(&target.port);
     if !server_first {
         sleep(SILENCE).await;
     }
     // Boxed, like each rare step here, because a task is as large as its largest state.
-    let plan = Box::pin(Plan::make(caller, target, Cargo::Other)).await;
+    let plan = Box::pin(Plan::make(caller, target, Carrying::Other)).await;
     let dialled = Box::pin(plan.dial(&caller.session)).await;
     if dialled.is_err() && !server_first {
         sleep(if plan.inspect { PATIENCE } else { LAST_CHANCE }).await;
@@ -166,7 +174,7 @@ async fn open_for_silent_client(caller: &Caller, target: &Target) -> Result<(Lin
 }
 
 /// Copies both ways until both have ended, passing each end on as it comes.
-async fn relay(client: &mut impl Stream, server: &mut impl Stream) -> io::Result<()> {
+async fn relay(client: &mut impl Duplex, server: &mut impl Duplex) -> io::Result<()> {
     tokio::io::copy_bidirectional_with_sizes(client, server, BUFFER, BUFFER).await.map(drop)
 }
 

@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::body::Body;
-use super::dial::{Hop, Link};
-use super::plan::{Failure, Plan, Way};
+use super::dial::{Hop, ServerStream};
+use super::plan::{Attempt, DialError, Plan};
 use super::sniff::PATIENCE;
-use crate::listeners::Caller;
-use crate::session::Session;
+use crate::listeners::Flow;
+use crate::session::NetSession;
 
 pub const MAX_HEADERS: usize = 256;
 /// For HTTP/2, whose default is far below what passes in HTTP/1.
@@ -26,7 +26,7 @@ const MAX_KEPT: usize = 16;
 
 /// Runs the tasks of an HTTP/2 connection, so that they end with the session.
 #[derive(Clone)]
-pub struct Executor(pub Arc<Session>);
+pub struct Executor(pub Arc<NetSession>);
 
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Executor {
     fn execute(&self, work: F) {
@@ -34,34 +34,34 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Execut
     }
 }
 
-enum Sender {
+enum HttpSender {
     Http1(http1::SendRequest<Body>),
     Http2(http2::SendRequest<Body>),
 }
 
-pub struct Outbound {
+pub struct ServerLink {
     pub hop: Hop,
     /// The name that its certificate was checked for, if it is TLS.
     verified: Option<Host>,
-    sender: Sender,
+    sender: HttpSender,
 }
 
 pub struct Pool {
     /// The client speaks HTTP/2. Only then is the server offered it, so that each sees what it would without us.
     is_multiplexed: bool,
-    spare: Mutex<Option<Link>>,
-    kept: Mutex<Vec<Outbound>>,
+    spare: Mutex<Option<ServerStream>>,
+    kept: Mutex<Vec<ServerLink>>,
 }
 
 impl Pool {
-    pub fn new(is_multiplexed: bool, spare: Option<Link>) -> Self {
+    pub fn new(is_multiplexed: bool, spare: Option<ServerStream>) -> Self {
         Self { is_multiplexed, spare: Mutex::new(spare), kept: Mutex::default() }
     }
 
     /// An earlier request's connection if `plan` allows it and it is still open, else a new one.
-    pub async fn get(&self, caller: &Caller, plan: &Plan, secure: bool) -> Result<Outbound, Failure> {
-        let name = |way: &Way| secure.then(|| way.sni.as_ref().unwrap_or(&plan.target.host).clone());
-        let way_by = |kept: &Outbound| plan.way_by(&kept.hop).filter(|way| name(way) == kept.verified);
+    pub async fn get(&self, caller: &Flow, plan: &Plan, secure: bool) -> Result<ServerLink, DialError> {
+        let name = |way: &Attempt| secure.then(|| way.sni.as_ref().unwrap_or(&plan.target.host).clone());
+        let way_by = |kept: &ServerLink| plan.way_by(&kept.hop).filter(|way| name(way) == kept.verified);
         if let Some(mut kept) = self.take(|kept| way_by(kept).is_some())
             && let Some(way) = way_by(&kept)
             && kept.ready().await
@@ -70,8 +70,8 @@ impl Pool {
             return Ok(kept);
         }
         let (session, spare) = (&caller.session, self.spare.lock().take());
-        let Link { stream, hop, .. } = plan.open(caller, spare).await?;
-        let verified = name(plan.way_by(&hop).ok_or_else(|| Failure::other("the way has gone"))?);
+        let ServerStream { stream, hop, .. } = plan.open(caller, spare).await?;
+        let verified = name(plan.way_by(&hop).ok_or_else(|| DialError::other("the way has gone"))?);
         let (stream, is_http2) = match &verified {
             Some(name) => {
                 let roots = session.egress.roots();
@@ -79,41 +79,41 @@ impl Pool {
                 let verifier = agent.map_or(&roots.verifier, |agent| agent.verifier(roots));
                 timeout(PATIENCE, Box::pin(verifier.connect(name, stream, self.is_multiplexed)))
                     .await
-                    .map_err(Failure::other)?
-                    .map_err(Failure::Unreachable)?
+                    .map_err(DialError::other)?
+                    .map_err(DialError::Unreachable)?
             }
             None => (stream, false),
         };
         let sender = if is_http2 {
             let mut builder = http2::Builder::new(Executor(Arc::clone(session)));
             let handshake = builder.max_header_list_size(MAX_HEADER_BYTES).handshake(TokioIo::new(stream));
-            let (sender, driver) = Box::pin(handshake).await.map_err(Failure::other)?;
+            let (sender, driver) = Box::pin(handshake).await.map_err(DialError::other)?;
             session.spawn(driver);
-            self.keep(Outbound {
+            self.keep(ServerLink {
                 hop: hop.clone(),
                 verified: verified.clone(),
-                sender: Sender::Http2(sender.clone()),
+                sender: HttpSender::Http2(sender.clone()),
             });
-            Sender::Http2(sender)
+            HttpSender::Http2(sender)
         } else {
             let mut builder = http1::Builder::new();
             let handshake =
                 builder.preserve_header_case(true).max_headers(MAX_HEADERS).handshake(TokioIo::new(stream));
-            let (sender, driver) = handshake.await.map_err(Failure::other)?;
+            let (sender, driver) = handshake.await.map_err(DialError::other)?;
             session.spawn(driver.with_upgrades());
-            Sender::Http1(sender)
+            HttpSender::Http1(sender)
         };
-        Ok(Outbound { hop, verified, sender })
+        Ok(ServerLink { hop, verified, sender })
     }
 
     /// For a connection whose reply has begun.
-    pub fn put_back(&self, outbound: Outbound) {
-        if matches!(outbound.sender, Sender::Http1(_)) {
+    pub fn put_back(&self, outbound: ServerLink) {
+        if matches!(outbound.sender, HttpSender::Http1(_)) {
             self.keep(outbound);
         }
     }
 
-    fn keep(&self, outbound: Outbound) {
+    fn keep(&self, outbound: ServerLink) {
         let mut kept = self.kept.lock();
         if kept.len() == if self.is_multiplexed { MAX_KEPT } else { 1 } {
             kept.remove(0);
@@ -121,30 +121,30 @@ impl Pool {
         kept.push(outbound);
     }
 
-    fn take(&self, is_allowed: impl Fn(&Outbound) -> bool) -> Option<Outbound> {
+    fn take(&self, is_allowed: impl Fn(&ServerLink) -> bool) -> Option<ServerLink> {
         let mut kept = self.kept.lock();
         // One stream of a client must not wait for the reply to another.
-        let is_free = |outbound: &Outbound| match &outbound.sender {
-            Sender::Http1(sender) => !self.is_multiplexed || sender.is_ready(),
-            Sender::Http2(sender) => !sender.is_closed(),
+        let is_free = |outbound: &ServerLink| match &outbound.sender {
+            HttpSender::Http1(sender) => !self.is_multiplexed || sender.is_ready(),
+            HttpSender::Http2(sender) => !sender.is_closed(),
         };
         let index = kept.iter().position(|outbound| is_allowed(outbound) && is_free(outbound))?;
         Some(match &kept[index] {
-            Outbound { hop, verified, sender: Sender::Http2(shared) } => Outbound {
+            ServerLink { hop, verified, sender: HttpSender::Http2(shared) } => ServerLink {
                 hop: hop.clone(),
                 verified: verified.clone(),
-                sender: Sender::Http2(shared.clone()),
+                sender: HttpSender::Http2(shared.clone()),
             },
             _ => kept.remove(index),
         })
     }
 }
 
-impl Outbound {
+impl ServerLink {
     async fn ready(&mut self) -> bool {
         match &mut self.sender {
-            Sender::Http1(sender) => sender.ready().await.is_ok(),
-            Sender::Http2(sender) => sender.ready().await.is_ok(),
+            HttpSender::Http1(sender) => sender.ready().await.is_ok(),
+            HttpSender::Http2(sender) => sender.ready().await.is_ok(),
         }
     }
 
@@ -155,7 +155,7 @@ impl Outbound {
         }
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let (uri, headers) = (Uri::builder().path_and_query(path), request.headers_mut());
-        if matches!(self.sender, Sender::Http2(_)) {
+        if matches!(self.sender, HttpSender::Http2(_)) {
             let host = headers.remove(HOST).unwrap_or(HeaderValue::from_static(""));
             *request.uri_mut() = uri.scheme("https").authority(host.as_bytes()).build()?;
             return Ok(());
@@ -170,8 +170,8 @@ impl Outbound {
 
     pub async fn send(&mut self, request: Request<Body>) -> hyper::Result<Response<Incoming>> {
         match &mut self.sender {
-            Sender::Http1(sender) => sender.send_request(request).await,
-            Sender::Http2(sender) => sender.send_request(request).await,
+            HttpSender::Http1(sender) => sender.send_request(request).await,
+            HttpSender::Http2(sender) => sender.send_request(request).await,
         }
     }
 }

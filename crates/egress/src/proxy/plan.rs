@@ -13,9 +13,9 @@ use tokio::time::timeout;
 use super::dial::Hop;
 use crate::dns::OPTIONAL_LOOKUP_TIME;
 use crate::git;
-use crate::listeners::Caller;
-use crate::session::Session;
-use crate::witness::{Decided, Kind};
+use crate::listeners::Flow;
+use crate::observer::{Decided, NetKind};
+use crate::session::NetSession;
 
 /// What a client reaches for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Target {
 
 /// What is to be sent, which settles how a company proxy is used.
 #[derive(Debug, Clone, Copy)]
-pub enum Cargo<'a> {
+pub enum Carrying<'a> {
     Request(&'a Request<'a>),
     /// A request that goes over TLS, or that may turn into a stream.
     TunnelledRequest(&'a Request<'a>),
@@ -53,7 +53,7 @@ pub enum Cargo<'a> {
     Other,
 }
 
-impl<'a> Cargo<'a> {
+impl<'a> Carrying<'a> {
     fn is_plain_request(self) -> bool {
         matches!(self, Self::Request(_))
     }
@@ -67,18 +67,18 @@ impl<'a> Cargo<'a> {
     }
 }
 
-pub enum Failure {
+pub enum DialError {
     Refused(Box<Rule>),
     Unreachable(io::Error),
 }
 
-impl Failure {
+impl DialError {
     pub fn other(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Unreachable(io::Error::other(cause))
     }
 }
 
-pub struct Way {
+pub struct Attempt {
     pub hop: Hop,
     pub address: Option<IpAddr>,
     port: u16,
@@ -88,7 +88,7 @@ pub struct Way {
     pub sni: Option<Host>,
 }
 
-impl Way {
+impl Attempt {
     pub fn is_redirected(&self) -> bool {
         self.redirect.is_some()
     }
@@ -97,9 +97,9 @@ impl Way {
 /// A verdict that has not been reported yet.
 pub struct Plan {
     pub target: Target,
-    kind: Kind,
+    kind: NetKind,
     /// Best first.
-    pub ways: Vec<Way>,
+    pub ways: Vec<Attempt>,
     /// Why there is no way, if there is none. If it does not refuse, the name has no address.
     rule: Rule,
     address: Option<IpAddr>,
@@ -113,19 +113,19 @@ pub struct Plan {
 
 impl Plan {
     /// Waits for a person, if a rule asks for one.
-    pub async fn make(caller: &Caller, target: &Target, cargo: Cargo<'_>) -> Self {
+    pub async fn make(caller: &Flow, target: &Target, carrying: Carrying<'_>) -> Self {
         let mut granted: Vec<Rule> = Vec::new();
         loop {
-            let mut plan = Self::given(caller, target, cargo, &granted).await;
+            let mut plan = Self::given(caller, target, carrying, &granted).await;
             if !plan.rule.asks() || granted.iter().any(|it| it.is(&plan.rule)) {
-                Box::pin(git::hosts::cover(&mut plan, caller, target, cargo)).await;
+                Box::pin(git::hosts::cover(&mut plan, caller, target, carrying)).await;
                 return plan;
             }
-            let request = match cargo.traffic() {
+            let request = match carrying.traffic() {
                 Traffic::Request(it) if plan.inspect => Some(format!("{} {}", it.methods.join("/"), it.path)),
                 _ => None,
             };
-            plan.rule = caller.witness.ask(plan.decided(&plan.rule), request.as_deref()).await;
+            plan.rule = caller.observer.ask(plan.decided(&plan.rule), request.as_deref()).await;
             if !plan.rule.is_granted() {
                 return plan;
             }
@@ -133,9 +133,9 @@ impl Plan {
         }
     }
 
-    pub async fn given(caller: &Caller, target: &Target, cargo: Cargo<'_>, granted: &[Rule]) -> Self {
+    pub async fn given(caller: &Flow, target: &Target, carrying: Carrying<'_>, granted: &[Rule]) -> Self {
         let (session, policy) = (&*caller.session, caller.policy());
-        let planner = Planner { caller, session, network: &policy.network, cargo, granted };
+        let planner = Planner { caller, session, network: &policy.network, carrying, granted };
         let Host::Address(address) = target.host else { return planner.plan(target).await };
         // A request to a model's API must not lose the gateway under another name of its address.
         if planner.is_endpoint(target) {
@@ -179,8 +179,8 @@ impl Plan {
     }
 
     /// Reports a verdict on the request that this plan is for, from beyond the network rules.
-    pub fn note(&self, caller: &Caller, rule: &Rule) {
-        caller.witness.record(self.decided(rule));
+    pub fn note(&self, caller: &Flow, rule: &Rule) {
+        caller.observer.record(self.decided(rule));
     }
 
     fn decided<'a>(&'a self, rule: &'a Rule) -> Decided<'a> {
@@ -188,37 +188,37 @@ impl Plan {
         Decided { kind: self.kind, name, address: self.address, port, rule }
     }
 
-    pub fn refuse(&self, caller: &Caller, rule: Rule) -> Failure {
+    pub fn refuse(&self, caller: &Flow, rule: Rule) -> DialError {
         self.note(caller, &rule);
-        Failure::Refused(Box::new(rule))
+        DialError::Refused(Box::new(rule))
     }
 
     /// Reports that the client goes by `way`, or tried to.
-    pub fn record(&self, caller: &Caller, way: &Way) {
+    pub fn record(&self, caller: &Flow, way: &Attempt) {
         let (name, port) = (self.target.name(), Some(self.target.port));
         let address = if way.is_redirected() { self.target.dialled } else { way.address };
-        caller.witness.record(Decided { kind: self.kind, name, address, port, rule: &way.rule });
+        caller.observer.record(Decided { kind: self.kind, name, address, port, rule: &way.rule });
         if let Some(rule) = &way.redirect {
             let (address, port) = (way.address, Some(way.port));
-            caller.witness.record(Decided { kind: Kind::ConnectRedirect, name, address, port, rule });
+            caller.observer.record(Decided { kind: NetKind::ConnectRedirect, name, address, port, rule });
         }
     }
 
     /// Reports that there is no way.
-    pub fn fail(&self, caller: &Caller) -> Failure {
+    pub fn fail(&self, caller: &Flow) -> DialError {
         self.note(caller, &self.rule);
         if self.rule.refuses() {
-            return Failure::Refused(Box::new(self.rule.clone()));
+            return DialError::Refused(Box::new(self.rule.clone()));
         }
-        Failure::Unreachable(io::Error::new(io::ErrorKind::NotFound, "the name does not resolve"))
+        DialError::Unreachable(io::Error::new(io::ErrorKind::NotFound, "the name does not resolve"))
     }
 }
 
 struct Planner<'a> {
-    caller: &'a Caller,
-    session: &'a Session,
+    caller: &'a Flow,
+    session: &'a NetSession,
     network: &'a NetworkRules,
-    cargo: Cargo<'a>,
+    carrying: Carrying<'a>,
     /// The `approve` rules that a person has lifted for this target.
     granted: &'a [Rule],
 }
@@ -250,8 +250,8 @@ impl Planner<'_> {
     }
 
     fn empty(&self, target: &Target, rule: &Rule, address: Option<IpAddr>) -> Plan {
-        let is_request = matches!(self.cargo.traffic(), Traffic::Request(_));
-        let kind = if is_request { Kind::HttpRequest } else { Kind::Connect };
+        let is_request = matches!(self.carrying.traffic(), Traffic::Request(_));
+        let kind = if is_request { NetKind::HttpRequest } else { NetKind::Connect };
         Plan {
             target: target.clone(),
             kind,
@@ -271,7 +271,7 @@ impl Planner<'_> {
         // The user named this host, so it may be at a private address.
         let is_endpoint = self.is_endpoint(target);
         let vouched = vouched || is_endpoint;
-        let (traffic, mut verdicts) = (self.cargo.traffic(), Vec::new());
+        let (traffic, mut verdicts) = (self.carrying.traffic(), Vec::new());
         for address in or_unresolved(list) {
             verdicts.push((
                 address,
@@ -317,7 +317,7 @@ impl Planner<'_> {
         if let Some((to, rule, sni, retry_original)) = redirect {
             match to {
                 RedirectTarget::Host(to) => Box::pin(self.add_redirected(&mut plan, verdict.rule, &to)).await,
-                RedirectTarget::Socket(path) => plan.ways.push(Way {
+                RedirectTarget::Socket(path) => plan.ways.push(Attempt {
                     hop: Hop::Socket(path),
                     address: None,
                     port: target.port,
@@ -365,19 +365,21 @@ impl Planner<'_> {
             return;
         }
         let direct = address.is_some_and(|it| {
-            matches!(self.cargo, Cargo::Other) || egress.upstream.exempts(&Host::Address(it), port)
+            matches!(self.carrying, Carrying::Other) || egress.upstream.exempts(&Host::Address(it), port)
         });
-        let proxy =
-            egress.upstream.proxy_for(&target.host, port, self.cargo.is_plain_request()).filter(|_| !direct);
+        let proxy = egress
+            .upstream
+            .proxy_for(&target.host, port, self.carrying.is_plain_request())
+            .filter(|_| !direct);
         let authority = || format!("{}:{port}", target.host);
         let hop = match (proxy.cloned(), peer) {
-            (Some(proxy), _) if self.cargo.is_plain_request() => Hop::Forward(proxy, authority()),
+            (Some(proxy), _) if self.carrying.is_plain_request() => Hop::Forward(proxy, authority()),
             (Some(proxy), _) => Hop::Tunnel(proxy, authority()),
             (None, Some(peer)) => Hop::Direct(peer),
             (None, None) => return,
         };
         if !plan.ways.iter().any(|way| way.hop == hop) {
-            plan.ways.push(Way { hop, address, port, rule: rule.clone(), redirect: None, sni: None });
+            plan.ways.push(Attempt { hop, address, port, rule: rule.clone(), redirect: None, sni: None });
         }
     }
 
@@ -430,10 +432,11 @@ impl Planner<'_> {
     async fn lookup(&self, target: &Target) -> Addresses {
         let egress = &self.session.egress;
         let lookup = egress.resolver.lookup(target.name().unwrap_or_default());
-        let list = match egress.upstream.proxy_for(&target.host, target.port, self.cargo.is_plain_request()) {
-            Some(_) => timeout(OPTIONAL_LOOKUP_TIME, lookup).await.unwrap_or_default(),
-            None => lookup.await,
-        };
+        let list =
+            match egress.upstream.proxy_for(&target.host, target.port, self.carrying.is_plain_request()) {
+                Some(_) => timeout(OPTIONAL_LOOKUP_TIME, lookup).await.unwrap_or_default(),
+                None => lookup.await,
+            };
         Addresses { list, vouched: false }
     }
 }

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use agentsh_dlp::{Finding, Outbound, Redactor, Secrets, Stream};
+use agentsh_dlp::{Detection, Outbound, Redactor, Secrets, Stream};
 use agentsh_policy::network::percent_decode;
 use agentsh_policy::{Decision, Rule};
 use bytes::Bytes;
@@ -16,9 +16,9 @@ use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT, HOST, HeaderValue, L
 use hyper::{HeaderMap, Request, Response, Uri};
 use parking_lot::Mutex;
 
-use super::body::{self, Body, Filter};
-use super::plan::{Failure, Plan};
-use crate::listeners::Caller;
+use super::body::{self, Body, BodyFilter};
+use super::plan::{DialError, Plan};
+use crate::listeners::Flow;
 use crate::recent::Recent;
 
 const RULE: &str = "dlp-outbound";
@@ -50,7 +50,7 @@ const LOGIN_HEADERS: [&str; 16] = [
 ];
 
 /// Holds the refusal, if a body was stopped on its way.
-pub(crate) type Stopped = Arc<Mutex<Option<Rule>>>;
+pub(crate) type BodyRefusal = Arc<Mutex<Option<Rule>>>;
 
 /// One session's.
 pub struct Scanner {
@@ -129,10 +129,10 @@ impl Scanner {
     pub(crate) async fn screen(
         &self,
         request: Request<Body>,
-        caller: &Caller,
+        caller: &Flow,
         plan: &Arc<Plan>,
-    ) -> Result<(Request<Body>, Option<Stopped>), Failure> {
-        let search = Search {
+    ) -> Result<(Request<Body>, Option<BodyRefusal>), DialError> {
+        let search = SecretSearch {
             action: self.action,
             redactor: self.secrets.current(),
             issued: Arc::clone(&self.issued),
@@ -161,7 +161,7 @@ impl Scanner {
             return Ok((Request::from_parts(head, body::filtered(incoming, filter)), Some(stopped)));
         }
         let (content, mut kinds) =
-            (incoming.collect().await.map_err(Failure::other)?.to_bytes(), Kinds::default());
+            (incoming.collect().await.map_err(DialError::other)?.to_bytes(), Kinds::default());
         search.text(&content, &mut kinds);
         search.report("its body", &kinds)?;
         head.headers.remove(EXPECT);
@@ -189,17 +189,17 @@ struct Kinds {
     passed: BTreeSet<String>,
 }
 
-struct Search {
+struct SecretSearch {
     action: Outbound,
     redactor: Arc<Redactor>,
     issued: Arc<Issued>,
     host: String,
-    caller: Caller,
+    caller: Flow,
     plan: Arc<Plan>,
 }
 
-impl Search {
-    fn sort(&self, finding: Finding, value: &[u8], kinds: &mut Kinds) {
+impl SecretSearch {
+    fn sort(&self, finding: Detection, value: &[u8], kinds: &mut Kinds) {
         let belongs =
             || finding.is_generic || finding.is_vendor(&self.host) || self.issued.has(&self.host, value);
         let passes = match self.action {
@@ -217,7 +217,7 @@ impl Search {
         }
     }
 
-    fn headers(&self, headers: &HeaderMap) -> Result<(), Failure> {
+    fn headers(&self, headers: &HeaderMap) -> Result<(), DialError> {
         let mut kinds = Kinds::default();
         for (_, value) in
             headers.iter().filter(|&(name, _)| name != HOST && !LOGIN_HEADERS.contains(&name.as_str()))
@@ -227,7 +227,7 @@ impl Search {
         self.report("a header", &kinds)
     }
 
-    fn report(&self, place: &str, Kinds { refused, passed }: &Kinds) -> Result<(), Failure> {
+    fn report(&self, place: &str, Kinds { refused, passed }: &Kinds) -> Result<(), DialError> {
         let rule = |decision, kinds: &BTreeSet<String>, outcome: &str| {
             let kinds = kinds.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
             Rule::built_in(
@@ -248,7 +248,7 @@ impl Search {
 }
 
 struct BodySearch {
-    search: Search,
+    search: SecretSearch,
     /// Holds back what may be the start of a secret. It has no known values: a session that saw what is
     /// held back could guess one byte by byte.
     patterns: Stream,
@@ -259,11 +259,11 @@ struct BodySearch {
     kinds: Kinds,
     /// How many of the kinds that pass have been logged.
     reported: usize,
-    stopped: Stopped,
+    stopped: BodyRefusal,
 }
 
 impl BodySearch {
-    fn new(search: Search, headers: &HeaderMap) -> Self {
+    fn new(search: SecretSearch, headers: &HeaderMap) -> Self {
         let kind = headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
         Self {
             patterns: Stream::new(Arc::new(search.redactor.without_known())),
@@ -273,20 +273,20 @@ impl BodySearch {
                 || kind.starts_with(b"application/connect+"),
             kinds: Kinds::default(),
             reported: 0,
-            stopped: Stopped::default(),
+            stopped: BodyRefusal::default(),
             search,
         }
     }
 
-    fn stop(&self, failure: Failure) -> io::Error {
-        if let Failure::Refused(rule) = &failure {
+    fn stop(&self, failure: DialError) -> io::Error {
+        if let DialError::Refused(rule) = &failure {
             *self.stopped.lock() = Some(Rule::clone(rule));
         }
         failure.into()
     }
 
     /// With `None`, ends the body.
-    fn pass(&mut self, input: Option<&[u8]>, output: &mut Vec<u8>) -> Result<(), Failure> {
+    fn pass(&mut self, input: Option<&[u8]>, output: &mut Vec<u8>) -> Result<(), DialError> {
         let Self { search, kinds, .. } = self;
         let mut settled = Vec::new();
         if let Some(known) = &mut self.known {
@@ -307,7 +307,7 @@ impl BodySearch {
     }
 }
 
-impl Filter for BodySearch {
+impl BodyFilter for BodySearch {
     fn push(&mut self, input: &mut Bytes, output: &mut Vec<u8>) -> io::Result<()> {
         self.pass(Some(&std::mem::take(input)), output).map_err(|failure| self.stop(failure))
     }

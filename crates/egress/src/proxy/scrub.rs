@@ -11,7 +11,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue, TRANSFER_ENCODING};
 use hyper::{HeaderMap, Response};
 
-use super::body::{self, Body, Filter};
+use super::body::{self, Body, BodyFilter};
 use crate::credentials::Masks;
 
 /// Deflate grows its input at most a thousandfold.
@@ -105,7 +105,7 @@ impl Scrubber {
     }
 }
 
-impl Filter for Scrubber {
+impl BodyFilter for Scrubber {
     fn push(&mut self, input: &mut Bytes, output: &mut Vec<u8>) -> io::Result<()> {
         let text = match &mut self.decoder {
             Some(decoder) => decoder.decode(Some(&input.split_to(input.len().min(COMPRESSED_STEP))))?.into(),

@@ -8,17 +8,17 @@ use hyper::header::{ACCEPT_ENCODING, HOST, HeaderValue, LOCATION, TE};
 use hyper::{HeaderMap, Method, Request, Uri};
 
 use super::body::Body;
-use super::plan::{Failure, Plan, Target};
+use super::plan::{DialError, Plan, Target};
 use crate::credentials::Masks;
 use crate::gateway::Transport;
-use crate::listeners::Caller;
-use crate::session::Session;
+use crate::listeners::Flow;
+use crate::session::NetSession;
 
 pub const PREFIX: &str = "/svc/";
 
 /// Whether a request to the explicit proxy is for the proxy itself. A client with `http_proxy` set
 /// names it in the request line.
-pub fn is_addressed<B>(session: &Session, request: &Request<B>) -> bool {
+pub fn is_addressed<B>(session: &NetSession, request: &Request<B>) -> bool {
     let is_ours = |peer: SocketAddr| session.egress.owner(peer, Transport::Tcp) == Some(session.id);
     request.method() != Method::CONNECT
         && request.uri().path().starts_with(PREFIX)
@@ -26,7 +26,7 @@ pub fn is_addressed<B>(session: &Session, request: &Request<B>) -> bool {
 }
 
 /// Finds the service, and gives the request the path that it has there.
-pub fn redirect<B>(session: &Session, request: &mut Request<B>) -> Option<Arc<Service>> {
+pub fn redirect<B>(session: &NetSession, request: &mut Request<B>) -> Option<Arc<Service>> {
     let path = network::Request::normalize(request.uri().path());
     let rest = path.strip_prefix(PREFIX)?;
     let (name, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -60,25 +60,25 @@ fn authority(host: &Host, upstream: &ServiceUrl) -> String {
 /// Readies an allowed request for its service, if it has one. Returns what to take out of the reply.
 pub fn authorize(
     request: &mut Request<Body>,
-    caller: &Caller,
+    caller: &Flow,
     plan: &Plan,
     secure: bool,
-) -> Result<Option<Arc<Masks>>, Failure> {
+) -> Result<Option<Arc<Masks>>, DialError> {
     let Some(service) = &plan.service else { return Ok(None) };
     if secure != service.upstream.secure {
         let scheme = if secure { "http" } else { "https" };
-        return Err(Failure::other(format!("the service {} is reached by {scheme}", service.name)));
+        return Err(DialError::other(format!("the service {} is reached by {scheme}", service.name)));
     }
     // Its server may have other sites, and goes by the request line first.
     let path = request.uri().path_and_query().cloned();
     *request.uri_mut() = path.map(Uri::from).unwrap_or_default();
     let host = HeaderValue::try_from(authority(&plan.target.host, &service.upstream));
-    request.headers_mut().insert(HOST, host.map_err(Failure::other)?);
+    request.headers_mut().insert(HOST, host.map_err(DialError::other)?);
 
     let Some(credential) = &service.credential else { return Ok(None) };
     let held = caller.session.credentials.lock().iter().find(|held| held.is_for(service)).cloned();
-    let held = held.ok_or_else(|| Failure::other("this session does not hold the service's secret"))?;
-    held.inject(&credential.injection, request.headers_mut()).map_err(Failure::other)?;
+    let held = held.ok_or_else(|| DialError::other("this session does not hold the service's secret"))?;
+    held.inject(&credential.injection, request.headers_mut()).map_err(DialError::other)?;
     if credential.scrub_response {
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         // gRPC servers insist on this one value, which names no encoding.

@@ -3,22 +3,22 @@
 
 use std::sync::Arc;
 
-use agentsh_dlp::{Config, Outbound, Redactor, Scope, Secrets};
+use agentsh_dlp::{DlpConfig, Outbound, Redactor, Scope, Secrets};
 use agentsh_policy::Policy;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::*;
-use crate::session::Session;
-use crate::{Decided, Egress, EgressConfig, Scanner, Witness};
+use crate::session::NetSession;
+use crate::{Decided, Egress, EgressConfig, FlowObserver, Scanner};
 
 struct Nothing;
 
-impl Witness for Nothing {
+impl FlowObserver for Nothing {
     fn record(&self, _: Decided<'_>) {}
 }
 
-fn caller(alive: watch::Receiver<()>) -> Caller {
+fn caller(alive: watch::Receiver<()>) -> Flow {
     let text = "{version: 1, name: test, network_rules: {cidrs: 127.0.0.1, decision: allow}}";
     let policy = Arc::new(Policy::imagined(text).unwrap());
     let egress = Egress::new(EgressConfig {
@@ -28,10 +28,10 @@ fn caller(alive: watch::Receiver<()>) -> Caller {
         resolv_conf: "/nonexistent".into(),
         hosts_file: "/nonexistent".into(),
     });
-    let secrets = Secrets::new(Redactor::new(&Config::default(), Scope::Outbound));
+    let secrets = Secrets::new(Redactor::new(&DlpConfig::default(), Scope::Outbound));
     let scanner = Scanner::new(Outbound::Redact, Arc::new(secrets));
-    let session = Session::new(egress, Arc::new(move || Arc::clone(&policy)), Some(scanner), alive);
-    Caller { session: Arc::new(session), witness: Arc::new(Nothing) }
+    let session = NetSession::new(egress, Arc::new(move || Arc::clone(&policy)), Some(scanner), alive);
+    Flow { session: Arc::new(session), observer: Arc::new(Nothing) }
 }
 
 async fn arrives(stream: &mut TcpStream, end: &str) {

@@ -11,7 +11,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
-use agentsh_egress::{Decided, Egress, EgressConfig, Gateway, Transport, Upstream, Witness};
+use agentsh_egress::{Decided, Egress, EgressConfig, FlowObserver, Gateway, Transport, Upstream};
 use agentsh_policy::Policy;
 use hickory_proto::op::{Message, Query};
 use hickory_proto::rr::{Name, RecordType};
@@ -30,7 +30,7 @@ fn policy(body: &str) -> Arc<Policy> {
 #[derive(Default)]
 struct Log(Mutex<Vec<String>>);
 
-impl Witness for Log {
+impl FlowObserver for Log {
     fn record(&self, it: Decided<'_>) {
         self.0.lock().push(format!("{:?} {} {}", it.kind, it.name.unwrap_or("-"), it.rule.name));
     }

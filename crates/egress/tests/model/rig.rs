@@ -7,10 +7,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use agentsh_dlp::{Config, Redactor, Scope, Secrets};
+use agentsh_dlp::{DlpConfig, Redactor, Scope, Secrets};
 use agentsh_egress::{
-    Agent, AgentConfig, Decided, Egress, EgressConfig, Gateway, Key, ModelCall, PinStore, Pins, Scanner,
-    Transport, Witness,
+    Agent, AgentConfig, Decided, Egress, EgressConfig, FlowObserver, Gateway, ModelCall, ModelKey, PinStore,
+    Pins, Scanner, Transport,
 };
 use agentsh_policy::Policy;
 use bytes::Bytes;
@@ -130,7 +130,7 @@ struct Process {
     refusals: Arc<Mutex<Vec<String>>>,
 }
 
-impl Witness for Process {
+impl FlowObserver for Process {
     fn record(&self, it: Decided<'_>) {
         self.refusals.lock().extend(it.rule.refuses().then(|| it.rule.name.clone()));
     }
@@ -184,7 +184,7 @@ fn protocols(protocol: Protocol) -> Vec<Vec<u8>> {
     (protocol == Protocol::Http2).then(|| b"h2".to_vec()).into_iter().chain([b"http/1.1".to_vec()]).collect()
 }
 
-fn rules(body: &str) -> agentsh_egress::Rules {
+fn rules(body: &str) -> agentsh_egress::PolicySource {
     let policy = Arc::new(Policy::imagined(&format!("version: 1\nname: test\n{body}")).unwrap());
     Arc::new(move || Arc::clone(&policy))
 }
@@ -217,7 +217,7 @@ impl Rig {
             resolv_conf: "/nonexistent".into(),
             hosts_file: hosts.path().into(),
         });
-        let config = Config::default();
+        let config = DlpConfig::default();
         let secrets = Arc::new(Secrets::new(Redactor::new(&config, Scope::Outbound)));
         secrets.learn_credential("model-api-key", KEY.as_bytes());
         let scanner = Scanner::new(config.outbound, Arc::clone(&secrets));
@@ -236,7 +236,7 @@ impl Rig {
                 setup.agent_rules
             )),
             endpoints: vec![endpoint(HOST), endpoint("other.test")],
-            keys: vec![Key {
+            keys: vec![ModelKey {
                 placeholder: PLACEHOLDER.to_owned(),
                 value: KEY.into(),
                 endpoints: vec![endpoint(HOST)],
@@ -267,9 +267,9 @@ impl Rig {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
         let agent = self.gateway.agent(if is_agents { "agent" } else { "" });
-        let witness = Arc::new(Process { agent, refusals: Arc::clone(&self.refusals) });
+        let observer = Arc::new(Process { agent, refusals: Arc::clone(&self.refusals) });
         let port = socket.local_addr().unwrap().port();
-        let listener = self.gateway.divert(port, peer, Transport::Tcp, false, witness).unwrap();
+        let listener = self.gateway.divert(port, peer, Transport::Tcp, false, observer).unwrap();
         socket.connect(listener).await.unwrap()
     }
 

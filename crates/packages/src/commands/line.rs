@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 #[derive(Debug, Clone)]
-enum Item {
+enum Argument {
     Operand {
         word: String,
         /// Where the unknown option is that it follows, and whose value it may therefore be.
@@ -22,7 +22,7 @@ enum Item {
 
 #[derive(Debug, Clone, Default)]
 pub struct Line {
-    items: Vec<Item>,
+    items: Vec<Argument>,
     /// Where the unknown options are whose values the verb or the program may really be.
     pub doubts: Vec<usize>,
 }
@@ -34,7 +34,7 @@ pub fn is_in(table: &str, word: &str) -> bool {
 
 /// Which other spellings of an option a client takes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Spelling {
+pub enum OptionStyle {
     #[default]
     Exact,
     /// Any beginning that fits only one.
@@ -49,12 +49,12 @@ pub struct Options<'a> {
     names: BTreeMap<&'a str, bool>,
     /// The same for each ASCII letter that is one of the short ones.
     letters: [Option<bool>; 128],
-    spelling: Spelling,
+    spelling: OptionStyle,
 }
 
 impl<'a> Options<'a> {
     /// One that is in both `valued` and `flags` takes a value.
-    pub fn new(valued: &[&'a str], flags: &'a str, spelling: Spelling) -> Self {
+    pub fn new(valued: &[&'a str], flags: &'a str, spelling: OptionStyle) -> Self {
         let valued = valued.iter().flat_map(|table| table.split_ascii_whitespace());
         let names: BTreeMap<&str, bool> =
             flags.split_ascii_whitespace().map(|it| (it, false)).chain(valued.map(|it| (it, true))).collect();
@@ -77,9 +77,9 @@ impl<'a> Options<'a> {
         let bare = word.trim_start_matches('-');
         let is_cluster = || bare.chars().all(|letter| self.letter(letter).is_some());
         let long = match self.spelling {
-            Spelling::Abbreviated if word.starts_with("--") => word.to_owned(),
-            Spelling::Loose if bare.len() == 1 => return exact(&format!("-{bare}")),
-            Spelling::Loose => format!("--{bare}"),
+            OptionStyle::Abbreviated if word.starts_with("--") => word.to_owned(),
+            OptionStyle::Loose if bare.len() == 1 => return exact(&format!("-{bare}")),
+            OptionStyle::Loose => format!("--{bare}"),
             _ => return exact(word),
         };
         let mut longer = self.names.keys().filter(|name| name.starts_with(&long));
@@ -114,18 +114,19 @@ impl Line {
         while let Some((at, word)) = rest.next() {
             let earlier = doubt.take();
             if word == "--" {
-                items.push(Item::Divider);
-                items
-                    .extend(rest.by_ref().map(|(_, word)| Item::Operand { word: word.clone(), doubt: None }));
+                items.push(Argument::Divider);
+                items.extend(
+                    rest.by_ref().map(|(_, word)| Argument::Operand { word: word.clone(), doubt: None }),
+                );
             } else if word.len() < 2 || !word.starts_with('-') {
-                items.push(Item::Operand { word: word.clone(), doubt: earlier });
+                items.push(Argument::Operand { word: word.clone(), doubt: earlier });
             } else {
                 let (name, attached, is_valued) = options.split(word);
                 let is_open = attached.is_none() && is_valued.unwrap_or_else(|| guesses.contains(&at));
                 let next = is_open.then(|| rest.next()).flatten().map(|(_, value)| value.clone());
                 doubt = Some(at).filter(|_| is_valued.is_none() && attached.is_none() && !is_open);
                 let words = [word.clone()].into_iter().chain(next.clone()).collect();
-                items.push(Item::Option { name, value: attached.map(str::to_owned).or(next), words });
+                items.push(Argument::Option { name, value: attached.map(str::to_owned).or(next), words });
             }
         }
         Self { items, doubts: Vec::new() }
@@ -133,8 +134,8 @@ impl Line {
 
     /// Where the first operand is. What is made of it rests on its being no option's value.
     fn rely_on_operand(&mut self) -> Option<usize> {
-        let at = self.items.iter().position(|item| matches!(item, Item::Operand { .. }))?;
-        if let Item::Operand { doubt: Some(option), .. } = self.items[at] {
+        let at = self.items.iter().position(|item| matches!(item, Argument::Operand { .. }))?;
+        if let Argument::Operand { doubt: Some(option), .. } = self.items[at] {
             self.doubts.push(option);
         }
         Some(at)
@@ -144,14 +145,14 @@ impl Line {
     pub fn take_verb(&mut self) -> Option<String> {
         let word = self.operands().next()?.to_owned();
         let at = self.rely_on_operand()?;
-        self.items[at] = Item::Verb(word.clone());
+        self.items[at] = Argument::Verb(word.clone());
         Some(word)
     }
 
     /// Puts another word in place of the verb's last.
     pub fn replace_verb(&mut self, word: &str) {
-        if let Some(last) = self.items.iter_mut().rfind(|item| matches!(item, Item::Verb(_))) {
-            *last = Item::Verb(word.to_owned());
+        if let Some(last) = self.items.iter_mut().rfind(|item| matches!(item, Argument::Verb(_))) {
+            *last = Argument::Verb(word.to_owned());
         }
     }
 
@@ -165,14 +166,15 @@ impl Line {
     pub fn keep_first_operand(&mut self) {
         let mut is_seen = false;
         self.rely_on_operand();
-        self.items
-            .retain(|item| !matches!(item, Item::Operand { .. }) || !std::mem::replace(&mut is_seen, true));
+        self.items.retain(|item| {
+            !matches!(item, Argument::Operand { .. }) || !std::mem::replace(&mut is_seen, true)
+        });
     }
 
     /// Takes `true` or `false` after an option for its value, and `always` after `--color`.
     pub fn join_flag_values(&mut self) {
         self.items.dedup_by(|next, item| match (item, next) {
-            (Item::Option { name, value: value @ None, words }, Item::Operand { word, .. })
+            (Argument::Option { name, value: value @ None, words }, Argument::Operand { word, .. })
                 if is_in("true false", word) || (name == "--color" && word == "always") =>
             {
                 *value = Some(word.clone());
@@ -184,28 +186,28 @@ impl Line {
     }
 
     pub fn end_at_divider(&mut self) {
-        self.items.truncate(self.items.iter().take_while(|item| !matches!(item, Item::Divider)).count());
+        self.items.truncate(self.items.iter().take_while(|item| !matches!(item, Argument::Divider)).count());
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &str> {
-        self.items
-            .iter()
-            .filter_map(|item| if let Item::Operand { word, .. } = item { Some(word.as_str()) } else { None })
+        self.items.iter().filter_map(|item| {
+            if let Argument::Operand { word, .. } = item { Some(word.as_str()) } else { None }
+        })
     }
 
     pub fn has(&self, names: &str) -> bool {
         self.items.iter().any(|item| {
-            matches!(item, Item::Option { name, value, .. } if is_in(names, name) && value.as_deref() != Some("false"))
+            matches!(item, Argument::Option { name, value, .. } if is_in(names, name) && value.as_deref() != Some("false"))
         })
     }
 
     pub fn has_only(&self, names: &str) -> bool {
-        self.items.iter().all(|item| !matches!(item, Item::Option { name, .. } if !is_in(names, name)))
+        self.items.iter().all(|item| !matches!(item, Argument::Option { name, .. } if !is_in(names, name)))
     }
 
     pub fn values<'a>(&'a self, names: &'a str) -> impl Iterator<Item = &'a str> {
         self.items.iter().filter_map(move |item| match item {
-            Item::Option { name, value, .. } if is_in(names, name) => value.as_deref(),
+            Argument::Option { name, value, .. } if is_in(names, name) => value.as_deref(),
             _ => None,
         })
     }
@@ -217,7 +219,7 @@ impl Line {
 
     pub fn only_if(&self, is_kept: impl Fn(&str) -> bool) -> Vec<String> {
         let kept = self.items.iter().filter_map(|item| match item {
-            Item::Option { name, words, .. } if is_kept(name) => Some(words.clone()),
+            Argument::Option { name, words, .. } if is_kept(name) => Some(words.clone()),
             _ => None,
         });
         kept.flatten().collect()
@@ -238,11 +240,11 @@ impl Line {
         let mut words = Vec::new();
         for item in &self.items {
             match item {
-                Item::Verb(_) if !has_verb => {}
-                Item::Operand { word, .. } | Item::Verb(word) => words.push(word.clone()),
-                Item::Option { name, .. } if is_in(dropped, name) => {}
-                Item::Option { words: written, .. } => words.extend_from_slice(written),
-                Item::Divider => words.extend(added.by_ref().chain(["--".to_owned()])),
+                Argument::Verb(_) if !has_verb => {}
+                Argument::Operand { word, .. } | Argument::Verb(word) => words.push(word.clone()),
+                Argument::Option { name, .. } if is_in(dropped, name) => {}
+                Argument::Option { words: written, .. } => words.extend_from_slice(written),
+                Argument::Divider => words.extend(added.by_ref().chain(["--".to_owned()])),
             }
         }
         words.extend(added);

@@ -10,7 +10,7 @@ use agentsh_policy::packages::Ecosystem;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::clients::{Client, Task};
-pub(crate) use self::line::{Line, Options, Spelling, is_in};
+pub(crate) use self::line::{Line, OptionStyle, Options, is_in};
 pub(crate) use self::reading::Parsed;
 
 /// Options with which node takes the next word.

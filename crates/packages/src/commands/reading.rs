@@ -1,6 +1,6 @@
 //! What a client's arguments ask it to do.
 
-use super::line::{Options, Spelling};
+use super::line::{OptionStyle, Options};
 use super::{Client, Install, Line, Task, is_in};
 
 /// How many ways of reading one line are tried.
@@ -53,9 +53,9 @@ impl Install {
     fn line(&self, guesses: &[usize]) -> Line {
         let grammar = self.client.grammar();
         let spelling = match self.client {
-            Client::Npm => Spelling::Loose,
-            Client::Pip => Spelling::Abbreviated,
-            _ => Spelling::Exact,
+            Client::Npm => OptionStyle::Loose,
+            Client::Pip => OptionStyle::Abbreviated,
+            _ => OptionStyle::Exact,
         };
         let parse = |valued: &[&str]| {
             Line::parse(&self.arguments, &Options::new(valued, grammar.flags, spelling), guesses)

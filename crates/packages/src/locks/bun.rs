@@ -8,10 +8,10 @@ use serde_json::Value;
 
 use super::{bounds, npm, split_at_sign};
 use crate::LockError;
-use crate::package::{Package, Source};
+use crate::package::{Package, Supply};
 
 #[derive(Deserialize)]
-struct Lock {
+struct BunLock {
     /// Each is `name@version`, its URL unless that is the built-in registry's, and more.
     #[serde(default)]
     packages: BTreeMap<String, Vec<Value>>,
@@ -33,7 +33,7 @@ fn without_last_commas(text: &str) -> Vec<u8> {
 
 pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     bounds::check_json(text)?;
-    let lock: Lock = serde_json::from_slice(&without_last_commas(text))
+    let lock: BunLock = serde_json::from_slice(&without_last_commas(text))
         .map_err(|cause| bounds::invalid(cause.line(), &cause.to_string(), bounds::JSON_DEPTH))?;
     let package = |entry: &Vec<Value>| {
         let (name, wanted) = split_at_sign(entry.first()?.as_str()?)?;
@@ -43,7 +43,7 @@ pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
             None if !wanted.contains('/') => {
                 Some(npm::fetched(name, Some(wanted), entry.get(1)?.as_str().filter(|url| !url.is_empty())))
             }
-            _ => Some(Package::new(Ecosystem::Npm, name, None, Source::Elsewhere)),
+            _ => Some(Package::new(Ecosystem::Npm, name, None, Supply::Elsewhere)),
         }
     };
     Ok(lock.packages.values().filter_map(package).collect())

@@ -21,9 +21,9 @@ use crate::package::Package;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
-type Parser = fn(&str) -> Result<Vec<Package>, LockError>;
+type LockParser = fn(&str) -> Result<Vec<Package>, LockError>;
 
-fn parser(name: &str) -> Option<Parser> {
+fn parser(name: &str) -> Option<LockParser> {
     Some(match name {
         "package-lock.json" | "npm-shrinkwrap.json" => npm::parse,
         "pnpm-lock.yaml" => pnpm::parse,

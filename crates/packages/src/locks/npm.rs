@@ -8,17 +8,17 @@ use serde_json::Value;
 
 use super::bounds;
 use crate::LockError;
-use crate::package::{Package, Source, host_of};
+use crate::package::{Package, Supply, host_of};
 
 #[derive(Deserialize)]
-struct Lock {
-    packages: Option<BTreeMap<String, Entry>>,
+struct NpmLock {
+    packages: Option<BTreeMap<String, NpmEntry>>,
     #[serde(default)]
     dependencies: BTreeMap<String, Nested>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct NpmEntry {
     name: Option<String>,
     version: Option<String>,
     resolved: Option<String>,
@@ -38,7 +38,7 @@ struct Nested {
 
 pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     bounds::check_json(text)?;
-    let lock: Lock = serde_json::from_str(text)
+    let lock: NpmLock = serde_json::from_str(text)
         .map_err(|cause| bounds::invalid(cause.line(), &cause.to_string(), bounds::JSON_DEPTH))?;
     let mut packages = Vec::new();
     let Some(entries) = lock.packages else {
@@ -73,7 +73,7 @@ fn gather(entries: &BTreeMap<String, Nested>, packages: &mut Vec<Package>) {
 /// A registry's URL says what is really fetched, whatever the entry calls it.
 pub(super) fn fetched(name: &str, version: Option<&str>, url: Option<&str>) -> Package {
     let package = |name: &str, version, source| Package::new(Ecosystem::Npm, name, version, source);
-    let Some(url) = url else { return package(name, version, Source::Registry) };
+    let Some(url) = url else { return package(name, version, Supply::Registry) };
     let url = url.replace("%2f", "/").replace("%2F", "/").replace("%40", "@");
     let in_registry = || {
         let (folder, file) = url.strip_prefix("http")?.split(['#', '?']).next()?.rsplit_once("/-/")?;
@@ -81,7 +81,7 @@ pub(super) fn fetched(name: &str, version: Option<&str>, url: Option<&str>) -> P
         let version = file.rsplit('/').next()?.strip_prefix(bare)?.strip_prefix('-')?.strip_suffix(".tgz")?;
         let scope = above.rsplit('/').next().filter(|scope| scope.starts_with('@'));
         let name = scope.map_or_else(|| bare.to_owned(), |scope| format!("{scope}/{bare}"));
-        Some(Package { host: Some(host_of(&url)), ..package(&name, Some(version), Source::Registry) })
+        Some(Package { host: Some(host_of(&url)), ..package(&name, Some(version), Supply::Registry) })
     };
-    in_registry().unwrap_or_else(|| package(name, version, Source::Elsewhere))
+    in_registry().unwrap_or_else(|| package(name, version, Supply::Elsewhere))
 }

@@ -4,7 +4,7 @@ use agentsh_policy::packages::Ecosystem;
 
 use super::{bounds, npm, split_at_sign};
 use crate::LockError;
-use crate::package::{Package, Source};
+use crate::package::{Package, Supply};
 
 pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     let format = text.lines().find_map(|line| line.strip_prefix("lockfileVersion:"));
@@ -56,7 +56,7 @@ fn package(lines: &[&str], is_old: bool) -> Result<Option<Package>, LockError> {
     let name = field("name:").or(keyed.map(|it| it.0)).unwrap_or(key);
     let version = field("version:").or(keyed.map(|it| it.1)).filter(|version| !version.contains([':', '/']));
     if resolution.contains("type: git") {
-        return Ok(Some(Package::new(Ecosystem::Npm, name, version, Source::Elsewhere)));
+        return Ok(Some(Package::new(Ecosystem::Npm, name, version, Supply::Elsewhere)));
     }
     let tarball = resolution.split_once("tarball:").and_then(|(_, rest)| rest.split([',', '}']).next());
     Ok(Some(npm::fetched(name, version, tarball.map(unquoted))))

@@ -6,7 +6,7 @@ use agentsh_policy::packages::Ecosystem;
 
 use super::bounds;
 use crate::LockError;
-use crate::commands::{Line, Options, Spelling};
+use crate::commands::{Line, OptionStyle, Options};
 use crate::package::Package;
 
 const MAX_FILES: usize = 100;
@@ -64,8 +64,11 @@ pub fn read(first: &Path, opening: &mut dyn FnMut(&Path)) -> Result<Requirements
 }
 
 pub fn parse(text: &str) -> Result<Requirements, LockError> {
-    let known =
-        Options::new(&[INCLUDING, "-e --editable --hash"], "--require-hashes --pre", Spelling::Abbreviated);
+    let known = Options::new(
+        &[INCLUDING, "-e --editable --hash"],
+        "--require-hashes --pre",
+        OptionStyle::Abbreviated,
+    );
     let (mut found, mut line) = (Requirements::default(), String::new());
     for part in text.replace("\r\n", "\n").split(LINE_ENDS).chain([""]) {
         if line.len() + part.len() > MAX_LINE_BYTES {

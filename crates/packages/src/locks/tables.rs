@@ -8,16 +8,16 @@ use serde::de::DeserializeOwned;
 
 use super::bounds;
 use crate::LockError;
-use crate::package::{Package, Source, host_of};
+use crate::package::{Package, Supply, host_of};
 
 #[derive(Deserialize)]
-struct Lock<S> {
+struct TomlLock<S> {
     #[serde(default = "Vec::new")]
-    package: Vec<Entry<S>>,
+    package: Vec<TomlEntry<S>>,
 }
 
 #[derive(Deserialize)]
-struct Entry<S> {
+struct TomlEntry<S> {
     name: String,
     version: Option<String>,
     source: Option<S>,
@@ -25,7 +25,7 @@ struct Entry<S> {
 
 /// The keys of uv's `source`, and of poetry's.
 #[derive(Deserialize)]
-struct Origin {
+struct LockSource {
     registry: Option<String>,
     git: Option<String>,
     url: Option<String>,
@@ -33,8 +33,8 @@ struct Origin {
     r#type: Option<String>,
 }
 
-fn entries<S: DeserializeOwned>(text: &str) -> Result<Vec<Entry<S>>, LockError> {
-    table_as::<Lock<S>>(text).map(|lock| lock.package)
+fn entries<S: DeserializeOwned>(text: &str) -> Result<Vec<TomlEntry<S>>, LockError> {
+    table_as::<TomlLock<S>>(text).map(|lock| lock.package)
 }
 
 pub fn table_as<T: DeserializeOwned>(text: &str) -> Result<T, LockError> {
@@ -47,11 +47,11 @@ pub fn table_as<T: DeserializeOwned>(text: &str) -> Result<T, LockError> {
 
 /// `source` gives `None` for a part of the project.
 fn packages<S>(
-    entries: &[Entry<S>],
+    entries: &[TomlEntry<S>],
     ecosystem: Ecosystem,
-    source: impl Fn(Option<&S>) -> Option<Source>,
+    source: impl Fn(Option<&S>) -> Option<Supply>,
 ) -> Vec<Package> {
-    let package = |it: &Entry<S>| {
+    let package = |it: &TomlEntry<S>| {
         Some(Package::new(ecosystem, &it.name, it.version.as_deref(), source(it.source.as_ref())?))
     };
     entries.iter().filter_map(package).collect()
@@ -61,7 +61,7 @@ pub fn cargo(text: &str) -> Result<Vec<Package>, LockError> {
     // Whichever mirror replaces the default registry, the lock file names its repository.
     let is_default = |source: &String| source.starts_with("registry+") && source.contains("/rust-lang/");
     let source = |source: Option<&String>| {
-        source.map(|it| if is_default(it) { Source::Registry } else { Source::Elsewhere })
+        source.map(|it| if is_default(it) { Supply::Registry } else { Supply::Elsewhere })
     };
     Ok(packages(&entries(text)?, Ecosystem::Cargo, source))
 }
@@ -74,19 +74,19 @@ fn busiest<'a>(indexes: impl Iterator<Item = Option<&'a str>>) -> Option<&'a str
 }
 
 pub fn uv(text: &str) -> Result<Vec<Package>, LockError> {
-    let entries = entries::<Origin>(text)?;
+    let entries = entries::<LockSource>(text)?;
     let indexes = entries.iter().filter_map(|it| it.source.as_ref()?.registry.as_deref());
     let main = busiest(indexes.filter(|index| index.starts_with("http")).map(Some));
     let found = packages(&entries, Ecosystem::Pypi, |origin| match origin? {
-        Origin { registry: Some(index), .. } if Some(index.as_str()) == main => Some(Source::Registry),
-        Origin { registry: None, git: None, url: None, path: None, .. } => None,
-        _ => Some(Source::Elsewhere),
+        LockSource { registry: Some(index), .. } if Some(index.as_str()) == main => Some(Supply::Registry),
+        LockSource { registry: None, git: None, url: None, path: None, .. } => None,
+        _ => Some(Supply::Elsewhere),
     });
     Ok(at_index(found, main))
 }
 
 pub fn poetry(text: &str) -> Result<Vec<Package>, LockError> {
-    let entries = entries::<Origin>(text)?;
+    let entries = entries::<LockSource>(text)?;
     let main = busiest(entries.iter().filter_map(|it| match &it.source {
         None => Some(None),
         Some(origin) => (origin.r#type.as_deref() == Some("legacy")).then_some(origin.url.as_deref()),
@@ -94,8 +94,8 @@ pub fn poetry(text: &str) -> Result<Vec<Package>, LockError> {
     let found = packages(&entries, Ecosystem::Pypi, |origin| {
         match origin.map(|it| (it.r#type.as_deref(), it.url.as_deref())) {
             Some((Some("directory"), _)) => None,
-            Some((_, url)) if url != main => Some(Source::Elsewhere),
-            _ => Some(Source::Registry),
+            Some((_, url)) if url != main => Some(Supply::Elsewhere),
+            _ => Some(Supply::Registry),
         }
     });
     Ok(at_index(found, main))
@@ -108,7 +108,7 @@ pub fn pylock(text: &str) -> Result<Vec<Package>, LockError> {
     let package = |entry: &toml::Value| {
         let text = |key: &str| entry.get(key).and_then(|it| it.as_str());
         let is_direct = entry.get("vcs").or(entry.get("archive")).is_some();
-        let source = if is_direct { Source::Elsewhere } else { Source::Registry };
+        let source = if is_direct { Supply::Elsewhere } else { Supply::Registry };
         let package = Package::new(Ecosystem::Pypi, text("name")?, text("version"), source);
         Some(Package { host: Some(host_of(text("index").unwrap_or_default())), ..package })
     };

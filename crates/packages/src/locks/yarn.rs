@@ -5,7 +5,7 @@ use crate::LockError;
 use crate::package::Package;
 
 #[derive(Default)]
-struct Entry<'a> {
+struct YarnEntry<'a> {
     /// The first of the requests that it answers.
     request: &'a str,
     version: Option<&'a str>,
@@ -16,7 +16,7 @@ struct Entry<'a> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
-    let mut entries: Vec<Entry<'_>> = Vec::new();
+    let mut entries: Vec<YarnEntry<'_>> = Vec::new();
     for (index, line) in
         text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty() && !line.starts_with('#'))
     {
@@ -27,7 +27,7 @@ pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
                 let requests =
                     line.strip_prefix("? ").or(line.trim_end().strip_suffix(':')).ok_or_else(invalid)?;
                 let request = requests.split(", ").next().unwrap_or(requests).trim_matches('"');
-                entries.push(Entry { request, ..Entry::default() });
+                entries.push(YarnEntry { request, ..YarnEntry::default() });
                 bounds::check_count(entries.len())?;
             }
             continue;
@@ -45,7 +45,7 @@ pub fn parse(text: &str) -> Result<Vec<Package>, LockError> {
     Ok(entries.iter().filter_map(package).collect())
 }
 
-fn package(entry: &Entry<'_>) -> Option<Package> {
+fn package(entry: &YarnEntry<'_>) -> Option<Package> {
     let (name, wanted) = split_at_sign(entry.resolution.unwrap_or(entry.request))?;
     match wanted.split_once(':') {
         // What is patched has an entry of its own.

@@ -20,7 +20,7 @@ const HEADER: &str = "agentsh package cache 1\n";
 const MAX_ENTRIES: usize = 200_000;
 
 #[derive(Default)]
-struct State {
+struct CacheState {
     entries: HashMap<String, (u64, String)>,
     /// Lines in the file, those that are out of date included. `None` if it has to be made.
     lines: Option<usize>,
@@ -29,7 +29,7 @@ struct State {
 pub struct Cache {
     file: PathBuf,
     pub ttl: Duration,
-    state: Mutex<Option<State>>,
+    state: Mutex<Option<CacheState>>,
 }
 
 pub fn now() -> u64 {
@@ -65,19 +65,19 @@ impl Cache {
             .create(self.file.parent().unwrap_or(&self.file))
     }
 
-    fn state(&self) -> MappedMutexGuard<'_, State> {
+    fn state(&self) -> MappedMutexGuard<'_, CacheState> {
         MutexGuard::map(self.state.lock(), |state| state.get_or_insert_with(|| self.load()))
     }
 
-    fn load(&self) -> State {
+    fn load(&self) -> CacheState {
         let text = crate::locks::read_text(&self.file).unwrap_or_default();
-        let Some(lines) = text.strip_prefix(HEADER) else { return State::default() };
+        let Some(lines) = text.strip_prefix(HEADER) else { return CacheState::default() };
         let entry = |line: &str| {
             let (given, rest) = line.split_once('\t')?;
             let (given, (key, value)) = (given.parse().ok()?, rest.split_once('\t')?);
             is_within(given, self.ttl).then(|| (key.to_owned(), (given, value.to_owned())))
         };
-        State { entries: lines.lines().filter_map(entry).collect(), lines: Some(lines.lines().count()) }
+        CacheState { entries: lines.lines().filter_map(entry).collect(), lines: Some(lines.lines().count()) }
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
@@ -95,7 +95,7 @@ impl Cache {
         let (mut state, given) = (self.state(), now());
         state.entries.retain(|_, (given, _)| is_within(*given, self.ttl));
         if state.entries.len() > MAX_ENTRIES {
-            *state = State::default();
+            *state = CacheState::default();
         }
         let line = |key: &str, (given, value): &(u64, String)| format!("{given}\t{key}\t{value}\n");
         let mut added = String::new();

@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 
 use super::Answers;
 use super::cache::now;
-use super::service::{MAX_PAGES, Service, Visit, escape};
+use super::service::{JsonService, MAX_PAGES, ServiceCalls, escape};
 use crate::ProviderError;
 use crate::package::{Package, tidy};
 
 const BATCH: usize = 5000;
 
-pub struct DepsDev(pub Service);
+pub struct DepsDev(pub JsonService);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -64,12 +64,12 @@ fn system(package: &Package) -> String {
 }
 
 /// Returns the responses that came, and why any are missing. Each repeats its request.
-fn batch(visit: &Visit<'_>, path: &str, requests: &[Value]) -> (Vec<Value>, ProviderError) {
+fn batch(calls: &ServiceCalls<'_>, path: &str, requests: &[Value]) -> (Vec<Value>, ProviderError) {
     let mut responses = Vec::new();
     for requests in requests.chunks(BATCH) {
         let mut body = json!({ "requests": requests });
         for _ in 0..MAX_PAGES {
-            let page = match visit.call::<Page>(path, Some(&body)) {
+            let page = match calls.call::<Page>(path, Some(&body)) {
                 Ok(page) => page,
                 Err(cause) => return (responses, cause),
             };
@@ -91,7 +91,7 @@ impl DepsDev {
 
     pub fn default_version(&self, package: &Package) -> Option<String> {
         let path = format!("/v3alpha/systems/{}/packages/{}", system(package), escape(&package.name));
-        let found: Value = self.0.visit().call(&path, None).ok()?;
+        let found: Value = self.0.calls().call(&path, None).ok()?;
         let version = items(&found["versions"]).find(|it| it["isDefault"] == true)?;
         version["versionKey"]["version"].as_str().map(str::to_owned)
     }
@@ -99,11 +99,11 @@ impl DepsDev {
     /// `wanted` says which of [`Self::samples`] a rule asks about.
     pub fn ask(&self, packages: &[&Package], wanted: [bool; 4]) -> Answers {
         let [wants_age, _, _, wants_scores] = wanted;
-        let visit = self.0.visit();
-        let insights = self.versions(&visit, packages);
+        let calls = self.0.calls();
+        let insights = self.versions(&calls, packages);
         let projects =
             insights.iter().flatten().filter_map(|it| it.project.as_deref()).filter(|_| wants_scores);
-        let (scores, cause) = self.scores(&visit, &projects.collect());
+        let (scores, cause) = self.scores(&calls, &projects.collect());
         let mut answers = Answers::none_yet(packages.len());
         for (at, insight) in insights.iter().enumerate() {
             let Ok(insight) = insight.as_ref().map_err(|cause| answers.fail(cause)) else { continue };
@@ -130,7 +130,11 @@ impl DepsDev {
         answers
     }
 
-    fn versions(&self, visit: &Visit<'_>, packages: &[&Package]) -> Vec<Result<Insight, ProviderError>> {
+    fn versions(
+        &self,
+        calls: &ServiceCalls<'_>,
+        packages: &[&Package],
+    ) -> Vec<Result<Insight, ProviderError>> {
         let cache = &self.0.cache;
         let known: Vec<Option<Insight>> = packages.iter().map(|it| cache.get(&it.key())).collect();
         let missing = packages
@@ -139,7 +143,7 @@ impl DepsDev {
             .filter(|(package, known)| known.is_none() && package.version.is_some());
         let request = |it: &Package| json!({ "versionKey": { "system": system(it), "name": it.name, "version": it.version } });
         let requests: Vec<Value> = missing.map(|(package, _)| request(package)).collect();
-        let (responses, cause) = batch(visit, "/v3alpha/versionbatch", &requests);
+        let (responses, cause) = batch(calls, "/v3alpha/versionbatch", &requests);
         let answered = responses.iter().map(|response| {
             let part = |name: &str| response["request"]["versionKey"][name].as_str().unwrap_or_default();
             let found = Some(&response["version"]).filter(|version| version["versionKey"].is_object());
@@ -165,7 +169,7 @@ impl DepsDev {
     /// Many projects have no scorecard, which is an answer too.
     fn scores(
         &self,
-        visit: &Visit<'_>,
+        calls: &ServiceCalls<'_>,
         projects: &BTreeSet<&str>,
     ) -> (HashMap<String, Option<f32>>, ProviderError) {
         let (cache, key) = (&self.0.cache, |id: &str| format!("project {id}"));
@@ -173,7 +177,7 @@ impl DepsDev {
             projects.iter().filter_map(|&id| Some((id.to_owned(), cache.get(&key(id))?))).collect();
         let missing = projects.iter().filter(|&&id| !scores.contains_key(id));
         let requests: Vec<Value> = missing.map(|id| json!({ "projectKey": { "id": id } })).collect();
-        let (responses, cause) = batch(visit, "/v3alpha/projectbatch", &requests);
+        let (responses, cause) = batch(calls, "/v3alpha/projectbatch", &requests);
         let answered = responses.iter().filter_map(|response| {
             let card = response["project"]["scorecard"].as_object();
             // Protobuf's JSON may leave out a zero.

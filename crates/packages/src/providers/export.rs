@@ -14,8 +14,8 @@ use rusqlite::{Connection, OpenFlags, params};
 
 use super::Answers;
 use super::cache::{is_within, now};
-use super::record::{Record, ecosystem_name, seconds};
-use super::service::{Service, Visit, escape, in_parallel};
+use super::record::{OsvRecord, ecosystem_name, seconds};
+use super::service::{JsonService, ServiceCalls, escape, in_parallel};
 use crate::package::Package;
 use crate::{ProviderError, archive};
 
@@ -49,7 +49,7 @@ enum Error {
     Unread(i64),
 }
 
-pub struct Export(pub Service);
+pub struct Export(pub JsonService);
 
 /// One ecosystem's records. Times are in seconds since 1970.
 struct Copy {
@@ -62,7 +62,7 @@ struct Copy {
     unread: i64,
 }
 
-fn insert(database: &Connection, ecosystem: Ecosystem, record: &Record) -> io::Result<()> {
+fn insert(database: &Connection, ecosystem: Ecosystem, record: &OsvRecord) -> io::Result<()> {
     let text = serde_json::to_string(record)?;
     let mut names: Vec<_> = record.subjects().filter(|it| it.0 == ecosystem).map(|it| it.1).collect();
     names.sort();
@@ -82,17 +82,17 @@ impl Copy {
         Ok(Self { database, downloaded, checked, newest, unread })
     }
 
-    fn download(visit: &Visit<'_>, ecosystem: Ecosystem, file: &Path) -> Result<Self, Error> {
+    fn download(calls: &ServiceCalls<'_>, ecosystem: Ecosystem, file: &Path) -> Result<Self, Error> {
         let (began, fresh) = (now().cast_signed(), file.with_extension("new"));
         let keeping = |cause| Error::Keep(file.to_owned(), cause);
         let mut archive = tempfile::tempfile_in(file.parent().unwrap_or(file)).map_err(keeping)?;
         let path = format!("/{}/all.zip", ecosystem_name(ecosystem));
-        let mut body = visit.open(&path, MAX_ARCHIVE_BYTES).map_err(Error::Download)?;
+        let mut body = calls.open(&path, MAX_ARCHIVE_BYTES).map_err(Error::Download)?;
         io::copy(&mut body, &mut archive)
             .map_err(|cause| Error::Download(ProviderError::Transport(cause.to_string())))?;
 
         File::create(&fresh).map_err(keeping)?;
-        let filled = Self::fill(&fresh, archive, (ecosystem, began), visit);
+        let filled = Self::fill(&fresh, archive, (ecosystem, began), calls);
         if filled.is_err() {
             let _ = std::fs::remove_file(&fresh);
         }
@@ -105,7 +105,7 @@ impl Copy {
         file: &Path,
         archive: File,
         (ecosystem, began): (Ecosystem, i64),
-        visit: &Visit<'_>,
+        calls: &ServiceCalls<'_>,
     ) -> Result<(), Error> {
         let database = Connection::open(file)?;
         database.execute_batch(&format!("PRAGMA journal_mode = OFF; BEGIN; {SCHEMA}"))?;
@@ -115,10 +115,10 @@ impl Copy {
             |name| name.ends_with(b".json"),
             |content| {
                 bytes += content.len();
-                if bytes > MAX_UNPACKED_BYTES || visit.is_late() {
+                if bytes > MAX_UNPACKED_BYTES || calls.is_late() {
                     return Err(io::Error::other("it is larger than 8 GiB unpacked, or takes too long"));
                 }
-                let Ok(record) = serde_json::from_slice::<Record>(content) else {
+                let Ok(record) = serde_json::from_slice::<OsvRecord>(content) else {
                     unread += 1;
                     return Ok(());
                 };
@@ -132,13 +132,13 @@ impl Copy {
     }
 
     /// The ids of the records that have changed, unless they are too many.
-    fn changes(&self, visit: &Visit<'_>, folder: &str) -> Result<Option<Vec<String>>, Error> {
+    fn changes(&self, calls: &ServiceCalls<'_>, folder: &str) -> Result<Option<Vec<String>>, Error> {
         let since = self.newest - OVERLAP_SECONDS;
         let mut recent = self.database.prepare("SELECT id, modified FROM records WHERE modified >= ?")?;
         let known: HashMap<String, i64> =
             recent.query_map([since], |row| row.try_into())?.collect::<Result<_, _>>()?;
         let list =
-            visit.open(&format!("/{folder}/modified_id.csv"), MAX_LIST_BYTES).map_err(Error::Download)?;
+            calls.open(&format!("/{folder}/modified_id.csv"), MAX_LIST_BYTES).map_err(Error::Download)?;
         let (mut list, mut changed, mut line) = (BufReader::new(list), Vec::new(), String::new());
         while changed.len() <= MAX_CHANGES {
             line.clear();
@@ -156,14 +156,15 @@ impl Copy {
     }
 
     /// Says whether the changes could be had one by one.
-    fn update(&mut self, visit: &Visit<'_>, ecosystem: Ecosystem) -> Result<bool, Error> {
+    fn update(&mut self, calls: &ServiceCalls<'_>, ecosystem: Ecosystem) -> Result<bool, Error> {
         let (began, folder) = (now().cast_signed(), ecosystem_name(ecosystem));
-        let Some(changed) = self.changes(visit, folder)? else { return Ok(false) };
+        let Some(changed) = self.changes(calls, folder)? else { return Ok(false) };
         // The rows wait in a table of this connection's own, so that readers are not locked out meanwhile.
         self.database.execute_batch("CREATE TEMP TABLE records AS SELECT * FROM main.records LIMIT 0")?;
         let mut newest = self.newest;
         for ids in changed.chunks(CHANGES_AT_ONCE) {
-            let fetch = |id: &String| visit.call::<Record>(&format!("/{folder}/{}.json", escape(id)), None);
+            let fetch =
+                |id: &String| calls.call::<OsvRecord>(&format!("/{folder}/{}.json", escape(id)), None);
             for record in in_parallel(ids, fetch) {
                 let record = record.map_err(Error::Download)?;
                 newest = newest.max(record.modified().min(began));
@@ -184,7 +185,7 @@ impl Copy {
         let mut facts = Vec::new();
         for text in query.query_map([package.ecosystem.normalize(&package.name)], |row| row.get(0))? {
             let text: String = text?;
-            let record: Record = serde_json::from_str(&text).map_err(io::Error::from)?;
+            let record: OsvRecord = serde_json::from_str(&text).map_err(io::Error::from)?;
             facts.extend(record.advisory(package).filter(|_| record.affects(package)).map(Fact::Advisory));
         }
         Ok(facts)
@@ -206,15 +207,15 @@ impl Export {
         let lock = self.0.cache.make_folder().and_then(|()| File::create(file.with_extension("lock")));
         let _turn =
             lock.and_then(|it| it.lock().map(|()| it)).map_err(|cause| Error::Keep(file.clone(), cause))?;
-        let visit = self.0.visit();
+        let calls = self.0.calls();
         if let Ok(mut copy) = Copy::open(&file)
             && (is_fresh(&copy)
                 || (is_within(copy.downloaded.cast_unsigned(), LIFETIME)
-                    && copy.update(&visit, ecosystem).unwrap_or(false)))
+                    && copy.update(&calls, ecosystem).unwrap_or(false)))
         {
             return Ok(copy);
         }
-        Copy::download(&visit, ecosystem, &file)
+        Copy::download(&calls, ecosystem, &file)
     }
 
     pub fn ask(&self, packages: &[&Package]) -> Answers {

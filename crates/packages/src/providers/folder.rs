@@ -11,21 +11,21 @@ use parking_lot::Mutex;
 
 use super::Answers;
 use super::cache::Cache;
-use super::record::Record;
+use super::record::OsvRecord;
 use crate::ProviderError;
 use crate::package::Package;
-use crate::resolve::Stamp;
+use crate::resolve::InputStamp;
 
 const MAX_DEPTH: usize = 8;
 /// Names are spread over this many entries of the cache, so that a check parses few of them.
 const SHELVES: u32 = 4096;
 const STAMPS_KEY: &str = "stamps";
 
-type Shelf = BTreeMap<String, Vec<PathBuf>>;
+type Bucket = BTreeMap<String, Vec<PathBuf>>;
 /// Each folder as it was when it was listed, and what could not be read.
-type Survey = (Vec<(PathBuf, Stamp)>, Option<String>);
+type Survey = (Vec<(PathBuf, InputStamp)>, Option<String>);
 
-pub struct Folder {
+pub struct OsvFolder {
     path: PathBuf,
     cache: Cache,
     indexing: Mutex<()>,
@@ -38,13 +38,13 @@ fn label(ecosystem: Ecosystem, name: &str) -> (String, String) {
     (shelf.to_string(), label)
 }
 
-fn read(file: &Path) -> Result<Record, ProviderError> {
+fn read(file: &Path) -> Result<OsvRecord, ProviderError> {
     let text = crate::locks::read_text(file)
         .map_err(|cause| ProviderError::Unreadable { file: file.to_owned(), cause: cause.to_string() })?;
     serde_json::from_str(&text).map_err(|_| ProviderError::NotARecord(file.to_owned()))
 }
 
-impl Folder {
+impl OsvFolder {
     pub fn new(path: &Path, cache_dir: &Path, ttl: Duration) -> Self {
         // An index must outlast the check that it is made for.
         let cache = Cache::new(cache_dir, "records", path, ttl.max(Duration::from_secs(60)));
@@ -54,7 +54,7 @@ impl Folder {
     pub fn ask(&self, packages: &[&Package]) -> Answers {
         let _turn = self.indexing.lock();
         let is_current =
-            |(stamps, _): &Survey| stamps.iter().all(|(folder, stamp)| Stamp::of(folder) == *stamp);
+            |(stamps, _): &Survey| stamps.iter().all(|(folder, stamp)| InputStamp::of(folder) == *stamp);
         // The margin keeps the shelves from expiring while they are read.
         let survey =
             self.cache.get_within(STAMPS_KEY, self.cache.ttl - Duration::from_secs(30)).filter(is_current);
@@ -64,7 +64,7 @@ impl Folder {
             let (shelf, label) = label(package.ecosystem, &package.name);
             let mut failure =
                 problem.clone().or(package.version.is_none().then(|| ProviderError::NoVersion.to_string()));
-            let shelf = self.cache.get::<Shelf>(&shelf);
+            let shelf = self.cache.get::<Bucket>(&shelf);
             failure = failure.or(shelf.is_none().then(|| "the index of its records is damaged".to_owned()));
             for file in shelf.iter().filter_map(|shelf| shelf.get(&label)).flatten() {
                 match read(&self.path.join(file)) {
@@ -81,12 +81,12 @@ impl Folder {
     }
 
     fn index(&self) -> Survey {
-        let mut shelves: BTreeMap<String, Shelf> =
-            (0..SHELVES).map(|shelf| (shelf.to_string(), Shelf::new())).collect();
+        let mut shelves: BTreeMap<String, Bucket> =
+            (0..SHELVES).map(|shelf| (shelf.to_string(), Bucket::new())).collect();
         let (mut stamps, mut problem, mut records) = (Vec::new(), None, 0);
         let mut waiting = vec![(self.path.clone(), 0)];
         while let Some((folder, depth)) = waiting.pop() {
-            stamps.push((folder.clone(), Stamp::of(&folder)));
+            stamps.push((folder.clone(), InputStamp::of(&folder)));
             let entries = folder
                 .read_dir()
                 .map_err(|cause| problem = Some(format!("cannot read {}: {cause}", folder.display())));

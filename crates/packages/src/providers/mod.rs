@@ -13,9 +13,9 @@ use agentsh_policy::packages::Fact;
 
 pub use self::depsdev::DepsDev;
 pub use self::export::Export;
-pub use self::folder::Folder;
+pub use self::folder::OsvFolder;
 pub use self::osv::Osv;
-pub use self::service::Service;
+pub use self::service::JsonService;
 
 pub struct Answers {
     /// For each package that was asked about, in order.

@@ -9,31 +9,31 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Answers;
-use super::record::{Record, ecosystem_name};
-use super::service::{MAX_PAGES, Service, Visit, escape, in_parallel};
+use super::record::{OsvRecord, ecosystem_name};
+use super::service::{JsonService, MAX_PAGES, ServiceCalls, escape, in_parallel};
 use crate::ProviderError;
 use crate::package::Package;
 
 const BATCH: usize = 1000;
 
-pub struct Osv(pub Service);
+pub struct Osv(pub JsonService);
 
 #[derive(Deserialize)]
-struct Batch {
+struct OsvBatch {
     #[serde(default)]
-    results: Vec<Page>,
+    results: Vec<OsvPage>,
 }
 
 #[derive(Deserialize)]
-struct Page {
+struct OsvPage {
     #[serde(default)]
-    vulns: Vec<Listed>,
+    vulns: Vec<AdvisoryId>,
     #[serde(default, alias = "nextPageToken")]
     next_page_token: String,
 }
 
 #[derive(Deserialize)]
-struct Listed {
+struct AdvisoryId {
     id: String,
 }
 
@@ -46,12 +46,12 @@ struct Listing {
 
 impl Osv {
     pub fn ask(&self, packages: &[&Package]) -> Answers {
-        let (cache, visit) = (&self.0.cache, self.0.visit());
+        let (cache, calls) = (&self.0.cache, self.0.calls());
         let mut answers = Answers::none_yet(packages.len());
         let mut known: Vec<Option<Vec<Advisory>>> = packages.iter().map(|it| cache.get(&it.key())).collect();
         let missing: Vec<usize> = (0..packages.len()).filter(|&at| known[at].is_none()).collect();
-        let listings = list(&visit, &missing.iter().map(|&at| packages[at]).collect::<Vec<_>>());
-        let records = fetch(&visit, &listings.iter().flat_map(|it| &it.ids).collect::<BTreeSet<_>>());
+        let listings = list(&calls, &missing.iter().map(|&at| packages[at]).collect::<Vec<_>>());
+        let records = fetch(&calls, &listings.iter().flat_map(|it| &it.ids).collect::<BTreeSet<_>>());
 
         let (mut whole, mut failures) = (Vec::new(), HashMap::new());
         for (&at, listing) in missing.iter().zip(&listings) {
@@ -96,7 +96,7 @@ impl Osv {
     }
 }
 
-fn list(visit: &Visit<'_>, packages: &[&Package]) -> Vec<Listing> {
+fn list(calls: &ServiceCalls<'_>, packages: &[&Package]) -> Vec<Listing> {
     let mut listings: Vec<Listing> = packages.iter().map(|_| Listing::default()).collect();
     // Each query is paged by itself, and only those with more to come are sent again.
     let mut waiting: Vec<(usize, String)> = (0..packages.len()).map(|at| (at, String::new())).collect();
@@ -117,9 +117,9 @@ fn list(visit: &Visit<'_>, packages: &[&Package]) -> Vec<Listing> {
             break;
         }
         let body = json!({ "queries": batch.iter().map(query).collect::<Vec<_>>() });
-        let pages = match visit.call::<Batch>("/v1/querybatch", Some(&body)) {
+        let pages = match calls.call::<OsvBatch>("/v1/querybatch", Some(&body)) {
             // Only their order says which answer is whose.
-            Ok(Batch { results }) if results.len() == batch.len() => results,
+            Ok(OsvBatch { results }) if results.len() == batch.len() => results,
             outcome => {
                 cause = outcome.err().unwrap_or(cause);
                 break;
@@ -136,10 +136,10 @@ fn list(visit: &Visit<'_>, packages: &[&Package]) -> Vec<Listing> {
 }
 
 fn fetch<'a>(
-    visit: &Visit<'_>,
+    calls: &ServiceCalls<'_>,
     ids: &BTreeSet<&'a String>,
-) -> HashMap<&'a str, Result<Record, ProviderError>> {
+) -> HashMap<&'a str, Result<OsvRecord, ProviderError>> {
     let ids: Vec<&str> = ids.iter().map(|id| id.as_str()).collect();
-    let get = |&id: &&'a str| (id, visit.call(&format!("/v1/vulns/{}", escape(id)), None));
+    let get = |&id: &&'a str| (id, calls.call(&format!("/v1/vulns/{}", escape(id)), None));
     in_parallel(&ids, get).into_iter().collect()
 }

@@ -17,7 +17,7 @@ pub fn ecosystem_name(ecosystem: Ecosystem) -> &'static str {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct OsvRecord {
     pub id: String,
     #[serde(skip_serializing)]
     modified: Option<String>,
@@ -63,7 +63,7 @@ struct Score {
 #[derive(Serialize, Deserialize)]
 struct Affected {
     #[serde(default)]
-    package: Named,
+    package: OsvPackage,
     #[serde(skip_serializing_if = "Option::is_none")]
     severity: Option<Vec<Score>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,7 +76,7 @@ struct Affected {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Named {
+struct OsvPackage {
     ecosystem: String,
     name: String,
 }
@@ -84,12 +84,12 @@ struct Named {
 #[derive(Serialize, Deserialize)]
 struct Range {
     r#type: String,
-    events: Vec<Event>,
+    events: Vec<RangeEvent>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Event {
+enum RangeEvent {
     Introduced(String),
     Fixed(String),
     LastAffected(String),
@@ -108,10 +108,10 @@ impl Range {
         for event in &self.events {
             // At one version, a fix ends the last range before another starts.
             match event {
-                Event::Fixed(at) => bounds.push((at, 0)),
-                Event::Introduced(at) => bounds.push((at, 1)),
-                Event::LastAffected(at) => bounds.push((at, 2)),
-                Event::Limit(at) => limits.push(at),
+                RangeEvent::Fixed(at) => bounds.push((at, 0)),
+                RangeEvent::Introduced(at) => bounds.push((at, 1)),
+                RangeEvent::LastAffected(at) => bounds.push((at, 2)),
+                RangeEvent::Limit(at) => limits.push(at),
             }
         }
         let passed = bounds.into_iter().filter(|&(at, kind)| compare(at, version).then(kind.cmp(&1)).is_le());
@@ -131,7 +131,7 @@ impl Affected {
         let mut ranges = self.ranges.iter().flatten().filter(|range| range.r#type != "GIT");
         let Some(version) = version else {
             return ranges.any(
-                |range| matches!(&range.events[..], [Event::Introduced(at)] if at == "0" || at == "0.0.0-0"),
+                |range| matches!(&range.events[..], [RangeEvent::Introduced(at)] if at == "0" || at == "0.0.0-0"),
             );
         };
         self.versions.iter().flatten().any(|listed| versions::compare(ecosystem, listed, version).is_eq())
@@ -155,7 +155,7 @@ fn has(list: &Value, word: &str) -> bool {
     list.as_array().is_some_and(|list| list.iter().any(|it| it == word))
 }
 
-impl Record {
+impl OsvRecord {
     pub fn modified(&self) -> i64 {
         self.modified.as_deref().and_then(seconds).unwrap_or(0)
     }

@@ -28,7 +28,7 @@ const REQUESTS_AT_ONCE: usize = 8;
 /// No honest answer has more.
 pub const MAX_PAGES: usize = 100;
 
-pub struct Service {
+pub struct JsonService {
     remote: Remote,
     pub cache: Cache,
     client: fn(Duration) -> Agent,
@@ -36,12 +36,12 @@ pub struct Service {
 }
 
 /// The requests for one check, which share a deadline.
-pub struct Visit<'a> {
-    service: &'a Service,
+pub struct ServiceCalls<'a> {
+    service: &'a JsonService,
     deadline: Instant,
 }
 
-impl Service {
+impl JsonService {
     pub fn new(
         name: &str,
         remote: Remote,
@@ -52,8 +52,8 @@ impl Service {
         Self { cache: Cache::new(cache_dir, name, &remote.url, ttl), remote, client, agent: OnceLock::new() }
     }
 
-    pub fn visit(&self) -> Visit<'_> {
-        Visit { service: self, deadline: Instant::now() + self.remote.timeout }
+    pub fn calls(&self) -> ServiceCalls<'_> {
+        ServiceCalls { service: self, deadline: Instant::now() + self.remote.timeout }
     }
 }
 
@@ -74,7 +74,7 @@ pub fn in_parallel<I: Sync, T: Send>(items: &[I], ask: impl Fn(&I) -> T + Sync) 
     })
 }
 
-impl Visit<'_> {
+impl ServiceCalls<'_> {
     /// Posts `body`, or with none, gets.
     pub fn call<T: DeserializeOwned>(&self, path: &str, body: Option<&Value>) -> Result<T, ProviderError> {
         let began = self.begin()?;
@@ -156,7 +156,7 @@ impl Visit<'_> {
     }
 
     fn request(&self, path: &str, body: Option<&Value>) -> Result<Response<Body>, Error> {
-        let Service { remote, client, agent, .. } = self.service;
+        let JsonService { remote, client, agent, .. } = self.service;
         let agent = agent.get_or_init(|| client(remote.timeout));
         let left = self
             .deadline

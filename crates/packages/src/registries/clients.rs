@@ -7,22 +7,22 @@ use std::path::{Path, PathBuf};
 use super::machine::Machine;
 use super::{cargo, downloads, maven};
 
-pub enum Client {
+pub enum ClientStatus {
     Answered,
     NotInstalled,
 }
 
-impl Client {
+impl ClientStatus {
     fn having(urls: &[String]) -> Self {
         if urls.is_empty() { Self::NotInstalled } else { Self::Answered }
     }
 }
 
 /// Adds the URLs that a client uses. What it has added before a failure is still right.
-type Question = fn(&Machine, &Path, &mut Vec<String>) -> io::Result<()>;
+type Discover = fn(&Machine, &Path, &mut Vec<String>) -> io::Result<()>;
 
-pub fn ask(machine: &Machine, ecosystem: &str, urls: &mut Vec<String>) -> io::Result<Client> {
-    let (names, question): (&[&str], Question) = match ecosystem {
+pub fn ask(machine: &Machine, ecosystem: &str, urls: &mut Vec<String>) -> io::Result<ClientStatus> {
+    let (names, question): (&[&str], Discover) = match ecosystem {
         "npm" => (&["npm"], npm),
         "pypi" => (&["pip", "pip3"], pip),
         "cargo" => (&["cargo"], cargo::ask),
@@ -31,17 +31,17 @@ pub fn ask(machine: &Machine, ecosystem: &str, urls: &mut Vec<String>) -> io::Re
         "rubygems" => (&["gem"], gem),
         "apt" => (&["apt-get"], apt),
         "conda" => (&["conda", "mamba", "micromamba"], conda),
-        "gradle" => return downloads::gradle(machine, urls).map(|()| Client::having(urls)),
-        "toolchains" => return downloads::toolchains(machine, urls).map(|()| Client::having(urls)),
-        _ => return Ok(Client::NotInstalled),
+        "gradle" => return downloads::gradle(machine, urls).map(|()| ClientStatus::having(urls)),
+        "toolchains" => return downloads::toolchains(machine, urls).map(|()| ClientStatus::having(urls)),
+        _ => return Ok(ClientStatus::NotInstalled),
     };
-    let Some(program) = machine.find(names) else { return Ok(Client::NotInstalled) };
+    let Some(program) = machine.find(names) else { return Ok(ClientStatus::NotInstalled) };
     question(machine, &program, urls)?;
     // Recording an answer that was not understood would shut the ecosystem out for good.
     if super::Endpoint::from_urls(urls).is_empty() {
         return Err(io::Error::other(format!("{} names no host", program.display())));
     }
-    Ok(Client::Answered)
+    Ok(ClientStatus::Answered)
 }
 
 fn lines(output: &str) -> impl Iterator<Item = String> {

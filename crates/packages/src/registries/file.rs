@@ -16,20 +16,20 @@ use super::{ECOSYSTEMS, Endpoint};
 const HEADER: &str = "# The hosts that `registries:` stands for in a network rule.\n\
                       # Edit an entry, or delete it to have the installed client asked again.\n";
 
-pub type Entries = BTreeMap<&'static str, Arc<[Endpoint]>>;
+pub type RegistryMap = BTreeMap<&'static str, Arc<[Endpoint]>>;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Ecosystem(&'static str);
+struct RegistryKey(&'static str);
 
-impl<'de> Deserialize<'de> for Ecosystem {
+impl<'de> Deserialize<'de> for RegistryKey {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Word::deserialize(deserializer).map(|word| word.0)
     }
 }
 
-keywords!(Ecosystem, "registry", ECOSYSTEMS.map(|name| (name, name)), Self);
+keywords!(RegistryKey, "registry", ECOSYSTEMS.map(|name| (name, name)), Self);
 
-pub fn load(file: &Path) -> Result<Entries, LoadError> {
+pub fn load(file: &Path) -> Result<RegistryMap, LoadError> {
     let label = file.to_string_lossy();
     let text =
         read(file).map_err(|cause| LoadError::new(&label, None, format!("cannot read it: {cause}")))?;
@@ -50,8 +50,8 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
     Ok(text)
 }
 
-fn parse(label: &str, text: &[u8]) -> Result<Entries, LoadError> {
-    let written: Option<BTreeMap<Ecosystem, Words<Endpoint>>> = yaml::parse(label, text)?;
+fn parse(label: &str, text: &[u8]) -> Result<RegistryMap, LoadError> {
+    let written: Option<BTreeMap<RegistryKey, Words<Endpoint>>> = yaml::parse(label, text)?;
     Ok(written
         .into_iter()
         .flatten()

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use agentsh_base::stamp::FileStamp;
 use agentsh_policy::network::{ECOSYSTEMS, Endpoint, RegistryHosts, RegistryRecord};
 use agentsh_policy::{LoadError, ValueError};
-use file::Entries;
+use file::RegistryMap;
 pub use machine::Machine;
 use parking_lot::Mutex;
 
@@ -40,7 +40,7 @@ pub struct Registries {
     file: PathBuf,
     machine: Machine,
     /// Never held across I/O.
-    state: Mutex<State>,
+    state: Mutex<RegistryState>,
     /// Held while an ecosystem's client is asked, so that racing callers share one answer.
     asking: [Mutex<()>; ECOSYSTEMS.len()],
     /// For [`Registries::settle`] to hand on.
@@ -48,16 +48,16 @@ pub struct Registries {
 }
 
 #[derive(Default)]
-struct State {
+struct RegistryState {
     /// The file as it was last read, and whether it loaded then.
     read: Option<(FileStamp, bool)>,
     /// What it held when it last loaded.
-    entries: Entries,
+    entries: RegistryMap,
     /// Answers that are not in the file.
     unrecorded: BTreeMap<&'static str, Arc<[Endpoint]>>,
 }
 
-impl State {
+impl RegistryState {
     fn hosts(&self, ecosystem: &str) -> Option<Arc<[Endpoint]>> {
         let (_, loads) = self.read?;
         let hosts = self.entries.get(ecosystem).or(self.unrecorded.get(ecosystem)).cloned();
@@ -134,7 +134,7 @@ impl Registries {
         let _turn = self.asking[index].lock();
         self.check()?;
         let (hosts, asked) = self.ask(ECOSYSTEMS[index]);
-        if matches!(asked?, clients::Client::Answered) {
+        if matches!(asked?, clients::ClientStatus::Answered) {
             self.record(ECOSYSTEMS[index], &hosts)?;
         }
         Ok(self.recorded(ECOSYSTEMS[index]))
@@ -160,7 +160,7 @@ impl Registries {
         }
     }
 
-    fn ask(&self, ecosystem: &'static str) -> (Arc<[Endpoint]>, Result<clients::Client, Error>) {
+    fn ask(&self, ecosystem: &'static str) -> (Arc<[Endpoint]>, Result<clients::ClientStatus, Error>) {
         let mut found = Vec::new();
         let asked = clients::ask(&self.machine, ecosystem, &mut found);
         (Endpoint::from_urls(&found).into(), asked.map_err(|cause| Error::Ask { ecosystem, cause }))

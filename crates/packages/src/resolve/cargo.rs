@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use agentsh_policy::packages::Ecosystem;
 use serde::Deserialize;
 
+use super::context::{ResolveCtx, words};
 use super::shadow::Shadow;
-use super::site::{Site, words};
 use crate::commands::{Install, Line, Parsed, Task};
-use crate::package::{Package, Source};
+use crate::package::{Package, Supply};
 use crate::{ResolveError, locks};
 
 const SETTINGS: &str = "-Z --config --offline";
@@ -35,32 +35,32 @@ struct Dependency {
     source: Option<String>,
 }
 
-pub fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), ResolveError> {
+pub fn resolve(cx: &mut ResolveCtx<'_>, parsed: &Parsed) -> Result<(), ResolveError> {
     let Parsed { task, verb, line } = parsed;
-    let start = site.folder(line, "-C");
+    let start = cx.folder(line, "-C");
     if *task == Task::Unknown {
-        return match expand_alias(site, &start, verb, line)? {
-            Some(readings) => readings.iter().try_for_each(|parsed| resolve_verb(site, parsed)),
+        return match expand_alias(cx, &start, verb, line)? {
+            Some(readings) => readings.iter().try_for_each(|parsed| resolve_verb(cx, parsed)),
             // It is a program of its own, and will run cargo again if it builds.
-            None if is_plugin(site, verb) => Ok(()),
+            None if is_plugin(cx, verb) => Ok(()),
             None => {
-                site.name_specs(line.operands())?;
-                site.try_each(line, |site, spec| alone(site, line, &start, spec));
-                resolve_verb(site, parsed)
+                cx.name_specs(line.operands())?;
+                cx.try_each(line, |cx, spec| alone(cx, line, &start, spec));
+                resolve_verb(cx, parsed)
             }
         };
     }
-    resolve_verb(site, parsed)
+    resolve_verb(cx, parsed)
 }
 
 /// What the command comes to, if its verb is an alias.
 fn expand_alias(
-    site: &mut Site<'_>,
+    cx: &mut ResolveCtx<'_>,
     start: &Path,
     verb: &str,
     line: &Line,
 ) -> Result<Option<Vec<Parsed>>, ResolveError> {
-    let listed = site.run(start, &[line.only("--config"), words("--list")].concat())?.stdout;
+    let listed = cx.run(start, &[line.only("--config"), words("--list")].concat())?.stdout;
     let meaning = |verb: &str| {
         listed.lines().find_map(|it| {
             it.trim_start().strip_prefix(verb)?.strip_prefix(' ')?.trim_start().strip_prefix("alias: ")
@@ -70,21 +70,21 @@ fn expand_alias(
     for _ in 0..MAX_ALIASES {
         let Some(meaning) = meaning(&verb) else { break };
         let arguments = [words(meaning), line.rewritten("", &[])].concat();
-        let readings = Install { arguments, ..site.job.install.clone() }.readings();
+        let readings = Install { arguments, ..cx.job.install.clone() }.readings();
         let readings = expanded.insert(readings.map_err(|_| ResolveError::Alias(verb.clone()))?);
         let [Parsed { task: Task::Unknown, verb: next, line: rest }] = &readings[..] else { break };
         (verb, line) = (next.clone(), rest.clone());
     }
     // An alias may be changed in any of many files.
     if expanded.is_some() {
-        site.forbid_reuse();
+        cx.forbid_reuse();
     }
     Ok(expanded)
 }
 
-fn resolve_verb(site: &mut Site<'_>, Parsed { task, line, .. }: &Parsed) -> Result<(), ResolveError> {
-    let start = site.folder(line, "-C");
-    let source = if line.has("--registry --index --git") { Source::Elsewhere } else { Source::Registry };
+fn resolve_verb(cx: &mut ResolveCtx<'_>, Parsed { task, line, .. }: &Parsed) -> Result<(), ResolveError> {
+    let start = cx.folder(line, "-C");
+    let source = if line.has("--registry --index --git") { Supply::Elsewhere } else { Supply::Registry };
     let named = || {
         line.operands()
             .filter_map(|it| Package::named(Ecosystem::Cargo, it))
@@ -93,11 +93,11 @@ fn resolve_verb(site: &mut Site<'_>, Parsed { task, line, .. }: &Parsed) -> Resu
     match task {
         // The next build settles the versions.
         Task::Declare if line.has("--path") => Ok(()),
-        Task::Declare => site.name(named().collect()),
+        Task::Declare => cx.name(named().collect()),
         Task::Alone if line.has("--list") => Ok(()),
         Task::Alone => match line.values("--path").last() {
             Some(folder) => project(
-                site,
+                cx,
                 line,
                 &start,
                 &start.join(folder).join("Cargo.toml"),
@@ -107,32 +107,29 @@ fn resolve_verb(site: &mut Site<'_>, Parsed { task, line, .. }: &Parsed) -> Resu
                 let url = line.values("--git").last().unwrap_or_default();
                 let name =
                     url.trim_end_matches('/').trim_end_matches(".git").rsplit('/').next().unwrap_or(url);
-                alone(site, line, &start, name).map_err(|cause| ResolveError::UnnamedCrate(cause.into()))
+                alone(cx, line, &start, name).map_err(|cause| ResolveError::UnnamedCrate(cause.into()))
             }
             None => {
-                site.name(named().collect())?;
-                line.operands().try_for_each(|spec| alone(site, line, &start, spec))
+                cx.name(named().collect())?;
+                line.operands().try_for_each(|spec| alone(cx, line, &start, spec))
             }
         },
         _ => {
             let given = line.values("--manifest-path").last().map(|file| start.join(file));
-            let Some(manifest) =
-                given.or_else(|| Some(site.nearest(&start, "Cargo.toml")?.join("Cargo.toml")))
+            let Some(manifest) = given.or_else(|| Some(cx.nearest(&start, "Cargo.toml")?.join("Cargo.toml")))
             else {
                 return Ok(());
             };
-            project(site, line, &start, &manifest, false)
+            project(cx, line, &start, &manifest, false)
         }
     }
 }
 
-fn is_plugin(site: &Site<'_>, verb: &str) -> bool {
+fn is_plugin(cx: &ResolveCtx<'_>, verb: &str) -> bool {
     let name = format!("cargo-{verb}");
-    let home = site
-        .variable("CARGO_HOME")
-        .map(Path::to_owned)
-        .or_else(|| Some(site.variable("HOME")?.join(".cargo")));
-    site.find_program(&name).is_some() || home.is_some_and(|home| home.join("bin").join(name).exists())
+    let home =
+        cx.variable("CARGO_HOME").map(Path::to_owned).or_else(|| Some(cx.variable("HOME")?.join(".cargo")));
+    cx.find_program(&name).is_some() || home.is_some_and(|home| home.join("bin").join(name).exists())
 }
 
 fn arguments(command: &str, line: &Line, manifest: &Path) -> Vec<String> {
@@ -146,25 +143,25 @@ fn arguments(command: &str, line: &Line, manifest: &Path) -> Vec<String> {
     arguments
 }
 
-fn metadata(site: &mut Site<'_>, start: &Path, arguments: &[String]) -> Result<Metadata, ResolveError> {
-    serde_json::from_str(&site.run(start, arguments)?.stdout)
+fn metadata(cx: &mut ResolveCtx<'_>, start: &Path, arguments: &[String]) -> Result<Metadata, ResolveError> {
+    serde_json::from_str(&cx.run(start, arguments)?.stdout)
         .map_err(|_| ResolveError::Unclear("cargo's metadata is not valid"))
 }
 
 /// `cargo install` passes over the lock file, and so resolves `afresh`.
 fn project(
-    site: &mut Site<'_>,
+    cx: &mut ResolveCtx<'_>,
     line: &Line,
     start: &Path,
     manifest: &Path,
     afresh: bool,
 ) -> Result<(), ResolveError> {
-    site.consult(manifest);
+    cx.consult(manifest);
     let described =
-        match metadata(site, start, &arguments("metadata --format-version=1 --no-deps", line, manifest)) {
+        match metadata(cx, start, &arguments("metadata --format-version=1 --no-deps", line, manifest)) {
             // That needs no network, so the command itself will stop at the same fault, and say it better.
-            Err(_) if site.complaint().contains("Cargo.toml") => {
-                site.forbid_reuse();
+            Err(_) if cx.complaint().contains("Cargo.toml") => {
+                cx.forbid_reuse();
                 return Ok(());
             }
             described => described?,
@@ -174,36 +171,36 @@ fn project(
     let manifests =
         dependencies().filter_map(|it| it.path.as_ref()).chain([root]).map(|it| it.join("Cargo.toml"));
     for file in manifests.chain(described.packages.iter().map(|member| member.manifest_path.clone())) {
-        site.consult(&file);
+        cx.consult(&file);
     }
     let files = [root.join("Cargo.lock")];
-    let has_lock = site.consult(&files[0]);
+    let has_lock = cx.consult(&files[0]);
     if dependencies().next().is_none() {
         return Ok(());
     }
-    let is_current = |site: &mut Site<'_>| {
-        site.run(start, &arguments("update --workspace --locked", line, manifest)).is_ok()
+    let is_current = |cx: &mut ResolveCtx<'_>| {
+        cx.run(start, &arguments("update --workspace --locked", line, manifest)).is_ok()
     };
-    if line.has("--locked --frozen") && has_lock || (has_lock && !afresh && is_current(site)) {
-        return site.locked(&files).map(|packages| site.add(packages));
+    if line.has("--locked --frozen") && has_lock || (has_lock && !afresh && is_current(cx)) {
+        return cx.locked(&files).map(|packages| cx.add(packages));
     }
     let is_public = |it: &&Dependency| {
         it.registry.is_none() && it.source.as_ref().is_some_and(|it| it.starts_with("registry+"))
     };
     let declared = dependencies()
         .filter(is_public)
-        .map(|it| Package::new(Ecosystem::Cargo, &it.name, None, Source::Registry));
-    site.name(declared.collect())?;
+        .map(|it| Package::new(Ecosystem::Cargo, &it.name, None, Supply::Registry));
+    cx.name(declared.collect())?;
 
     let manifest = manifest.canonicalize().map_err(ResolveError::io("find", manifest))?;
-    let mut shadow = Shadow::of(site, root)?;
+    let mut shadow = Shadow::of(cx, root)?;
     shadow.open(start)?;
     let command = if afresh { "generate-lockfile" } else { "update --workspace" };
-    site.relock(&shadow, start, &arguments(command, line, &shadow.place(&manifest)), &files)
+    cx.relock(&shadow, start, &arguments(command, line, &shadow.place(&manifest)), &files)
 }
 
 /// Resolves a crate as the one dependency of an empty project.
-fn alone(site: &mut Site<'_>, line: &Line, start: &Path, spec: &str) -> Result<(), ResolveError> {
+fn alone(cx: &mut ResolveCtx<'_>, line: &Line, start: &Path, spec: &str) -> Result<(), ResolveError> {
     let (name, version) =
         spec.split_once('@').unwrap_or((spec, line.values("--version --vers").last().unwrap_or("*")));
     // To `cargo install`, a bare version is that version alone.
@@ -220,14 +217,14 @@ fn alone(site: &mut Site<'_>, line: &Line, start: &Path, spec: &str) -> Result<(
         wanted.extend(line.values(&option).last().map(|value| format!(", {key} = {value:?}")));
     }
 
-    let manifest = site.scratch(&format!("crate-{}/Cargo.toml", name.replace(['/', '.'], "")))?;
+    let manifest = cx.scratch(&format!("crate-{}/Cargo.toml", name.replace(['/', '.'], "")))?;
     let own = "[workspace]\n[package]\nname = \"agentsh-resolve\"\nversion = \"0.0.0\"\n[lib]\npath = \"Cargo.toml\"";
-    site.write(&manifest, &format!("{own}\n[dependencies]\n{name:?} = {{ {wanted} }}\n"))?;
-    site.run(start, &arguments("generate-lockfile", line, &manifest))?;
+    cx.write(&manifest, &format!("{own}\n[dependencies]\n{name:?} = {{ {wanted} }}\n"))?;
+    cx.run(start, &arguments("generate-lockfile", line, &manifest))?;
     let mut packages = locks::read(&manifest.with_file_name("Cargo.lock"))?;
     if line.has("--locked --frozen") {
         // The lock file that counts is in the crate, which this downloads and unpacks.
-        let described = metadata(site, start, &arguments("metadata --format-version=1", line, &manifest))?;
+        let described = metadata(cx, start, &arguments("metadata --format-version=1", line, &manifest))?;
         let is_it = |other: &str| Ecosystem::Cargo.normalize(other) == Ecosystem::Cargo.normalize(name);
         let own = described.packages.iter().find(|it| is_it(&it.name)).and_then(|it| {
             // A repository's is at the top of its workspace.
@@ -239,6 +236,6 @@ fn alone(site: &mut Site<'_>, line: &Line, start: &Path, spec: &str) -> Result<(
             packages.extend(locks::read(&lock)?);
         }
     }
-    site.add(packages.into_iter().map(|package| Package { is_new: true, ..package }));
+    cx.add(packages.into_iter().map(|package| Package { is_new: true, ..package }));
     Ok(())
 }

@@ -6,6 +6,7 @@
 //! the session's own files are.
 
 mod cargo;
+mod context;
 mod link;
 mod node;
 mod origin;
@@ -13,7 +14,6 @@ mod pip;
 mod poetry;
 mod python;
 mod shadow;
-mod site;
 mod uv;
 mod wheelhouse;
 
@@ -22,8 +22,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use self::context::ResolveCtx;
 use self::link::Link;
-use self::site::Site;
 use crate::ResolveError;
 use crate::commands::{Client, Install, Parsed, Task};
 use crate::package::Package;
@@ -39,9 +39,9 @@ pub struct Job {
 
 /// From the daemon, as a line of JSON.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum DaemonMessage {
     Start(Job),
-    /// The answer to [`News::Running`] and [`News::AtMost`].
+    /// The answer to [`ResolverMessage::Running`] and [`ResolverMessage::AtMost`].
     Proceed,
     /// Python is about to start in this folder, maybe to build a package, and is held.
     Identify(Vec<u8>),
@@ -49,14 +49,14 @@ pub enum Order {
 
 /// To the daemon, which hangs up if it objects.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum News {
+pub enum ResolverMessage {
     /// What the command itself names.
     Named(Vec<Package>),
     /// It can install nothing but these. If all pass, the daemon needs to know no more.
     AtMost(Vec<Package>),
     /// The client is to be run with these arguments, which install nothing.
     Running(Vec<String>),
-    /// The answer to [`Order::Identify`].
+    /// The answer to [`DaemonMessage::Identify`].
     Building(Vec<Package>),
     Done(Resolution),
 }
@@ -71,14 +71,14 @@ pub struct Resolution {
     /// It may rest on other files than those in `stamps`.
     pub is_unrepeatable: bool,
     /// The files that it rests on, each as it was before it was read.
-    pub stamps: Vec<(PathBuf, Stamp)>,
+    pub stamps: Vec<(PathBuf, InputStamp)>,
 }
 
 /// Differs once a file has been changed, made or removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp(Option<[i64; 5]>);
+pub struct InputStamp(Option<[i64; 5]>);
 
-impl Stamp {
+impl InputStamp {
     pub fn of(path: &Path) -> Self {
         let found = path.metadata().ok();
         Self(
@@ -92,43 +92,43 @@ impl Stamp {
 /// `agentsh --resolve-packages`.
 pub fn main() -> i32 {
     let Ok((link, job)) = Link::open() else { return 2 };
-    let resolution = match Site::new(job, &link) {
-        Ok(mut site) => {
-            let outcome = resolve_each_reading(&mut site);
-            site.conclude(outcome)
+    let resolution = match ResolveCtx::new(job, &link) {
+        Ok(mut cx) => {
+            let outcome = resolve_each_reading(&mut cx);
+            cx.conclude(outcome)
         }
         Err(cause) => Resolution { failure: Some(cause.to_string()), ..Resolution::default() },
     };
-    i32::from(link.tell(&News::Done(resolution)).is_err())
+    i32::from(link.tell(&ResolverMessage::Done(resolution)).is_err())
 }
 
 /// Only one reading is the client's own, so it is enough that one can be worked out.
-fn resolve_each_reading(site: &mut Site<'_>) -> Result<(), ResolveError> {
-    let readings = site.job.install.readings();
+fn resolve_each_reading(cx: &mut ResolveCtx<'_>) -> Result<(), ResolveError> {
+    let readings = cx.job.install.readings();
     let readings = readings.map_err(|_| {
         ResolveError::Unclear(
             "too many unknown options stand before its verb or program; write them as --name=value",
         )
     })?;
-    let outcomes: Vec<_> = readings.iter().map(|parsed| resolve(site, parsed)).collect();
-    site.keeps_names |= outcomes.iter().any(Result::is_err);
+    let outcomes: Vec<_> = readings.iter().map(|parsed| resolve(cx, parsed)).collect();
+    cx.keeps_names |= outcomes.iter().any(Result::is_err);
     outcomes
         .into_iter()
         .reduce(|first, next| first.or_else(|cause| next.map_err(|_| cause)))
         .unwrap_or(Ok(()))
 }
 
-fn resolve(site: &mut Site<'_>, parsed: &Parsed) -> Result<(), ResolveError> {
-    site.read_settings(&parsed.line);
-    match site.job.install.client {
+fn resolve(cx: &mut ResolveCtx<'_>, parsed: &Parsed) -> Result<(), ResolveError> {
+    cx.read_settings(&parsed.line);
+    match cx.job.install.client {
         _ if parsed.task == Task::Environment => {
-            let folder = site.job.install.environment.clone().unwrap_or_default();
-            python::filled_environment(site, Path::new(&folder))
+            let folder = cx.job.install.environment.clone().unwrap_or_default();
+            python::filled_environment(cx, Path::new(&folder))
         }
-        Client::Npm | Client::Pnpm | Client::Yarn | Client::Bun => node::resolve(site, parsed),
-        Client::Pip => pip::resolve(site, parsed),
-        Client::Uv => uv::resolve(site, parsed),
-        Client::Poetry => poetry::resolve(site, parsed),
-        Client::Cargo => cargo::resolve(site, parsed),
+        Client::Npm | Client::Pnpm | Client::Yarn | Client::Bun => node::resolve(cx, parsed),
+        Client::Pip => pip::resolve(cx, parsed),
+        Client::Uv => uv::resolve(cx, parsed),
+        Client::Poetry => poetry::resolve(cx, parsed),
+        Client::Cargo => cargo::resolve(cx, parsed),
     }
 }

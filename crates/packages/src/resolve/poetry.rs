@@ -1,71 +1,71 @@
 //! poetry.
 
+use super::context::{ResolveCtx, words};
 use super::shadow::Shadow;
-use super::site::{Site, words};
 use crate::commands::{Line, Parsed, Task};
 use crate::package::Package;
 use crate::{ResolveError, locks};
 
 const FOLDER: &str = "-C --directory -P --project";
 
-pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), ResolveError> {
+pub fn resolve(cx: &mut ResolveCtx<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), ResolveError> {
     if matches!(task, Task::Add | Task::Unknown) || verb == "self.add" {
-        site.name_specs(line.operands())?;
+        cx.name_specs(line.operands())?;
     }
     match task {
-        Task::Alone => return itself(site, verb, line),
-        Task::Unknown => site.try_each(line, |site, spec| alone(site, "", vec![spec.to_owned()])),
+        Task::Alone => return itself(cx, verb, line),
+        Task::Unknown => cx.try_each(line, |cx, spec| alone(cx, "", vec![spec.to_owned()])),
         _ => {}
     }
-    let start = site.folder(line, FOLDER);
-    let Some(project) = site.nearest(&start, "pyproject.toml") else { return Ok(()) };
+    let start = cx.folder(line, FOLDER);
+    let Some(project) = cx.nearest(&start, "pyproject.toml") else { return Ok(()) };
     let files = [project.join("poetry.lock")];
     let arguments = match task {
         // It refuses a lock file that is out of date.
-        Task::Locked | Task::Unknown if site.consult(&files[0]) => {
-            return site.locked(&files).map(|packages| site.add(packages));
+        Task::Locked | Task::Unknown if cx.consult(&files[0]) => {
+            return cx.locked(&files).map(|packages| cx.add(packages));
         }
         Task::Locked | Task::Unknown => words("lock --no-interaction"),
         _ if verb == "lock" => line.rewritten_with_verb(FOLDER, &["--no-interaction"]),
         _ => line.rewritten_with_verb(&format!("{FOLDER} --dry-run --sync"), &["--no-interaction", "--lock"]),
     };
-    let mut shadow = Shadow::of(site, &project)?;
+    let mut shadow = Shadow::of(cx, &project)?;
     shadow.open(&start)?;
-    site.relock(&shadow, &start, &arguments, &files)
+    cx.relock(&shadow, &start, &arguments, &files)
 }
 
 /// Poetry keeps its plugins as the dependencies of a project in its settings folder.
-fn itself(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), ResolveError> {
-    let within = |name, rest: &str| site.variable(name).map(|folder| folder.join(rest));
+fn itself(cx: &mut ResolveCtx<'_>, verb: &str, line: &Line) -> Result<(), ResolveError> {
+    let within = |name, rest: &str| cx.variable(name).map(|folder| folder.join(rest));
     let folder = within("POETRY_CONFIG_DIR", "").or(within("XDG_CONFIG_HOME", "pypoetry"));
     let folder = folder.or(within("HOME", ".config/pypoetry")).unwrap_or_default();
-    let (manifest, lock) = (site.text(&folder.join("pyproject.toml")), folder.join("poetry.lock"));
+    let (manifest, lock) = (cx.text(&folder.join("pyproject.toml")), folder.join("poetry.lock"));
     let arguments = match verb {
         "self.add" => line.rewritten(&format!("{FOLDER} --dry-run"), &[]),
         "self.update" => words("poetry@latest"),
-        _ if lock.exists() => return site.locked(&[lock]).map(|packages| site.add(packages)),
+        _ if lock.exists() => return cx.locked(&[lock]).map(|packages| cx.add(packages)),
         _ if manifest.is_empty() => return Ok(()),
         _ => Vec::new(),
     };
-    alone(site, &manifest, arguments)
+    alone(cx, &manifest, arguments)
 }
 
 /// Resolves what `poetry add` would bring to a project with this manifest, or to an empty one.
-fn alone(site: &mut Site<'_>, manifest: &str, specs: Vec<String>) -> Result<(), ResolveError> {
-    let (folder, here) = (site.scratch("alone")?, site.here.clone());
+fn alone(cx: &mut ResolveCtx<'_>, manifest: &str, specs: Vec<String>) -> Result<(), ResolveError> {
+    let (folder, here) = (cx.scratch("alone")?, cx.here.clone());
     let mut manifest = manifest.to_owned();
     if manifest.is_empty() {
-        site.write(&folder.join("pyproject.toml"), "[tool.poetry]\npackage-mode = false\n")?;
-        let about = site.run(&folder, &words("debug info"));
+        cx.write(&folder.join("pyproject.toml"), "[tool.poetry]\npackage-mode = false\n")?;
+        let about = cx.run(&folder, &words("debug info"));
         let python = about.ok().and_then(|it| python_version(&it.stdout)).unwrap_or("*".to_owned());
         manifest = format!("[tool.poetry]\npackage-mode = false\ndependencies.python = {python:?}\n");
     }
-    site.write(&folder.join("pyproject.toml"), &manifest)?;
+    cx.write(&folder.join("pyproject.toml"), &manifest)?;
     let verb = if specs.is_empty() { "lock --no-interaction" } else { "add --no-interaction --lock" };
     let anchored =
         |spec: String| if spec.starts_with('.') { here.join(spec).display().to_string() } else { spec };
-    site.run(&folder, &[words(verb), specs.into_iter().map(anchored).collect()].concat())?;
-    site.add(locks::read(&folder.join("poetry.lock"))?.into_iter().map(|it| Package { is_new: true, ..it }));
+    cx.run(&folder, &[words(verb), specs.into_iter().map(anchored).collect()].concat())?;
+    cx.add(locks::read(&folder.join("poetry.lock"))?.into_iter().map(|it| Package { is_new: true, ..it }));
     Ok(())
 }
 

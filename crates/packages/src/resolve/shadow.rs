@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::site::Site;
+use super::context::ResolveCtx;
 use crate::ResolveError;
 use crate::commands::is_in;
 use crate::locks::{read_bytes, read_text};
@@ -35,12 +35,12 @@ pub struct Shadow {
 }
 
 impl Shadow {
-    pub fn of(site: &mut Site<'_>, project: &Path) -> Result<Self, ResolveError> {
-        Self::new(site.scratch("project")?, project, false)
+    pub fn of(cx: &mut ResolveCtx<'_>, project: &Path) -> Result<Self, ResolveError> {
+        Self::new(cx.scratch("project")?, project, false)
     }
 
-    pub fn blank(site: &mut Site<'_>, project: &Path) -> Result<Self, ResolveError> {
-        Self::new(site.scratch("blank")?, project, true)
+    pub fn blank(cx: &mut ResolveCtx<'_>, project: &Path) -> Result<Self, ResolveError> {
+        Self::new(cx.scratch("blank")?, project, true)
     }
 
     fn new(root: PathBuf, project: &Path, is_blank: bool) -> Result<Self, ResolveError> {
@@ -103,13 +103,17 @@ impl Shadow {
     }
 
     /// Opens each folder that may be a member of the project's workspace.
-    pub fn open_members(&mut self, site: &mut Site<'_>, manifest: &str) -> Result<(), ResolveError> {
-        members(site, &self.project.clone(), manifest)?.iter().try_for_each(|folder| self.open(folder))
+    pub fn open_members(&mut self, cx: &mut ResolveCtx<'_>, manifest: &str) -> Result<(), ResolveError> {
+        members(cx, &self.project.clone(), manifest)?.iter().try_for_each(|folder| self.open(folder))
     }
 }
 
 /// Each folder of the project that has a `manifest`.
-pub fn members(site: &mut Site<'_>, project: &Path, manifest: &str) -> Result<Vec<PathBuf>, ResolveError> {
+pub fn members(
+    cx: &mut ResolveCtx<'_>,
+    project: &Path,
+    manifest: &str,
+) -> Result<Vec<PathBuf>, ResolveError> {
     let (mut waiting, mut seen, mut found) = (vec![(project.to_owned(), 0)], 0, Vec::new());
     while let Some((folder, depth)) = waiting.pop() {
         seen += 1;
@@ -121,7 +125,7 @@ pub fn members(site: &mut Site<'_>, project: &Path, manifest: &str) -> Result<Ve
             let is_apart = name.as_encoded_bytes().starts_with(b".")
                 || name == "node_modules"
                 || name == "site-packages";
-            if name == manifest && site.consult(&entry.path()) {
+            if name == manifest && cx.consult(&entry.path()) {
                 found.push(folder.clone());
             } else if !is_apart
                 && depth < MAX_MEMBER_DEPTH

@@ -3,11 +3,11 @@
 use agentsh_policy::packages::Ecosystem;
 use toml::Value;
 
+use super::context::{ResolveCtx, words};
 use super::python::{REQUIREMENTS, add_installed, index, name_all};
 use super::shadow::{Shadow, members};
-use super::site::{Site, words};
 use crate::commands::{Line, Parsed, Task, is_in};
-use crate::package::{Package, Source};
+use crate::package::{Package, Supply};
 use crate::{ResolveError, locks};
 
 /// uv's options that bear on which versions it picks.
@@ -21,61 +21,61 @@ const UV_CHOICE: &str = "-i --index-url --index --default-index --extra-index-ur
 const PIP_CHOICE: &str = "-c --constraint --constraints --override --overrides --excludes -b --build-constraints \
                           --torch-backend --python-platform";
 
-pub fn resolve(site: &mut Site<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), ResolveError> {
+pub fn resolve(cx: &mut ResolveCtx<'_>, Parsed { task, verb, line }: &Parsed) -> Result<(), ResolveError> {
     let mut specs: Vec<&str> =
         line.values("--with -w --with-executables-from").flat_map(split_requirements).collect();
     let editables: Vec<_> = line.values("--with-editable").flat_map(split_requirements).collect();
     specs.extend(editables);
     let files: Vec<_> = line.values(REQUIREMENTS).collect();
     match task {
-        Task::Alone if verb.starts_with("pip.") => pip(site, verb, line),
-        Task::Alone | Task::Run => tool(site, line, specs, &files),
-        Task::Upgrade => upgrade_tools(site, line),
+        Task::Alone if verb.starts_with("pip.") => pip(cx, verb, line),
+        Task::Alone | Task::Run => tool(cx, line, specs, &files),
+        Task::Upgrade => upgrade_tools(cx, line),
         Task::Unknown => {
-            site.name_specs(line.operands())?;
-            site.try_each(line, |site, spec| alone(site, line, &[spec], &[], Vec::new()));
-            alone(site, line, &specs, &files, Vec::new())?;
-            project(site, *task, verb, line)
+            cx.name_specs(line.operands())?;
+            cx.try_each(line, |cx, spec| alone(cx, line, &[spec], &[], Vec::new()));
+            alone(cx, line, &specs, &files, Vec::new())?;
+            project(cx, *task, verb, line)
         }
         _ => {
-            let folder = site.folder(line, "--directory");
+            let folder = cx.folder(line, "--directory");
             let is_script = |name: &&str| name.ends_with(".py") || line.has("--script -s --gui-script");
             let script = line.values("--script").chain(line.operands()).next().filter(is_script);
-            let inline = script.and_then(|script| inline_dependencies(&site.text(&folder.join(script))));
+            let inline = script.and_then(|script| inline_dependencies(&cx.text(&folder.join(script))));
             specs.extend(inline.iter().flatten().map(String::as_str));
             if *task == Task::Add && line.has("--script") {
                 specs.extend(line.operands());
             }
             if *task != Task::Add || line.has("--script") {
-                alone(site, line, &specs, &files, Vec::new())?;
+                alone(cx, line, &specs, &files, Vec::new())?;
             }
             let is_apart =
                 inline.is_some() || line.has("--no-project") || line.values("--script").next().is_some();
             if is_apart || (*task == Task::SyncAndRun && line.has("--no-sync")) {
                 return Ok(());
             }
-            project(site, *task, verb, line)
+            project(cx, *task, verb, line)
         }
     }
 }
 
-fn pip(site: &mut Site<'_>, verb: &str, line: &Line) -> Result<(), ResolveError> {
+fn pip(cx: &mut ResolveCtx<'_>, verb: &str, line: &Line) -> Result<(), ResolveError> {
     let (mut specs, mut files) = (Vec::new(), line.values(REQUIREMENTS).collect::<Vec<_>>());
     if verb == "pip.sync" { &mut files } else { &mut specs }.extend(line.operands());
-    name_all(site, line, &specs, &files)?;
+    name_all(cx, line, &specs, &files)?;
     let arguments =
         line.rewritten_with_verb("--quiet --dry-run --color --no-progress", &["--no-progress", "--dry-run"]);
     let arguments: Vec<_> = arguments.into_iter().filter_map(unquiet).collect();
-    let said = site.run(&site.here.clone(), &arguments)?.stderr;
+    let said = cx.run(&cx.here.clone(), &arguments)?.stderr;
     if !said.lines().any(|line| line.starts_with("Would ")) {
         return Err(ResolveError::Unclear("uv did not say what it would install"));
     }
-    let source = index(site, line);
-    site.add(said.lines().filter_map(|line| pinned(line.strip_prefix(" + ")?, source)));
+    let source = index(cx, line);
+    cx.add(said.lines().filter_map(|line| pinned(line.strip_prefix(" + ")?, source)));
     Ok(())
 }
 
-fn tool(site: &mut Site<'_>, line: &Line, with: Vec<&str>, files: &[&str]) -> Result<(), ResolveError> {
+fn tool(cx: &mut ResolveCtx<'_>, line: &Line, with: Vec<&str>, files: &[&str]) -> Result<(), ResolveError> {
     let written = line.values("--from").chain(line.operands()).next().unwrap_or_default();
     let tool = match written.split_once('@') {
         Some((name, "latest")) => name.to_owned(),
@@ -94,7 +94,7 @@ fn tool(site: &mut Site<'_>, line: &Line, with: Vec<&str>, files: &[&str]) -> Re
         .into_iter()
         .chain(with)
         .collect();
-    let Err(cause) = alone(site, line, &specs, files, Vec::new()) else { return Ok(()) };
+    let Err(cause) = alone(cx, line, &specs, files, Vec::new()) else { return Ok(()) };
     // `uvx` needs no index to run a tool that is installed.
     let Some(Package { name, .. }) =
         Package::named(Ecosystem::Pypi, written).filter(|it| is_bare && it.name == written)
@@ -102,13 +102,13 @@ fn tool(site: &mut Site<'_>, line: &Line, with: Vec<&str>, files: &[&str]) -> Re
         return Err(cause);
     };
     let folder =
-        site.folder_from("tool dir").ok().map(|it| it.join(name)).filter(|it| it.exists()).ok_or(cause)?;
-    add_installed(site, &folder)
+        cx.folder_from("tool dir").ok().map(|it| it.join(name)).filter(|it| it.exists()).ok_or(cause)?;
+    add_installed(cx, &folder)
 }
 
 /// Each tool has a receipt, with what was asked for and where.
-fn upgrade_tools(site: &mut Site<'_>, line: &Line) -> Result<(), ResolveError> {
-    let folder = site.folder_from("tool dir")?;
+fn upgrade_tools(cx: &mut ResolveCtx<'_>, line: &Line) -> Result<(), ResolveError> {
+    let folder = cx.folder_from("tool dir")?;
     let mut wanted: Vec<String> =
         line.operands().map(|spec| spec.replace("@latest", "").replace('@', "==")).collect();
     if line.has("--all") {
@@ -125,10 +125,10 @@ fn upgrade_tools(site: &mut Site<'_>, line: &Line) -> Result<(), ResolveError> {
         let Some(package) = Package::named(Ecosystem::Pypi, &spec) else { continue };
         let (environment, no_value) = (folder.join(&package.name), Value::Boolean(false));
         let receipt = environment.join("uv-receipt.toml");
-        if !site.consult(&receipt) {
+        if !cx.consult(&receipt) {
             continue;
         }
-        let receipt = Value::Table(locks::table(&site.text(&receipt))?);
+        let receipt = Value::Table(locks::table(&cx.text(&receipt))?);
         let receipt = receipt.get("tool").unwrap_or(&no_value);
         let listed = |key: &str| {
             receipt.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(requirement)
@@ -136,17 +136,17 @@ fn upgrade_tools(site: &mut Site<'_>, line: &Line) -> Result<(), ResolveError> {
         let mut specs: Vec<_> = listed("requirements").collect();
         specs.extend(Some(spec).filter(|spec| *spec != package.name));
         let mut options = receipt.get("options").map(recorded_options).unwrap_or_default();
-        site.settings.is_built_in &=
+        cx.settings.is_built_in &=
             !options.iter().any(|it| it.contains("index") || it.contains("find-links"));
         for key in ["constraints", "overrides"] {
-            let file = site.scratch(key)?.with_extension("txt");
-            site.write(&file, &listed(key).collect::<Vec<_>>().join("\n"))?;
+            let file = cx.scratch(key)?.with_extension("txt");
+            cx.write(&file, &listed(key).collect::<Vec<_>>().join("\n"))?;
             options.push(format!("--{key}={}", file.display()));
         }
         // What the command line says outranks the receipt, and uv takes most options only once.
         options.retain(|it| it.starts_with("--index=") || !line.has(it.split('=').next().unwrap_or(it)));
         options.extend((!line.has("-p --python")).then(|| format!("--python={}", environment.display())));
-        alone(site, line, &specs.iter().map(String::as_str).collect::<Vec<_>>(), &[], options)?;
+        alone(cx, line, &specs.iter().map(String::as_str).collect::<Vec<_>>(), &[], options)?;
     }
     Ok(())
 }
@@ -210,12 +210,12 @@ fn split_requirements(value: &str) -> Vec<&str> {
 }
 
 /// Reads a line of uv's output. `None` for a folder of the user's.
-fn pinned(line: &str, source: Source) -> Option<Package> {
+fn pinned(line: &str, source: Supply) -> Option<Package> {
     let (spec, place) = line.split_once(" @ ").or(line.split_once(" (from ")).unwrap_or((line, ""));
     let is_archive = [".whl", ".gz", ".zip"].iter().any(|ending| place.contains(ending));
     let package =
         Package::named(Ecosystem::Pypi, spec).filter(|_| is_archive || !place.starts_with("file:"))?;
-    Some(Package { source: if place.is_empty() { source } else { Source::Elsewhere }, ..package })
+    Some(Package { source: if place.is_empty() { source } else { Supply::Elsewhere }, ..package })
 }
 
 /// What a script asks for in its `# /// script` block. If that has sources or indexes of its own, nothing:
@@ -231,7 +231,7 @@ fn inline_dependencies(script: &str) -> Option<Vec<String>> {
 }
 
 fn alone(
-    site: &mut Site<'_>,
+    cx: &mut ResolveCtx<'_>,
     line: &Line,
     specs: &[&str],
     files: &[&str],
@@ -240,39 +240,39 @@ fn alone(
     if specs.is_empty() && files.is_empty() {
         return Ok(());
     }
-    name_all(site, line, specs, files)?;
-    let wanted = site.scratch("wanted")?.with_extension("in");
-    site.write(&wanted, &specs.join("\n"))?;
+    name_all(cx, line, specs, files)?;
+    let wanted = cx.scratch("wanted")?.with_extension("in");
+    cx.write(&wanted, &specs.join("\n"))?;
     let files = files.iter().map(|&it| it.to_owned()).chain([wanted.display().to_string()]).collect();
     let options = line.only_if(|name| is_in(UV_CHOICE, name) || is_in(PIP_CHOICE, name));
     let mut arguments = [words("pip compile --no-header --no-annotate"), options, more, files].concat();
-    let folder = site.folder(line, "--directory");
-    let said = site.run(&folder, &arguments).or_else(|cause| {
+    let folder = cx.folder(line, "--directory");
+    let said = cx.run(&folder, &arguments).or_else(|cause| {
         // For a tool or a script, uv goes on to find a Python that is new enough.
-        let (_, needed) = site.complaint().split_once("Python>=").ok_or(cause)?;
+        let (_, needed) = cx.complaint().split_once("Python>=").ok_or(cause)?;
         let version: String = needed.chars().take_while(|it| it.is_ascii_digit() || *it == '.').collect();
         arguments.push(format!("--python-version={}", version.trim_end_matches('.')));
-        site.run(&folder, &arguments)
+        cx.run(&folder, &arguments)
     })?;
-    let source = index(site, line);
-    site.add(said.stdout.lines().filter_map(|line| pinned(line, source)));
+    let source = index(cx, line);
+    cx.add(said.stdout.lines().filter_map(|line| pinned(line, source)));
     Ok(())
 }
 
-fn project(site: &mut Site<'_>, task: Task, verb: &str, line: &Line) -> Result<(), ResolveError> {
+fn project(cx: &mut ResolveCtx<'_>, task: Task, verb: &str, line: &Line) -> Result<(), ResolveError> {
     if task == Task::Add {
         let files: Vec<_> = line.values(REQUIREMENTS).collect();
-        name_all(site, line, &line.operands().collect::<Vec<_>>(), &files)?;
+        name_all(cx, line, &line.operands().collect::<Vec<_>>(), &files)?;
     }
-    let start = site.folder(line, "--directory").join(line.values("--project").last().unwrap_or("."));
-    let chosen = site.variable("UV_PROJECT").filter(|_| !line.has("--project")).map(|it| start.join(it));
+    let start = cx.folder(line, "--directory").join(line.values("--project").last().unwrap_or("."));
+    let chosen = cx.variable("UV_PROJECT").filter(|_| !line.has("--project")).map(|it| start.join(it));
     let start = chosen.unwrap_or(start);
     let start = start.canonicalize().unwrap_or(start);
     // They would lead the client out of the shadow.
-    site.job.environment.retain(|it| !it.starts_with(b"UV_PROJECT=") && !it.starts_with(b"UV_WORKING_DIR="));
-    let Some(project) = site.nearest(&start, "pyproject.toml") else { return Ok(()) };
+    cx.job.environment.retain(|it| !it.starts_with(b"UV_PROJECT=") && !it.starts_with(b"UV_WORKING_DIR="));
+    let Some(project) = cx.nearest(&start, "pyproject.toml") else { return Ok(()) };
     let mut manifest =
-        |folder: &std::path::Path| locks::table(&site.text(&folder.join("pyproject.toml"))).map(Value::Table);
+        |folder: &std::path::Path| locks::table(&cx.text(&folder.join("pyproject.toml"))).map(Value::Table);
     let setting = |manifest: &Value, key: &str| manifest.get("tool")?.get("uv")?.get(key).cloned();
     let workspace =
         project.ancestors().find(|it| manifest(it).is_ok_and(|it| setting(&it, "workspace").is_some()));
@@ -288,29 +288,29 @@ fn project(site: &mut Site<'_>, task: Task, verb: &str, line: &Line) -> Result<(
     files.dedup();
     let is_edit = matches!(task, Task::Add | Task::Change);
     let is_on = |name: &&str| {
-        site.variable(name).is_some_and(|it| is_in("1 true t yes y on", &it.to_string_lossy().to_lowercase()))
+        cx.variable(name).is_some_and(|it| is_in("1 true t yes y on", &it.to_string_lossy().to_lowercase()))
     };
     let is_locked = (line.has("--frozen --locked") || ["UV_FROZEN", "UV_LOCKED"].iter().any(is_on))
         && !line.has("--no-frozen --no-locked");
     if workspace.is_some() {
-        members(site, top, "pyproject.toml")?;
+        members(cx, top, "pyproject.toml")?;
     }
     let locking =
         [words("lock"), line.only_if(|name| is_in(UV_CHOICE, name) || name == "--upgrade-group")].concat();
     // It writes nothing, so it needs no shadow.
-    let is_current = |site: &mut Site<'_>| {
-        site.consult(&files[0])
+    let is_current = |cx: &mut ResolveCtx<'_>| {
+        cx.consult(&files[0])
             && !line.has("-U --upgrade -P --upgrade-package --upgrade-group")
-            && site.run(&start, &[locking.clone(), words("--locked")].concat()).is_ok()
+            && cx.run(&start, &[locking.clone(), words("--locked")].concat()).is_ok()
     };
-    if !is_edit && (is_locked || is_current(site)) {
-        return site.locked(&files).map(|packages| site.add(packages));
+    if !is_edit && (is_locked || is_current(cx)) {
+        return cx.locked(&files).map(|packages| cx.add(packages));
     }
-    site.job.environment.retain(|it| !it.starts_with(b"UV_FROZEN=") && !it.starts_with(b"UV_LOCKED="));
-    let mut shadow = Shadow::of(site, top)?;
+    cx.job.environment.retain(|it| !it.starts_with(b"UV_FROZEN=") && !it.starts_with(b"UV_LOCKED="));
+    let mut shadow = Shadow::of(cx, top)?;
     shadow.open(&start)?;
     if workspace.is_some() {
-        shadow.open_members(site, "pyproject.toml")?;
+        shadow.open_members(cx, "pyproject.toml")?;
     }
     let dropped = "--directory --project --no-sync --frozen --active --no-progress";
     let arguments = match verb {
@@ -318,12 +318,12 @@ fn project(site: &mut Site<'_>, task: Task, verb: &str, line: &Line) -> Result<(
         _ if is_edit => line.rewritten_with_verb(dropped, &["--no-progress", "--no-sync"]),
         _ => locking,
     };
-    site.relock(&shadow, &start, &arguments, &files)
+    cx.relock(&shadow, &start, &arguments, &files)
 }
 
 /// uv's help has the address of its built-in index.
-pub fn built_in_index(site: &mut Site<'_>) -> Option<String> {
-    let help = site.run(&site.here.clone(), &words("lock --help")).ok()?.stdout;
+pub fn built_in_index(cx: &mut ResolveCtx<'_>) -> Option<String> {
+    let help = cx.run(&cx.here.clone(), &words("lock --help")).ok()?.stdout;
     let (_, rest) = help.split_once("--default-index")?.1.split_once("<https://")?;
     Some(format!("https://{}", rest.split_once('>')?.0))
 }

@@ -6,12 +6,12 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use super::context::ResolveCtx;
 use super::python::{field, installed, new};
-use super::site::Site;
 use crate::archive;
 use crate::commands::Line;
 use crate::locks::read_text;
-use crate::package::{Package, Source};
+use crate::package::{Package, Supply};
 
 /// With more, a dry run is as quick.
 const MAX_WHEELS: usize = 500;
@@ -40,38 +40,38 @@ fn wheel(file: &Path) -> Option<Package> {
     let description = descriptions.pop().filter(|it| !needs_url(it))?;
     let first = |name| field(&description, name).next();
     let licence = first("License-Expression").or(first("License"));
-    Some(new(first("Name")?, Some(first("Version")?), Source::Elsewhere).licensed(licence))
+    Some(new(first("Name")?, Some(first("Version")?), Supply::Elsewhere).licensed(licence))
 }
 
 /// Whether no package that pip may find installed can bring one from a URL.
-fn is_self_contained(site: &mut Site<'_>, line: &Line) -> Option<bool> {
+fn is_self_contained(cx: &mut ResolveCtx<'_>, line: &Line) -> Option<bool> {
     if line.has("-t --target -I --ignore-installed --no-deps") {
         return Some(true);
     }
-    let launcher = Path::new(OsStr::from_bytes(&site.job.argv[0]));
+    let launcher = Path::new(OsStr::from_bytes(&cx.job.argv[0]));
     let launcher = if launcher.components().count() > 1 {
-        site.here.join(launcher)
+        cx.here.join(launcher)
     } else {
-        site.find_program(launcher.to_str()?)?
+        cx.find_program(launcher.to_str()?)?
     };
     let environment = launcher.parent()?.parent()?;
     let settings = read_text(&environment.join("pyvenv.cfg")).ok()?;
     let is_apart =
-        settings.contains("include-system-site-packages = false") && site.variable("PYTHONPATH").is_none();
+        settings.contains("include-system-site-packages = false") && cx.variable("PYTHONPATH").is_none();
     let is_plain =
         |folder: &std::path::PathBuf| read_text(&folder.join("METADATA")).is_ok_and(|it| !needs_url(&it));
-    Some(is_apart && installed(site, environment).ok()?.iter().all(is_plain))
+    Some(is_apart && installed(cx, environment).ok()?.iter().all(is_plain))
 }
 
 /// All that this command could install, if that is certain.
-pub fn contents(site: &mut Site<'_>, line: &Line) -> Option<Vec<Package>> {
-    let has_others = site.settings.mentions_apart_from_options(&SETTINGS) || !site.settings.is_whole;
-    if !line.has("--no-index") || !line.has_only(OPTIONS) || has_others || !is_self_contained(site, line)? {
+pub fn contents(cx: &mut ResolveCtx<'_>, line: &Line) -> Option<Vec<Package>> {
+    let has_others = cx.settings.mentions_apart_from_options(&SETTINGS) || !cx.settings.is_whole;
+    if !line.has("--no-index") || !line.has_only(OPTIONS) || has_others || !is_self_contained(cx, line)? {
         return None;
     }
     let mut files = Vec::new();
     for folder in line.values("-f --find-links") {
-        files.extend(site.here.join(folder).read_dir().ok()?.take(MAX_WHEELS + 1));
+        files.extend(cx.here.join(folder).read_dir().ok()?.take(MAX_WHEELS + 1));
     }
     let files = Some(files).filter(|it| it.len() <= MAX_WHEELS)?.into_iter().map(|it| Some(it.ok()?.path()));
     // Any other file may be a source distribution, or a page of links.

@@ -4,7 +4,7 @@
 mod hostile;
 
 use agentsh_packages::typosquats::imitated;
-use agentsh_packages::{Install, Package, Source, locks};
+use agentsh_packages::{Install, Package, Supply, locks};
 use agentsh_policy::packages::Ecosystem::{Cargo, Npm, Pypi};
 
 fn client(line: &str) -> Option<&'static str> {
@@ -86,7 +86,7 @@ fn a_spec_gives_a_name_and_only_an_exact_version() {
 fn read(name: &str, text: &str) -> Result<String, String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), text).unwrap();
-    let show = |it: &Package| format!("{it}{}", if it.source == Source::Registry { "" } else { "!" });
+    let show = |it: &Package| format!("{it}{}", if it.source == Supply::Registry { "" } else { "!" });
     Ok(locks::read(&folder.path().join(name))
         .map_err(|cause| cause.to_string())?
         .iter()

@@ -13,7 +13,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 
 pub use self::programs::Programs;
-pub use self::rules::{Circumstances, TELEMETRY_RULE, UPDATES_RULE};
+pub use self::rules::{ProfileInputs, TELEMETRY_RULE, UPDATES_RULE};
 use crate::load::Source;
 use crate::network::ServiceUrl;
 use crate::yaml::{self, Count, Flag, List, Spanned, Word, Words};
@@ -71,7 +71,7 @@ pub struct Profile {
     #[serde(default)]
     updates: Words<String>,
     #[serde(default)]
-    pub fixed: List<Fixed>,
+    pub fixed: List<FixedKeys>,
     /// What tool calls may read in its folders.
     #[serde(default)]
     public: Words<String>,
@@ -83,7 +83,7 @@ pub struct Profile {
     pub environment: BTreeMap<String, String>,
     #[serde(default)]
     pub arguments: Words<String>,
-    pub sandbox: Option<Sandbox>,
+    pub sandbox: Option<OwnSandbox>,
 }
 
 /// One model API, and the keys that are for it.
@@ -127,7 +127,7 @@ pub struct Setting {
 /// A state file in which some keys name code to run.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Fixed {
+pub struct FixedKeys {
     pub file: String,
     keys: Option<Words<String>>,
     except_keys: Option<Words<String>>,
@@ -136,7 +136,7 @@ pub struct Fixed {
 /// A sandbox of the agent's own, which cannot work inside ours.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Sandbox {
+pub struct OwnSandbox {
     /// The first that is set is the user's choice.
     pub chosen_by: List<Setting>,
     pub default: String,

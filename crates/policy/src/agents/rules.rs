@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Fixed, GRANT, Profile};
+use super::{FixedKeys, GRANT, Profile};
 use crate::glob::escape;
 use crate::load::Source;
 use crate::network::{Host, ServiceUrl};
@@ -16,7 +16,7 @@ pub const UPDATES_RULE: &str = "agent-updates";
 
 /// What the user's machine and settings make of a profile.
 #[derive(Debug, Default)]
-pub struct Circumstances {
+pub struct ProfileInputs {
     /// For each of the profile's models, where it is.
     pub endpoints: Vec<Vec<ServiceUrl>>,
     /// The file or folder that the agent's code is loaded from.
@@ -47,7 +47,7 @@ fn at(url: &ServiceUrl, mut keys: Value) -> Value {
     keys
 }
 
-impl Fixed {
+impl FixedKeys {
     fn rule(&self) -> Value {
         let format = if self.file.ends_with(".toml") { "toml" } else { "json" };
         let mut changes = json!({"format": format});
@@ -60,7 +60,7 @@ impl Fixed {
 
 impl Profile {
     /// One rule stands on each line, so that a refusal's line can be found with `policy show`.
-    pub fn rules(&self, found: &Circumstances) -> Source {
+    pub fn rules(&self, found: &ProfileInputs) -> Source {
         let section = |rules: Vec<Value>| {
             format!("[{}]", rules.iter().map(|rule| format!("\n  {rule}")).collect::<Vec<_>>().join(","))
         };
@@ -72,7 +72,7 @@ impl Profile {
         Source { label: format!("agent:{}", self.name), text: text.into_bytes().into(), built_in: true }
     }
 
-    fn file_rules(&self, found: &Circumstances) -> Vec<Value> {
+    fn file_rules(&self, found: &ProfileInputs) -> Vec<Value> {
         const CHANGES: [&str; 3] = ["write", "create", "delete"];
         const PRIVATE: &str =
             "The agent's login and state are for its own process, and not for what it starts.";
@@ -86,7 +86,7 @@ impl Profile {
         // The project's settings are as readable as the policy makes them.
         let own_settings: Vec<&str> =
             settings.iter().copied().filter(|it| !it.starts_with("/workspace")).collect();
-        let mut rules: Vec<Value> = self.fixed.0.iter().map(Fixed::rule).collect();
+        let mut rules: Vec<Value> = self.fixed.0.iter().map(FixedKeys::rule).collect();
         rules.extend([
             deny(
                 "agent-read-only",
@@ -130,7 +130,7 @@ impl Profile {
         rules
     }
 
-    fn network_rules(&self, found: &Circumstances) -> Vec<Value> {
+    fn network_rules(&self, found: &ProfileInputs) -> Vec<Value> {
         let mut rules = Vec::new();
         for entry in self.telemetry.values() {
             let keys = match entry.split_once('/') {

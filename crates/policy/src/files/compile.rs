@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::changes::{CHANGING, Changes};
 use super::secrets::SecretFiles;
-use super::{Condition, FileRule, FileRules, Match, Ops, Redirect, Whose};
+use super::{Condition, FileRedirect, FileRule, FileRules, Ops, PatternRef, Whose};
 use crate::load::{Compiler, Context};
 use crate::paths::{self, PathPattern, Segment};
 use crate::rule::{Decision, Notice, Rule};
@@ -90,7 +90,7 @@ impl FileRules {
         }
         let guards_content = rule.rule.refuses() && rule.ops.intersects(Ops::MKFILE | Ops::MODIFY);
         for PathPattern(segments) in &rule.patterns {
-            self.index.insert(segments, Match::Rule(self.rules.len()));
+            self.index.insert(segments, PatternRef::Rule(self.rules.len()));
             if rule.rule.decision == Decision::SoftDelete {
                 self.kept.insert(segments, ());
             }
@@ -105,7 +105,7 @@ impl FileRules {
             }
         }
         for PathPattern(segments) in &rule.exceptions {
-            self.index.insert(segments, Match::Exception(self.rules.len()));
+            self.index.insert(segments, PatternRef::Exception(self.rules.len()));
         }
         self.rules.push(rule);
     }
@@ -169,7 +169,7 @@ fn compile_rule(
 ) -> Result<FileRule, ValueError> {
     let preserves_tree = written.preserve_tree.is_some_and(|flag| flag.0.0);
     let redirect = match (rule.decision == Decision::Redirect, &written.redirect_to) {
-        (true, Some(folder)) => Some(Redirect::compile(folder, preserves_tree, compiler.context)?),
+        (true, Some(folder)) => Some(FileRedirect::compile(folder, preserves_tree, compiler.context)?),
         (true, None) => return Err("`redirect` needs a folder in `redirect_to`".into()),
         (false, None) if !preserves_tree => None,
         (false, _) => return Err("`redirect_to` and `preserve_tree` need `decision: redirect`".into()),

@@ -16,15 +16,15 @@ use std::sync::{Arc, OnceLock};
 use smallvec::SmallVec;
 
 use self::changes::Changes;
-pub use self::changes::{Guard, MAX_JUDGED_BYTES, Surroundings, Unjudged, git_config};
-pub(crate) use self::changes::{Named, WrittenKeys};
+pub use self::changes::{FileAccess, Guard, MAX_JUDGED_BYTES, Unjudged, git_config};
+pub(crate) use self::changes::{NamedChange, WrittenKeys};
 pub use self::cover::{Claim, Cover};
 pub use self::grants::Grantee;
 pub use self::moves::{FileTarget, Kind, Move};
 pub use self::ops::Ops;
 use self::ownership::Condition;
 pub use self::ownership::{Inode, Owner, Ownership, Sight, Whose};
-use self::redirect::Redirect;
+use self::redirect::FileRedirect;
 use crate::paths::{PathPattern, Segment};
 use crate::rule::{Decision, Rule};
 use crate::tree::PathTree;
@@ -59,9 +59,9 @@ impl Actor for Anyone {
 }
 
 /// Whichever process may do the most: rules with `programs` grant it all, and refuse it nothing.
-pub struct Luckiest;
+pub struct MostPrivileged;
 
-impl Actor for Luckiest {
+impl Actor for MostPrivileged {
     fn program(&self) -> Option<&[u8]> {
         None
     }
@@ -83,7 +83,7 @@ struct FileRule {
     condition: Option<Condition>,
     stand_in: Option<crate::stand_in::Format>,
     changes: Option<Arc<Changes>>,
-    redirect: Option<Redirect>,
+    redirect: Option<FileRedirect>,
 }
 
 impl FileRule {
@@ -124,7 +124,7 @@ fn implied_by(op: Ops) -> Ops {
 
 /// A pattern from the `paths` or the `except` of the rule with this index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Match {
+enum PatternRef {
     Rule(usize),
     Exception(usize),
 }
@@ -132,7 +132,7 @@ enum Match {
 #[derive(Debug)]
 pub struct FileRules {
     rules: Vec<FileRule>,
-    index: PathTree<Match>,
+    index: PathTree<PatternRef>,
     /// For each folder that a refusing rule names on the way to its files: such a path, and where in it
     /// the rest begins.
     above_protected: PathTree<(Arc<[u8]>, usize)>,
@@ -185,7 +185,7 @@ impl FileRules {
         ops.difference(if is_recorded { Ops::CREATE } else { Ops::empty() }).iter().filter(is_open).collect()
     }
 
-    fn is_open_by(&self, matches: &[Match], op: Ops) -> bool {
+    fn is_open_by(&self, matches: &[PatternRef], op: Ops) -> bool {
         // Leaving out what allows only some programs can only make the answer stricter.
         let counts = |it: &&FileRule| {
             it.covers(op, implied_by(op)) && (it.is_for_all() || it.rule.decision != Decision::Allow)
@@ -199,11 +199,10 @@ impl FileRules {
     pub fn plain_reads_in(&self, folder: &[u8], read: Ops) -> impl Fn(&[u8]) -> bool + use<'_> {
         let folder = self.index.after(folder);
         move |name| {
-            let mut matches: SmallVec<[Match; 16]> =
+            let mut matches: SmallVec<[PatternRef; 16]> =
                 self.index.matches_beneath(folder.clone(), name).copied().collect();
             matches.sort_unstable();
-            let guards =
-                |it: &Match| matches!(it, &Match::Rule(index) if self.rules[index].changes.is_some());
+            let guards = |it: &PatternRef| matches!(it, &PatternRef::Rule(index) if self.rules[index].changes.is_some());
             self.is_open_by(&matches, read) && (read == Ops::LIST || !matches.iter().any(guards))
         }
     }
@@ -260,16 +259,16 @@ impl FileRules {
     }
 
     /// In the order of their rules.
-    fn matches(&self, path: &[u8]) -> SmallVec<[Match; 8]> {
+    fn matches(&self, path: &[u8]) -> SmallVec<[PatternRef; 8]> {
         let mut matches: SmallVec<_> = self.index.matches(path).copied().collect();
         matches.sort_unstable();
         matches
     }
 
     /// The rule behind one of a path's `matches`, unless another is its exception.
-    fn named_by(&self, found: Match, matches: &[Match]) -> Option<&FileRule> {
-        let Match::Rule(index) = found else { return None };
-        matches.binary_search(&Match::Exception(index)).is_err().then(|| &self.rules[index])
+    fn named_by(&self, found: PatternRef, matches: &[PatternRef]) -> Option<&FileRule> {
+        let PatternRef::Rule(index) = found else { return None };
+        matches.binary_search(&PatternRef::Exception(index)).is_err().then(|| &self.rules[index])
     }
 
     /// Every rule that covers `op` on `path`, whether or not an earlier one wins.
@@ -299,7 +298,7 @@ impl FileRules {
 
     /// False if [`Self::keeper`] is `None` whoever asks.
     pub fn may_keep(&self, path: &[u8]) -> bool {
-        let keeps = |matches: &[Match]| {
+        let keeps = |matches: &[PatternRef]| {
             let mut named = matches.iter().filter_map(|&found| self.named_by(found, matches));
             let deletes = |it: &FileRule| it.ops.contains(Ops::UNLINK | Ops::RMDIR) && it.is_for_all();
             let keeps = |it: &FileRule| it.rule.decision == Decision::SoftDelete;

@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::{Anyone, FileRule, FileRules, Match, Ops};
+use super::{Anyone, FileRule, FileRules, Ops, PatternRef};
 use crate::paths::{PathPattern, Segment};
 use crate::rule::Rule;
 use crate::tree::PathTree;
@@ -142,7 +142,7 @@ impl FileRules {
         self.asks_whose() && self.hangs_on_owner_by(path, &self.matches(path))
     }
 
-    pub(super) fn hangs_on_owner_by(&self, path: &[u8], matches: &[Match]) -> bool {
+    pub(super) fn hangs_on_owner_by(&self, path: &[u8], matches: &[PatternRef]) -> bool {
         let mut undecided = Ops::all();
         for rule in matches.iter().filter_map(|&found| self.named_by(found, matches)) {
             if rule.condition.is_some() && rule.ops.intersects(undecided) {

@@ -9,12 +9,12 @@ use crate::paths::{self};
 use crate::rule::Rule;
 
 #[derive(Debug)]
-pub(super) struct Redirect {
+pub(super) struct FileRedirect {
     pub folder: Vec<u8>,
     preserves_tree: bool,
 }
 
-impl Redirect {
+impl FileRedirect {
     pub fn compile(folder: &str, preserves_tree: bool, context: &Context<'_>) -> Result<Self, ValueError> {
         // The last is the resolved one, where the folder is reached through a symlink.
         let patterns = paths::compile_place(folder, context)?;
@@ -31,7 +31,7 @@ impl FileRules {
     /// Where any of `ops` on `path` goes instead, and by which rule.
     pub fn redirect(&self, path: &[u8], ops: Ops, actor: &dyn Actor) -> Option<(&Rule, Vec<u8>)> {
         let found = self.find(path, actor, &|it| it.ops.intersects(ops))?;
-        let Redirect { folder, preserves_tree } = found.redirect.as_ref()?;
+        let FileRedirect { folder, preserves_tree } = found.redirect.as_ref()?;
         let rest = if *preserves_tree { path.strip_prefix(b"/")? } else { basename(path) };
         Some((&found.rule, [folder.strip_suffix(b"/").unwrap_or(folder), b"/", rest].concat()))
     }

@@ -21,7 +21,7 @@ use crate::{LoadError, ValueError, keywords};
 pub const TRANSPORT_RULE: &str = "git-needs-https";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Operation {
+pub enum RefOp {
     Create,
     /// A fast-forward.
     Update,
@@ -29,7 +29,7 @@ pub enum Operation {
     Delete,
 }
 
-impl Operation {
+impl RefOp {
     pub const ALL: [Self; 4] = [Self::Create, Self::Update, Self::Force, Self::Delete];
 
     pub fn name(self) -> &'static str {
@@ -42,14 +42,14 @@ impl Operation {
     }
 }
 
-keywords!(Operation, "operation", Self::ALL.map(|it| (it.name(), it)));
+keywords!(RefOp, "operation", Self::ALL.map(|it| (it.name(), it)));
 
 /// What a push does to one ref. It is written as `REPO REF OPERATION`, in tests and in the log.
 #[derive(Debug, Clone)]
 pub struct RefChange {
     pub repo: Repo,
     pub name: String,
-    pub operation: Operation,
+    pub operation: RefOp,
 }
 
 impl Display for RefChange {
@@ -63,7 +63,7 @@ impl FromStr for RefChange {
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let (repo, name, operation) = match text.split_ascii_whitespace().collect::<Vec<_>>()[..] {
-            [repo, name] => (repo, name, Operation::Update),
+            [repo, name] => (repo, name, RefOp::Update),
             [repo, name, operation] => (repo, name, operation.parse()?),
             _ => return Err("a push is a repository, a ref, and create, update, force or delete".into()),
         };
@@ -80,7 +80,7 @@ rule!(WrittenRule {
     #[serde(default, deserialize_with = "present")]
     refs: Option<Words<RefPattern>>,
     #[serde(default, deserialize_with = "present")]
-    operations: Option<Words<Operation>>,
+    operations: Option<Words<RefOp>>,
 });
 
 #[derive(Debug)]
@@ -88,7 +88,7 @@ struct GitRule {
     rule: Rule,
     repos: Option<Vec<RepoPattern>>,
     refs: Option<Vec<RefPattern>>,
-    operations: Option<Vec<Operation>>,
+    operations: Option<Vec<RefOp>>,
 }
 
 impl GitRule {

@@ -80,13 +80,13 @@ pub fn split_repo_pattern(text: &str) -> Result<(String, String), &'static str> 
 }
 
 #[derive(Debug)]
-struct PathGlob {
+struct RefGlob {
     exact: PathTree<()>,
     /// In lower case.
     folded: PathTree<()>,
 }
 
-impl PathGlob {
+impl RefGlob {
     fn parse(text: &str) -> Result<Self, ValueError> {
         let tree = |text: &str| paths::parse(text.as_bytes()).map(PathTree::from_iter);
         Ok(Self { exact: tree(text)?, folded: tree(&text.to_ascii_lowercase())? })
@@ -94,7 +94,7 @@ impl PathGlob {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct RepoPattern(Arc<[(Wildcard, PathGlob)]>);
+pub(super) struct RepoPattern(Arc<[(Wildcard, RefGlob)]>);
 
 crate::scalars!(RepoPattern, RefPattern);
 
@@ -104,7 +104,7 @@ impl FromStr for RepoPattern {
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let alternative = |text: &String| {
             let (host, path) = split_repo_pattern(text)?;
-            Ok((Wildcard::parse(host.as_bytes())?, PathGlob::parse(&path)?))
+            Ok((Wildcard::parse(host.as_bytes())?, RefGlob::parse(&path)?))
         };
         let parsed = expand_braces(text).and_then(|all| all.iter().map(alternative).collect());
         parsed.map(Self).map_err(ValueError::within("repository", text))
@@ -112,7 +112,7 @@ impl FromStr for RepoPattern {
 }
 
 impl RepoPattern {
-    fn paths_on(&self, host: &Host) -> impl Iterator<Item = &PathGlob> + use<'_> {
+    fn paths_on(&self, host: &Host) -> impl Iterator<Item = &RefGlob> + use<'_> {
         let host = host.to_string();
         self.0.iter().filter(move |(hosts, _)| hosts.matches(host.as_bytes())).map(|(_, paths)| paths)
     }
@@ -126,7 +126,7 @@ impl RepoPattern {
     }
 
     pub fn matches(&self, repo: &Repo, refuses: bool) -> bool {
-        let is_among = |paths: &PathGlob, reading: &[u8]| {
+        let is_among = |paths: &RefGlob, reading: &[u8]| {
             // git tries `PATH.git/.git` too.
             let lower = reading.to_ascii_lowercase();
             let once = without_suffix(&lower);
@@ -143,15 +143,15 @@ impl RepoPattern {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct RefPattern(Arc<[PathGlob]>);
+pub(super) struct RefPattern(Arc<[RefGlob]>);
 
 impl FromStr for RefPattern {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let alternative = |text: &String| match text.as_str() {
-            "*" => PathGlob::parse("/**"),
-            _ if text.starts_with("refs/") || text.starts_with("**") => PathGlob::parse(&format!("/{text}")),
+            "*" => RefGlob::parse("/**"),
+            _ if text.starts_with("refs/") || text.starts_with("**") => RefGlob::parse(&format!("/{text}")),
             _ => Err(ValueError::ShortRef(text.clone())),
         };
         let parsed = expand_braces(text.trim()).and_then(|all| all.iter().map(alternative).collect());

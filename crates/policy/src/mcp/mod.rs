@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use self::names::Pattern;
 pub use self::names::ToolName;
-pub use self::written::Section;
-use self::written::{ListKind, OnChange, Server, Tool};
+pub use self::written::McpSection;
+use self::written::{ListKind, McpServer, OnChange, Tool};
 use crate::LoadError;
 use crate::load::Compiler;
 use crate::rule::{Decision, Notice, Origin, Rule};
@@ -29,15 +29,15 @@ pub enum Definition<'a> {
 }
 
 #[derive(Debug)]
-struct Entry {
+struct ToolPattern {
     server: Pattern,
     tool: Pattern,
     hash: Option<String>,
     line: Option<u64>,
 }
 
-impl Entry {
-    fn of_server(Server { id }: &Server) -> Self {
+impl ToolPattern {
+    fn of_server(McpServer { id }: &McpServer) -> Self {
         Self { server: id.value.0.clone(), tool: Pattern::any(), hash: None, line: Some(id.line) }
     }
 
@@ -68,12 +68,12 @@ impl Entry {
 struct ToolList {
     rule: Rule,
     denies: bool,
-    entries: Vec<Entry>,
+    entries: Vec<ToolPattern>,
 }
 
 /// One list, for code that has to apply it inside an agent.
 #[derive(Debug, Serialize)]
-pub struct Filter<'a> {
+pub struct ToolFilter<'a> {
     pub rule: &'a str,
     pub message: &'a str,
     pub denies: bool,
@@ -124,14 +124,15 @@ impl McpRules {
     }
 
     /// The lists that refuse.
-    pub fn filters(&self) -> Vec<Filter<'_>> {
+    pub fn filters(&self) -> Vec<ToolFilter<'_>> {
         let mut filters = Vec::new();
         for ToolList { rule, denies, entries } in self.lists.iter().filter(|it| it.rule.refuses()) {
             let any = if *denies { "." } else { "(?:(?!__).)" };
-            let expression =
-                |it: &Entry| format!("^mcp__{}__{}$", it.server.expression(any), it.tool.expression("."));
+            let expression = |it: &ToolPattern| {
+                format!("^mcp__{}__{}$", it.server.expression(any), it.tool.expression("."))
+            };
             let entries = entries.iter().map(|it| (expression(it), it.hash.as_deref())).collect();
-            filters.push(Filter { rule: &rule.name, message: &rule.message, denies: *denies, entries });
+            filters.push(ToolFilter { rule: &rule.name, message: &rule.message, denies: *denies, entries });
         }
         filters
     }
@@ -141,7 +142,7 @@ impl McpRules {
         self.lists.iter().flat_map(|list| &list.entries).flat_map(Self::examples_of)
     }
 
-    fn examples_of(entry: &Entry) -> Vec<ToolName> {
+    fn examples_of(entry: &ToolPattern) -> Vec<ToolName> {
         let with = |server: String| entry.tool.examples().map(move |tool| ToolName::new(&server, &tool));
         entry.server.examples().flat_map(with).take(64).collect()
     }
@@ -175,7 +176,7 @@ impl McpRules {
         }
         for list in rules.lists.iter().filter(|list| !list.denies) {
             let is_refused = |name: &ToolName| rules.decide(name, Definition::Later).refuses();
-            let is_dead = |entry: &&Entry| {
+            let is_dead = |entry: &&ToolPattern| {
                 let is_literal =
                     |name: &ToolName| entry.server.names(&name.server) && entry.tool.names(&name.tool);
                 Self::examples_of(entry).iter().all(|name| is_literal(name) && is_refused(name))
@@ -205,7 +206,7 @@ struct Adder<'a> {
     rules: &'a mut McpRules,
     notices: &'a mut Vec<Notice>,
     file: &'a str,
-    section: &'a Section,
+    section: &'a McpSection,
 }
 
 fn is_set(flag: &Spanned<Word<Flag>>) -> bool {
@@ -227,12 +228,12 @@ impl Adder<'_> {
     /// `noun` is `server` or `tool`.
     fn add_lists<T>(
         &mut self,
-        (noun, entry): (&str, fn(&T) -> Entry),
+        (noun, entry): (&str, fn(&T) -> ToolPattern),
         kind: &Option<Spanned<Word<ListKind>>>,
         (allowed, denied): (&Option<Spanned<List<T>>>, &List<T>),
     ) {
         let (line, kind) = (kind.as_ref().map(|it| it.line), kind.as_ref().map(|it| it.value.0));
-        let entries: Vec<Entry> = allowed.iter().flat_map(|it| &it.value.0).map(entry).collect();
+        let entries: Vec<ToolPattern> = allowed.iter().flat_map(|it| &it.value.0).map(entry).collect();
         if kind == Some(ListKind::None) && !denied.0.is_empty() {
             self.warn(line, &format!("`{noun}_policy` switches `denied_{noun}s` off"));
         }
@@ -258,9 +259,9 @@ impl Adder<'_> {
     fn add(mut self) {
         let (section, known) = (self.section, self.rules.each().count());
         let servers = (&section.allowed_servers, &section.denied_servers);
-        self.add_lists(("server", Entry::of_server), &section.server_policy, servers);
+        self.add_lists(("server", ToolPattern::of_server), &section.server_policy, servers);
         self.add_lists(
-            ("tool", Entry::of_tool),
+            ("tool", ToolPattern::of_tool),
             &section.tool_policy,
             (&section.allowed_tools, &section.denied_tools),
         );

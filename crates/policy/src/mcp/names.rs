@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use crate::ValueError;
-use crate::glob::{Token, Wildcard, expand_braces};
+use crate::glob::{GlobToken, Wildcard, expand_braces};
 
 /// No API takes a name with so many places where it could be split.
 const MAX_SPLITS: usize = 128;
@@ -57,9 +57,9 @@ impl Pattern {
 
     /// As a regular expression in which `any` stands for one character of a wildcard.
     pub(super) fn expression(&self, any: &str) -> String {
-        let piece = |token: &Token| match token {
-            Token::Byte(byte) => char::from(*byte).to_string(),
-            Token::AnyRun => format!("{any}*"),
+        let piece = |token: &GlobToken| match token {
+            GlobToken::Byte(byte) => char::from(*byte).to_string(),
+            GlobToken::AnyRun => format!("{any}*"),
             _ => any.to_owned(),
         };
         let alternatives: Vec<String> =

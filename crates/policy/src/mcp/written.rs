@@ -51,7 +51,7 @@ impl FromStr for ContentHash {
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Server {
+pub struct McpServer {
     pub id: Spanned<Word<Pattern>>,
 }
 
@@ -65,7 +65,7 @@ pub struct Tool {
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Pinning {
+pub struct PinningSection {
     pub enabled: Option<Word<Flag>>,
     pub on_change: Option<Word<OnChange>>,
     pub auto_trust_first: Option<Word<Flag>>,
@@ -80,20 +80,20 @@ struct Unbuilt {
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Section {
+pub struct McpSection {
     pub(super) enforce_policy: Option<Spanned<Word<Flag>>>,
     pub(super) fail_closed: Option<Spanned<Word<Flag>>>,
     pub(super) server_policy: Option<Spanned<Word<ListKind>>>,
     pub(super) tool_policy: Option<Spanned<Word<ListKind>>>,
     #[serde(default, deserialize_with = "present")]
-    pub(super) allowed_servers: Option<Spanned<List<Server>>>,
+    pub(super) allowed_servers: Option<Spanned<List<McpServer>>>,
     #[serde(default)]
-    pub(super) denied_servers: List<Server>,
+    pub(super) denied_servers: List<McpServer>,
     #[serde(default, deserialize_with = "present")]
     pub(super) allowed_tools: Option<Spanned<List<Tool>>>,
     #[serde(default)]
     pub(super) denied_tools: List<Tool>,
-    pub(super) version_pinning: Option<Spanned<Pinning>>,
+    pub(super) version_pinning: Option<Spanned<PinningSection>>,
 
     servers: Option<Spanned<List<Ignored>>>,
     allowed_transports: Option<Spanned<List<Ignored>>>,
@@ -103,7 +103,7 @@ pub struct Section {
     cross_server: Option<Spanned<Unbuilt>>,
 }
 
-impl Section {
+impl McpSection {
     /// The name and line of the first key that asks for something we do not do.
     pub fn unenforced(&self) -> Option<(&'static str, u64)> {
         let filled = |list: &Option<Spanned<List<Ignored>>>| {

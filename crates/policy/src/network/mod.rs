@@ -18,14 +18,14 @@ pub use redirects::{ConnectRedirect, DnsRedirect, RedirectTarget};
 pub(crate) use redirects::{Expression, OnFailure, TlsMode, Visibility};
 pub use registries::{ECOSYSTEMS, Endpoint, NoRegistries, RegistryHosts, RegistryRecord};
 pub use requests::{Request, Traffic, percent_decode};
-pub use secrets::{Credential, Format, Injection, SecretSource};
+pub use secrets::{Credential, Injection, Placeholder, SecretSource};
 pub use selectors::{Authority, Host, Registry, destination, is_internal, normalize};
 pub(crate) use selectors::{Cidr, DomainPattern, Ports};
 pub use services::{Service, ServiceUrl};
 
 use self::requests::RequestFilter;
 use crate::document::Written;
-use crate::glob::{Token, Wildcard};
+use crate::glob::{GlobToken, Wildcard};
 use crate::load::Compiler;
 use crate::rule::{Decision, Rule};
 use crate::{LoadError, ValueError};
@@ -43,7 +43,7 @@ pub struct Query<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Verdict<'a> {
+pub struct NetVerdict<'a> {
     pub rule: &'a Rule,
     /// Set when the rule's decision is `redirect`.
     pub redirect_to: Option<&'a Authority>,
@@ -55,14 +55,14 @@ pub struct Verdict<'a> {
     pub scan: bool,
 }
 
-impl<'a> Verdict<'a> {
+impl<'a> NetVerdict<'a> {
     fn plain(rule: &'a Rule) -> Self {
         Self { rule, redirect_to: None, by_name: false, inspect: false, scan: true }
     }
 }
 
 #[derive(Debug)]
-struct Redirect {
+struct NetRedirect {
     to: Authority,
     /// Stands in for the rule where nothing can be redirected, as for a datagram.
     refusal: Rule,
@@ -76,7 +76,7 @@ struct NetworkRule {
     registries: Option<Vec<Registry>>,
     cidrs: Option<Vec<Cidr>>,
     ports: Option<Vec<Ports>>,
-    redirect: Option<Redirect>,
+    redirect: Option<NetRedirect>,
     /// `Some` for `inspect: true`.
     requests: Option<RequestFilter>,
     scan: bool,
@@ -89,10 +89,10 @@ impl NetworkRule {
         self.domains.is_some() || self.registries.is_some()
     }
 
-    fn verdict(&self) -> Verdict<'_> {
+    fn verdict(&self) -> NetVerdict<'_> {
         let redirect_to = self.redirect.as_ref().map(|redirect| &redirect.to);
         let inspect = self.requests.is_some();
-        Verdict { rule: &self.rule, redirect_to, by_name: self.by_name(), inspect, scan: self.scan }
+        NetVerdict { rule: &self.rule, redirect_to, by_name: self.by_name(), inspect, scan: self.scan }
     }
 
     fn without_redirect(&self) -> &Rule {
@@ -182,7 +182,7 @@ impl NetworkRules {
     }
 
     /// The verdict on a connection. Without an address, rules with `cidrs` do not match.
-    pub fn judge(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> Verdict<'_> {
+    pub fn judge(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> NetVerdict<'_> {
         self.judge_traffic(query, Traffic::Unread, hosts)
     }
 
@@ -192,7 +192,7 @@ impl NetworkRules {
         query: &Query<'_>,
         traffic: Traffic<'_>,
         hosts: &dyn RegistryHosts,
-    ) -> Verdict<'_> {
+    ) -> NetVerdict<'_> {
         self.judge_granted(query, traffic, hosts, &[])
     }
 
@@ -203,11 +203,11 @@ impl NetworkRules {
         traffic: Traffic<'_>,
         hosts: &dyn RegistryHosts,
         granted: &'a [Rule],
-    ) -> Verdict<'a> {
+    ) -> NetVerdict<'a> {
         let verdict = self.first_match(query, traffic, hosts);
-        let verdict = Verdict { rule: verdict.rule.given(granted), ..verdict };
+        let verdict = NetVerdict { rule: verdict.rule.given(granted), ..verdict };
         if verdict.inspect && matches!(traffic, Traffic::Opaque) && !verdict.rule.refuses() {
-            return Verdict { inspect: true, ..Verdict::plain(&self.opaque) };
+            return NetVerdict { inspect: true, ..NetVerdict::plain(&self.opaque) };
         }
         let is_named = verdict.by_name || (verdict.rule.is_granted() && query.name.is_some());
         let unchecked = verdict.rule.permits() && is_named;
@@ -216,8 +216,8 @@ impl NetworkRules {
             || self.rules.iter().any(|it| it.rule.rank == verdict.rule.rank && it.cidrs.is_some());
         let refusal = (unchecked && !names_address()).then(|| self.internal_refusal(query, hosts));
         match refusal.flatten() {
-            Some(rule) if rule.refuses() => Verdict::plain(rule),
-            waived => Verdict { rule: waived.unwrap_or(verdict.rule), ..verdict },
+            Some(rule) if rule.refuses() => NetVerdict::plain(rule),
+            waived => NetVerdict { rule: waived.unwrap_or(verdict.rule), ..verdict },
         }
     }
 
@@ -249,7 +249,7 @@ impl NetworkRules {
     ///
     /// A rule with only `cidrs` admits no name. It would admit all of them, since any name might
     /// resolve into its range, and a look-up alone carries data out.
-    pub fn judge_lookup(&self, name: &str, hosts: &dyn RegistryHosts) -> Verdict<'_> {
+    pub fn judge_lookup(&self, name: &str, hosts: &dyn RegistryHosts) -> NetVerdict<'_> {
         let mut closed = Vec::new();
         for rule in self.rules.iter().filter(|rule| rule.covers_name(Some(name))) {
             let refuses = rule.rule.objects();
@@ -268,7 +268,7 @@ impl NetworkRules {
                 return rule.verdict();
             }
         }
-        Verdict::plain(&self.default)
+        NetVerdict::plain(&self.default)
     }
 
     /// Whether a connection to `name` might be put to a person.
@@ -328,7 +328,8 @@ impl NetworkRules {
     pub fn destinations(&self) -> Vec<String> {
         let allowing = || self.rules.iter().enumerate().filter(|(_, it)| it.rule.permits());
         let spelt = |name: &Wildcard| -> String {
-            let letter = |token: &Token| if let Token::Byte(byte) = token { char::from(*byte) } else { '*' };
+            let letter =
+                |token: &GlobToken| if let GlobToken::Byte(byte) = token { char::from(*byte) } else { '*' };
             name.tokens().iter().map(letter).collect()
         };
         let mut all = Vec::new();
@@ -389,15 +390,20 @@ impl NetworkRules {
         self.rules.iter().find(|rule| !rule.by_name() && rule.covers(Some(peer.ip()), peer.port()))
     }
 
-    fn first_match(&self, query: &Query<'_>, traffic: Traffic<'_>, hosts: &dyn RegistryHosts) -> Verdict<'_> {
+    fn first_match(
+        &self,
+        query: &Query<'_>,
+        traffic: Traffic<'_>,
+        hosts: &dyn RegistryHosts,
+    ) -> NetVerdict<'_> {
         // A rule that is passed over for its methods or paths still needs to see each request.
         let mut inspect = false;
         let found = self.rules.iter().filter(|rule| rule.matches(query, hosts)).find(|rule| {
             inspect |= rule.requests.is_some();
             rule.covers_traffic(traffic)
         });
-        let verdict = found.map_or(Verdict::plain(&self.default), NetworkRule::verdict);
-        Verdict { inspect, ..verdict }
+        let verdict = found.map_or(NetVerdict::plain(&self.default), NetworkRule::verdict);
+        NetVerdict { inspect, ..verdict }
     }
 
     /// Whoever runs a name's DNS chooses its address, so the name alone opens nothing internal.
@@ -491,7 +497,7 @@ fn compile_rule(
 ) -> Result<NetworkRule, ValueError> {
     let redirect = match (rule.decision, &written.redirect_to) {
         (Decision::Redirect, Some(to)) => {
-            Some(Redirect { to: to.0.clone(), refusal: Rule { decision: Decision::Deny, ..rule.clone() } })
+            Some(NetRedirect { to: to.0.clone(), refusal: Rule { decision: Decision::Deny, ..rule.clone() } })
         }
         (Decision::Redirect, None) => return Err("`redirect` needs `redirect_to: host[:port]`".into()),
         (_, Some(_)) => return Err("`redirect_to` needs `decision: redirect`".into()),

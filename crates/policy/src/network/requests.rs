@@ -32,7 +32,7 @@ pub struct Request<'a> {
     pub service: Option<&'a str>,
 }
 
-type Names = Vec<Vec<u8>>;
+type Segments = Vec<Vec<u8>>;
 
 impl Request<'_> {
     /// `path` without `.`, `..` and empty names. This is what is judged, so it is what must be sent.
@@ -52,8 +52,8 @@ impl Request<'_> {
     }
 
     /// The path as strict and as lax servers read it. `None` if there is no telling where it leads.
-    pub(crate) fn readings(&self) -> Option<Vec<Names>> {
-        fn names(path: &[u8], separators: &[u8], read: impl Fn(&[u8]) -> Vec<u8>) -> Names {
+    pub(crate) fn readings(&self) -> Option<Vec<Segments>> {
+        fn names(path: &[u8], separators: &[u8], read: impl Fn(&[u8]) -> Vec<u8>) -> Segments {
             path.split(|byte| separators.contains(byte)).map(read).filter(|name| !name.is_empty()).collect()
         }
         let without_parameters =
@@ -101,20 +101,20 @@ impl FromStr for Method {
 }
 
 /// One name of a path, or with `None` any number of them.
-type Step = Option<Wildcard>;
+type GlobStep = Option<Wildcard>;
 
 #[derive(Debug, Clone)]
 pub(crate) struct PathGlob {
-    exact: Vec<Vec<Step>>,
+    exact: Vec<Vec<GlobStep>>,
     /// In lower case.
-    folded: Vec<Vec<Step>>,
+    folded: Vec<Vec<GlobStep>>,
 }
 
 impl FromStr for PathGlob {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        let alternatives = |text: &str| -> Result<Vec<Vec<Step>>, ValueError> {
+        let alternatives = |text: &str| -> Result<Vec<Vec<GlobStep>>, ValueError> {
             let step = |name: &str| match name {
                 "**" => Ok(None),
                 "." | ".." => Err("requests are judged without `.` and `..`".into()),
@@ -159,7 +159,7 @@ impl PathGlob {
     }
 }
 
-fn walks(steps: &[Step], names: &Names) -> bool {
+fn walks(steps: &[GlobStep], names: &Segments) -> bool {
     // Which numbers of names the steps so far can have taken.
     let mut reached = vec![false; names.len() + 1];
     reached[0] = true;

@@ -21,7 +21,7 @@ pub(crate) enum ProviderKind {
     Command,
 }
 
-crate::scalars!(ProviderKind, Format);
+crate::scalars!(ProviderKind, Placeholder);
 
 impl FromStr for ProviderKind {
     type Err = ValueError;
@@ -64,14 +64,14 @@ impl Display for SecretSource {
 
 /// The shape of a placeholder.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Format {
+pub struct Placeholder {
     pub prefix: String,
     /// How many random letters and digits follow.
     pub random: usize,
     pub suffix: String,
 }
 
-impl FromStr for Format {
+impl FromStr for Placeholder {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
@@ -99,7 +99,7 @@ pub struct Credential {
     pub source: SecretSource,
     /// Where the source is written, which is in `providers` if the service names one.
     pub origin: Origin,
-    pub format: Format,
+    pub format: Placeholder,
     /// Holds the placeholder in the session.
     pub variable: String,
     pub injection: Injection,
@@ -121,7 +121,10 @@ fn file(compiler: &Compiler<'_>, path: &str) -> Result<SecretSource, ValueError>
     }
 }
 
-fn provided(compiler: &Compiler<'_>, provider: &written::Provider) -> Result<SecretSource, ValueError> {
+fn provided(
+    compiler: &Compiler<'_>,
+    provider: &written::ProviderSection,
+) -> Result<SecretSource, ValueError> {
     if let Some(key) = provider.unknown.keys().next() {
         return Err(ValueError::unknown("key", key, &["type", "variable", "path", "command"]));
     }
@@ -135,21 +138,21 @@ fn provided(compiler: &Compiler<'_>, provider: &written::Provider) -> Result<Sec
     }
 }
 
-pub(super) struct Provider<'a> {
+pub(super) struct SecretProvider<'a> {
     name: &'a str,
     system: bool,
     source: SecretSource,
     origin: Origin,
 }
 
-pub(super) fn providers<'a>(compiler: &Compiler<'a>) -> Result<Vec<Provider<'a>>, LoadError> {
+pub(super) fn providers<'a>(compiler: &Compiler<'a>) -> Result<Vec<SecretProvider<'a>>, LoadError> {
     let mut providers = Vec::new();
     for layer in compiler.layers {
         for (name, written) in layer.document.providers.iter().flatten() {
             let line = written.line;
             let source = provided(compiler, &written.value)
                 .map_err(|cause| layer.error(line, format!("provider {name}: {cause}")))?;
-            providers.push(Provider { name, system: layer.system, source, origin: layer.origin(line) });
+            providers.push(SecretProvider { name, system: layer.system, source, origin: layer.origin(line) });
         }
     }
     Ok(providers)
@@ -172,7 +175,7 @@ fn injection(header: &written::InjectedHeader) -> Result<Injection, ValueError> 
 /// `stem` starts the names of the service's variables.
 pub(super) fn credential(
     compiler: &Compiler<'_>,
-    providers: &[Provider<'_>],
+    providers: &[SecretProvider<'_>],
     (layer, service): (&Layer, &written::HttpService),
     stem: &str,
 ) -> Result<Option<Credential>, ValueError> {
@@ -199,7 +202,8 @@ pub(super) fn credential(
         (Some(name), _) | (None, SecretSource::Variable(name)) => check_variable(name)?,
         (None, _) => check_variable(&format!("{stem}_TOKEN"))?,
     };
-    let usual = || Format { prefix: "agentsh-placeholder-".to_owned(), random: 16, suffix: String::new() };
+    let usual =
+        || Placeholder { prefix: "agentsh-placeholder-".to_owned(), random: 16, suffix: String::new() };
     Ok(Some(Credential {
         source,
         origin,

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use super::requests::{Request, RequestFilter, Traffic};
-use super::secrets::{self, Credential, Provider, check_variable};
+use super::secrets::{self, Credential, SecretProvider, check_variable};
 use super::selectors::{Authority, Host};
 use super::{NetworkRules, written};
 use crate::document::Written;
@@ -178,7 +178,7 @@ fn plain(decision: Decision) -> Result<Decision, ValueError> {
 
 fn compile_service(
     compiler: &mut Compiler<'_>,
-    providers: &[Provider<'_>],
+    providers: &[SecretProvider<'_>],
     layer: &Layer,
     written: &written::HttpService,
 ) -> Result<Service, ValueError> {

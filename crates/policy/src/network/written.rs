@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::requests::{Method, PathGlob};
-use super::secrets::{Format, ProviderKind};
+use super::secrets::{Placeholder, ProviderKind};
 use super::services::ServiceUrl;
 use super::{Authority, Cidr, DomainPattern, Expression, OnFailure, Ports, Registry, TlsMode, Visibility};
 use crate::document::{Header, Written, rule};
@@ -15,7 +15,7 @@ use crate::rule::Decision;
 use crate::yaml::{Flag, Ignored, List, Span, Spanned, Word, Words, present};
 
 pub type HttpServices = Option<List<HttpService>>;
-pub type Providers = Option<BTreeMap<String, Spanned<Provider>>>;
+pub type Providers = Option<BTreeMap<String, Spanned<ProviderSection>>>;
 
 rule!(NetworkRule {
     #[serde(default, deserialize_with = "present")]
@@ -59,17 +59,17 @@ pub struct HttpService {
     pub default: Option<Word<Decision>>,
     #[serde(default, deserialize_with = "present")]
     pub rules: Option<List<ServiceRoute>>,
-    pub secret: Option<Secret>,
+    pub secret: Option<SecretSection>,
     pub inject: Option<Inject>,
     pub scrub_response: Option<Word<Flag>>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Secret {
+pub struct SecretSection {
     #[serde(rename = "ref")]
     pub reference: String,
-    pub format: Option<Word<Format>>,
+    pub format: Option<Word<Placeholder>>,
     pub expose_as: Option<String>,
 }
 
@@ -89,7 +89,7 @@ pub struct InjectedHeader {
 /// Unknown keys are collected, so that a provider of another type is refused for its type,
 /// whichever key comes first.
 #[derive(Debug, Deserialize, JsonSchema)]
-pub struct Provider {
+pub struct ProviderSection {
     #[serde(rename = "type")]
     pub kind: Word<ProviderKind>,
     pub variable: Option<String>,

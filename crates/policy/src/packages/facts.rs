@@ -93,7 +93,7 @@ pub enum Fact {
 
 /// A `finding_type`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FactKind {
     Vulnerability,
     Licence,
     Provenance,
@@ -103,29 +103,31 @@ pub(super) enum Kind {
     Typosquat,
 }
 
-const KINDS: [(&str, Kind); 6] = [
-    ("vulnerability", Kind::Vulnerability),
-    ("license", Kind::Licence),
-    ("provenance", Kind::Provenance),
-    ("reputation", Kind::Reputation),
-    ("malware", Kind::Malware),
-    ("typosquat", Kind::Typosquat),
+const KINDS: [(&str, FactKind); 6] = [
+    ("vulnerability", FactKind::Vulnerability),
+    ("license", FactKind::Licence),
+    ("provenance", FactKind::Provenance),
+    ("reputation", FactKind::Reputation),
+    ("malware", FactKind::Malware),
+    ("typosquat", FactKind::Typosquat),
 ];
 
-keywords!(Kind, "finding type", KINDS);
+keywords!(FactKind, "finding type", KINDS);
 
 pub(super) const REASONS: [&str; 6] =
     ["typosquat", "new_package", "package_too_new", "low_scorecard", "license_unknown", "no_provenance"];
 
 impl Fact {
-    pub(super) fn kind(&self) -> Option<Kind> {
+    pub(super) fn kind(&self) -> Option<FactKind> {
         Some(match self {
             Self::Wanted => return None,
-            Self::Advisory(advisory) if advisory.is_malware => Kind::Malware,
-            Self::Advisory(_) => Kind::Vulnerability,
-            Self::Licence(_) => Kind::Licence,
-            Self::NoProvenance => Kind::Provenance,
-            Self::New | Self::Typosquat { .. } | Self::Age { .. } | Self::Scorecard(_) => Kind::Reputation,
+            Self::Advisory(advisory) if advisory.is_malware => FactKind::Malware,
+            Self::Advisory(_) => FactKind::Vulnerability,
+            Self::Licence(_) => FactKind::Licence,
+            Self::NoProvenance => FactKind::Provenance,
+            Self::New | Self::Typosquat { .. } | Self::Age { .. } | Self::Scorecard(_) => {
+                FactKind::Reputation
+            }
         })
     }
 

@@ -50,17 +50,17 @@ pub fn can_be_met(expression: &str, acceptable: &dyn Fn(&str) -> bool) -> bool {
     // Older crates write `MIT/Apache-2.0`.
     let spaced = expression.replace('(', " ( ").replace(')', " ) ").replace('/', " OR ");
     let tokens: Vec<&str> = spaced.split_whitespace().collect();
-    let mut parser = Parser { rest: &tokens, acceptable };
+    let mut parser = SpdxParser { rest: &tokens, acceptable };
     let outcome = (tokens.len() <= MAX_TOKENS).then(|| parser.alternatives()).flatten();
     outcome.filter(|_| parser.rest.is_empty()).unwrap_or_else(|| acceptable(UNKNOWN))
 }
 
-struct Parser<'a> {
+struct SpdxParser<'a> {
     rest: &'a [&'a str],
     acceptable: &'a dyn Fn(&str) -> bool,
 }
 
-impl Parser<'_> {
+impl SpdxParser<'_> {
     fn take(&mut self, word: &str) -> bool {
         let is_next = self.rest.first().is_some_and(|next| next.eq_ignore_ascii_case(word));
         self.rest = &self.rest[usize::from(is_next)..];

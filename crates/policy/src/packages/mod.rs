@@ -9,7 +9,7 @@ mod tests;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use self::facts::Kind;
+use self::facts::FactKind;
 pub use self::facts::{Advisory, Ecosystem, Fact, Severity};
 use self::selector::{Fit, Selector};
 use crate::environment::NamePattern;
@@ -79,14 +79,14 @@ pub(crate) struct PackageRule {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Subject<'a> {
+pub struct PackageRef<'a> {
     pub ecosystem: Ecosystem,
     pub name: &'a str,
     pub version: Option<&'a str>,
 }
 
 #[derive(Debug)]
-pub struct Verdict {
+pub struct PackageVerdict {
     pub action: Action,
     pub rule: Rule,
     selector: Selector,
@@ -95,17 +95,17 @@ pub struct Verdict {
 #[derive(Debug)]
 pub struct PackageRules {
     /// The written ones, then [`CLOSING`].
-    rules: Vec<Verdict>,
+    rules: Vec<PackageVerdict>,
     /// With nobody to ask, `approve` warns. So it is in the SDKs' policies.
     pub approval_is_optional: bool,
 }
 
 /// For what no written rule decides.
-const CLOSING: [(&str, Kind, Option<Severity>, Action); 4] = [
-    ("default-block-malware", Kind::Malware, None, Action::Block),
-    ("default-block-typosquats", Kind::Typosquat, None, Action::Block),
-    ("default-block-critical", Kind::Vulnerability, Some(Severity::Critical), Action::Block),
-    ("default-warn-high", Kind::Vulnerability, Some(Severity::High), Action::Warn),
+const CLOSING: [(&str, FactKind, Option<Severity>, Action); 4] = [
+    ("default-block-malware", FactKind::Malware, None, Action::Block),
+    ("default-block-typosquats", FactKind::Typosquat, None, Action::Block),
+    ("default-block-critical", FactKind::Vulnerability, Some(Severity::Critical), Action::Block),
+    ("default-warn-high", FactKind::Vulnerability, Some(Severity::High), Action::Warn),
 ];
 
 impl PackageRules {
@@ -128,14 +128,14 @@ impl PackageRules {
                 for cause in selector.unknown_reasons() {
                     compiler.notices.push(Notice { degrades: true, ..Notice::about(&rule, cause) });
                 }
-                rules.push(Verdict { action, rule, selector });
+                rules.push(PackageVerdict { action, rule, selector });
             }
         }
         Self::closed(rules, approval_is_optional)
     }
 
-    fn closed(mut rules: Vec<Verdict>, approval_is_optional: bool) -> Self {
-        rules.extend(CLOSING.map(|(name, kind, severity, action)| Verdict {
+    fn closed(mut rules: Vec<PackageVerdict>, approval_is_optional: bool) -> Self {
+        rules.extend(CLOSING.map(|(name, kind, severity, action)| PackageVerdict {
             action,
             rule: Rule::built_in(name, action.decision(), ""),
             selector: Selector::of(kind, severity),
@@ -143,13 +143,13 @@ impl PackageRules {
         Self { rules, approval_is_optional }
     }
 
-    pub fn written(&self) -> &[Verdict] {
+    pub fn written(&self) -> &[PackageVerdict] {
         &self.rules[..self.rules.len() - CLOSING.len()]
     }
 
     /// The first rule that matches. One that is for a lower severity counts unless a later one is stricter.
-    pub fn decide(&self, subject: Subject<'_>, fact: &Fact) -> Option<&Verdict> {
-        let mut strictest: Option<&Verdict> = None;
+    pub fn decide(&self, subject: PackageRef<'_>, fact: &Fact) -> Option<&PackageVerdict> {
+        let mut strictest: Option<&PackageVerdict> = None;
         for verdict in &self.rules {
             let fit = verdict.selector.fit(subject, fact, verdict.action == Action::Allow);
             if fit != Fit::No && strictest.is_none_or(|earlier| earlier.action < verdict.action) {
@@ -164,7 +164,7 @@ impl PackageRules {
 
     /// The first rule that could object to a fact of this sort, which is only worth learning if there is one.
     pub fn asking_for(&self, fact: &Fact) -> Option<&Rule> {
-        let asks = |it: &&Verdict| it.action != Action::Allow && it.selector.may_object_to(fact);
+        let asks = |it: &&PackageVerdict| it.action != Action::Allow && it.selector.may_object_to(fact);
         self.rules.iter().find(asks).map(|it| &it.rule)
     }
 }

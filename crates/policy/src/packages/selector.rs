@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::facts::{Ecosystem, Fact, Kind, REASONS, Severity};
-use super::{Subject, licences};
+use super::facts::{Ecosystem, Fact, FactKind, REASONS, Severity};
+use super::{PackageRef, licences};
 use crate::ValueError;
 use crate::environment::NamePattern;
 use crate::yaml::{Count, Word, Words, present};
@@ -20,14 +20,14 @@ pub(super) struct Selector {
     #[serde(default, deserialize_with = "present")]
     name_patterns: Option<Words<NamePattern>>,
     ecosystem: Option<Word<Ecosystem>>,
-    finding_type: Option<Word<Kind>>,
+    finding_type: Option<Word<FactKind>>,
     #[serde(default)]
     severity: Words<Severity>,
     #[serde(default, deserialize_with = "present")]
     reasons: Option<Words<String>>,
     license_spdx: Option<Licences>,
     #[serde(default)]
-    options: Options,
+    options: MatchOptions,
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -41,7 +41,7 @@ struct Licences {
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Options {
+struct MatchOptions {
     /// A version is too new while it is younger than this.
     days: Option<Word<Count>>,
     /// A scorecard is low below this.
@@ -66,7 +66,7 @@ impl Licences {
 }
 
 impl Selector {
-    pub fn of(kind: Kind, severity: Option<Severity>) -> Self {
+    pub fn of(kind: FactKind, severity: Option<Severity>) -> Self {
         let mut selector = Self { finding_type: Some(Word(kind)), ..Self::default() };
         selector.severity.0.extend(severity.map(Word));
         selector
@@ -79,7 +79,7 @@ impl Selector {
         odd.map(|reason| ValueError::unknown("reason", reason, &REASONS).to_string())
     }
 
-    pub fn fit(&self, subject: Subject<'_>, fact: &Fact, allows: bool) -> Fit {
+    pub fn fit(&self, subject: PackageRef<'_>, fact: &Fact, allows: bool) -> Fit {
         if !self.covers_fact(fact, allows) || !self.covers_package(subject) {
             return Fit::No;
         }
@@ -96,7 +96,7 @@ impl Selector {
         self.packages.is_some() || self.name_patterns.is_some() || self.ecosystem.is_some()
     }
 
-    fn covers_package(&self, Subject { ecosystem, name, version }: Subject<'_>) -> bool {
+    fn covers_package(&self, PackageRef { ecosystem, name, version }: PackageRef<'_>) -> bool {
         let is_entry = |entry: &String| {
             let (listed, wanted) = match entry.rsplit_once('@') {
                 Some((listed, wanted)) if !listed.is_empty() => (listed, Some(wanted)),
@@ -120,8 +120,9 @@ impl Selector {
     /// Whatever the package and the severity.
     fn covers_fact(&self, fact: &Fact, allows: bool) -> bool {
         let kind = self.finding_type.map(|it| it.0);
-        let is_kind = |kind: Kind| {
-            Some(kind) == fact.kind() || (kind == Kind::Typosquat && matches!(fact, Fact::Typosquat { .. }))
+        let is_kind = |kind: FactKind| {
+            Some(kind) == fact.kind()
+                || (kind == FactKind::Typosquat && matches!(fact, Fact::Typosquat { .. }))
         };
         let is_reason = |reason: &String| {
             reason == fact.reason() || matches!(fact, Fact::Advisory(it) if it.aliases.contains(reason))

@@ -2,7 +2,7 @@ use super::*;
 
 fn rules(text: &str) -> PackageRules {
     let written: Vec<PackageRule> = crate::yaml::parse("test", text.as_bytes()).unwrap();
-    let verdict = |it: PackageRule| Verdict {
+    let verdict = |it: PackageRule| PackageVerdict {
         action: it.action.value.0,
         rule: Rule::built_in("written", Decision::Deny, ""),
         selector: it.selector.unwrap_or_default(),
@@ -11,7 +11,7 @@ fn rules(text: &str) -> PackageRules {
 }
 
 fn action(text: &str, fact: &Fact) -> Action {
-    let subject = Subject { ecosystem: Ecosystem::Pypi, name: "a-b", version: Some("1.0") };
+    let subject = PackageRef { ecosystem: Ecosystem::Pypi, name: "a-b", version: Some("1.0") };
     rules(text).decide(subject, fact).map_or(Action::Allow, |verdict| verdict.action)
 }
 

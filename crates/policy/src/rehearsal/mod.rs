@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 
 pub use crate::glob::{Wildcard, expand_braces};
-use crate::{Context, Decision, LoadError, Policy, Reading, Rule, Source};
+use crate::{Context, Decision, LoadError, Policy, Rule, SdkReading, Source};
 
 const LEARNING: &str = "built-in:learning";
 
@@ -28,7 +28,7 @@ impl Rehearsal {
     }
 
     /// What takes the place of [`Policy::compile_as`].
-    pub fn compiler(self) -> fn(Source, &Context<'_>, Reading) -> Result<Policy, LoadError> {
+    pub fn compiler(self) -> fn(Source, &Context<'_>, SdkReading) -> Result<Policy, LoadError> {
         match self {
             Self::Audit => audit,
             Self::Learn => |_, context, _| learn(context),
@@ -52,7 +52,7 @@ fn waive(rule: &mut Rule) {
     }
 }
 
-fn audit(source: Source, context: &Context<'_>, reading: Reading) -> Result<Policy, LoadError> {
+fn audit(source: Source, context: &Context<'_>, reading: SdkReading) -> Result<Policy, LoadError> {
     let mut policy = Policy::compile_as(source, context, reading)?;
     let (guards, is_users) = guards(context)?;
     // MCP rules may stand in the config too, and those are the operator's.

@@ -14,7 +14,7 @@ use crate::yaml::{self, List};
 const TEXT: &[u8] = include_bytes!("../../../../policy/baseline.yml");
 
 #[derive(Deserialize)]
-struct Head {
+struct BaselineHead {
     metadata: Conditions,
 }
 
@@ -55,7 +55,7 @@ impl Baseline {
         let source = Source { label: BASELINE.to_owned(), text: Cow::Borrowed(TEXT), built_in: true };
         Ok(Self {
             layer: Layer { source, document: yaml::parse(BASELINE, TEXT)?, system: false },
-            conditions: yaml::parse::<Head>(BASELINE, TEXT)?.metadata,
+            conditions: yaml::parse::<BaselineHead>(BASELINE, TEXT)?.metadata,
         })
     }
 

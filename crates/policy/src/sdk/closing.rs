@@ -7,7 +7,7 @@ use crate::document::{Stage, Written};
 
 pub(super) const TAKEN_LITERALLY: &str = "so it is taken literally: no later rule applies";
 
-pub trait Section: Written + Sized {
+pub trait SdkSection: Written + Sized {
     /// Programs cannot start without the baseline's rules for this section.
     const NEEDS_BASELINE: bool = false;
 
@@ -19,7 +19,7 @@ pub trait Section: Written + Sized {
 }
 
 /// Returns where the first catch-all was written.
-pub(super) fn lift<W: Section>(rules: &mut Vec<W>, remarks: &mut Remarks) -> Option<usize> {
+pub(super) fn lift<W: SdkSection>(rules: &mut Vec<W>, remarks: &mut Remarks) -> Option<usize> {
     let at = rules.iter().position(W::is_catch_all)?;
     let (ahead, behind) = (&rules[..at], &rules[at + 1..]);
     let doubt = if ahead.is_empty() {

@@ -1,10 +1,10 @@
 //! The command section of an SDK's policy.
 
-use super::closing::Section;
+use super::closing::SdkSection;
 use super::idle::{ADVICE, defeats};
 use super::{Remarks, allows, decision, denies, words};
-use crate::commands::{Entry, FETCH};
-use crate::document::{CommandRule, RedirectTarget, Stage, Written};
+use crate::commands::{FETCH, Matcher};
+use crate::document::{CommandRule, RedirectCommand, Stage, Written};
 use crate::load::Context;
 use crate::rule::Decision;
 use crate::yaml::{Either, Flag, Word};
@@ -31,7 +31,7 @@ fn is_plain(rule: &CommandRule) -> bool {
         && rule.context.is_none()
 }
 
-impl Section for CommandRule {
+impl SdkSection for CommandRule {
     fn is_catch_all(&self) -> bool {
         (allows(self) || denies(self))
             && is_plain(self)
@@ -50,12 +50,12 @@ impl Section for CommandRule {
 }
 
 /// The programs that each rule names whatever their arguments, compiled once.
-pub(super) struct Tools<'a> {
+pub(super) struct NamedPrograms<'a> {
     rules: &'a [CommandRule],
-    named: Vec<Vec<Entry>>,
+    named: Vec<Vec<Matcher>>,
 }
 
-impl<'a> Tools<'a> {
+impl<'a> NamedPrograms<'a> {
     pub fn new(rules: &'a [CommandRule], context: &Context<'_>) -> Self {
         // An entry that does not compile is reported when its rule is compiled.
         let compile = |rule: &CommandRule| {
@@ -63,7 +63,7 @@ impl<'a> Tools<'a> {
                 decision(rule).is_some() && is_plain(rule) && rule.placement().stage != Stage::Default;
             entries(rule)
                 .filter(|_| applies)
-                .filter_map(|text| Entry::compile(text, false, context).ok())
+                .filter_map(|text| Matcher::compile(text, false, context).ok())
                 .collect()
         };
         Self { rules, named: rules.iter().map(compile).collect() }
@@ -96,7 +96,7 @@ impl<'a> Tools<'a> {
 
 /// Moves each refusal of a program's arguments above the rule that allows the program.
 pub(super) fn raise_refusals(rules: &mut Vec<CommandRule>, context: &Context<'_>, remarks: &mut Remarks) {
-    let tools = Tools::new(rules, context);
+    let tools = NamedPrograms::new(rules, context);
     // For each entry that moves: the rule that it goes above, the rule that it leaves, and its text.
     let mut moves: Vec<(usize, usize, String)> = Vec::new();
     for (from, rule) in rules.iter().enumerate().filter(|(_, rule)| !allows(*rule)) {
@@ -159,7 +159,7 @@ pub fn keep_fetch_arguments(rules: &mut Vec<CommandRule>) {
     for rule in rules.iter_mut().filter(|rule| redirect_target(rule) == Some(FETCH)) {
         let mut target = match rule.redirect_to.take() {
             Some(Either::Long(target)) => target,
-            Some(Either::Short(line)) => RedirectTarget::from_line(&line),
+            Some(Either::Short(line)) => RedirectCommand::from_line(&line),
             None => continue,
         };
         target.keep_args = Word(Flag(true));

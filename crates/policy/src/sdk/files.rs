@@ -1,6 +1,6 @@
 //! The file section of an SDK's policy.
 
-use super::closing::Section;
+use super::closing::SdkSection;
 use super::idle::ADVICE;
 use super::{Remarks, allows, decision, denies, words};
 use crate::allowance::{self, NAME_BYTES};
@@ -61,7 +61,7 @@ pub(super) fn operations(rule: &FileRule) -> Ops {
     }
 }
 
-impl Section for FileRule {
+impl SdkSection for FileRule {
     const NEEDS_BASELINE: bool = true;
 
     fn is_catch_all(&self) -> bool {

@@ -59,7 +59,7 @@ pub fn translate(
     commands::keep_fetch_arguments(&mut document.command_rules.0);
     network::match_addresses(&mut document.network_rules.0, &layer.source)?;
 
-    let tools = commands::Tools::new(&document.command_rules.0, context);
+    let tools = commands::NamedPrograms::new(&document.command_rules.0, context);
     tools.check_shell(&mut remarks);
     let has_network = network::allows_any(&document.network_rules.0);
     let baseline = baseline.select(has_network, |tool| tools.allows(tool));

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::closing::Section;
+use super::closing::SdkSection;
 use super::{allows, decision, denies};
 use crate::LoadError;
 use crate::document::{Document, Stage, Written};
@@ -22,7 +22,7 @@ fn is_registry(domain: &Wildcard) -> bool {
     domain.literal().is_some_and(|name| name.starts_with(b"registry."))
 }
 
-impl Section for NetworkRule {
+impl SdkSection for NetworkRule {
     fn is_catch_all(&self) -> bool {
         denies(self)
             && self.ports.is_none()

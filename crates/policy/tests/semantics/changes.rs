@@ -1,13 +1,13 @@
 //! Rules with `changes`, shown a file's content before and after.
 
-use agentsh_policy::files::{Anyone, Ops, Sight, Surroundings};
+use agentsh_policy::files::{Anyone, FileAccess, Ops, Sight};
 
 use crate::{error, may, policy};
 
 /// It has `/usr/bin/less` and nothing else.
 struct Bare;
 
-impl Surroundings for Bare {
+impl FileAccess for Bare {
     fn read(&self, _: &[u8], _: usize) -> Option<Vec<u8>> {
         None
     }

@@ -59,13 +59,13 @@ fn soft_delete_matches_deletes_only() {
 
 #[test]
 fn a_rule_for_some_programs_counts_for_the_luckiest_and_against_anyone() {
-    use agentsh_policy::files::{Anyone, Luckiest};
+    use agentsh_policy::files::{Anyone, MostPrivileged};
     let policy = policy(
         "file_rules:\n- {paths: /a, programs: /bin/x, decision: allow}\n- {paths: /a, decision: deny}\n\
          - {paths: /b, programs: /bin/x, decision: deny}\n",
     );
     for path in [b"/a", b"/b"] {
-        assert!(policy.files.decide(path, Ops::OPEN, &Luckiest).permits());
+        assert!(policy.files.decide(path, Ops::OPEN, &MostPrivileged).permits());
         assert!(policy.files.decide(path, Ops::OPEN, &Anyone).refuses());
     }
 }

@@ -13,12 +13,12 @@ mod sdk;
 mod secret_files;
 
 use agentsh_policy::files::{Anyone, Ops};
-use agentsh_policy::{Context, Host, LoadError, Policy, Protected, Source};
+use agentsh_policy::{Context, LoadError, Platform, Policy, Protected, Source};
 
 /// Its workspace is /srv/app, its user's home is /home/u, and /bin links to /usr/bin.
 struct Imagined<'a>(&'a [(&'a str, &'a str)]);
 
-impl Host for Imagined<'_> {
+impl Platform for Imagined<'_> {
     fn find(&self, name: &str, _: &Source) -> Result<Source, agentsh_policy::ValueError> {
         let file = self.0.iter().find(|(known, _)| *known == name).map(|(name, body)| source(name, body));
         file.or_else(|| agentsh_policy::presets::find(name))

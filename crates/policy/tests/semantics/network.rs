@@ -1,5 +1,5 @@
 use agentsh_policy::network::{Host, Query, RegistryHosts, Request, Traffic, normalize};
-use agentsh_policy::signals::Target;
+use agentsh_policy::signals::Recipient;
 use agentsh_policy::sockets::{SocketName, SocketOps};
 
 use super::*;
@@ -33,7 +33,7 @@ fn sockets_and_signals_default_to_the_session() {
             in_session
         );
         assert_eq!(
-            policy.signals.decide(15, &Target { in_session, ..Target::default() }).rule.permits(),
+            policy.signals.decide(15, &Recipient { in_session, ..Recipient::default() }).rule.permits(),
             in_session
         );
     }
@@ -44,10 +44,10 @@ fn a_signal_rule_selects_by_signal_and_target() {
     let policy = policy(
         "signal_rules: [{signals: '@fatal', target: {type: children}, decision: redirect, redirect_to: sighup}]",
     );
-    let child = Target { descent: Some(1), in_session: true, ..Target::default() };
+    let child = Recipient { descent: Some(1), in_session: true, ..Recipient::default() };
     assert_eq!(policy.signals.decide(9, &child).replacement, Some(1));
     assert_eq!(policy.signals.decide(10, &child).replacement, None);
-    assert_eq!(policy.signals.decide(9, &Target { descent: Some(2), ..child }).replacement, None);
+    assert_eq!(policy.signals.decide(9, &Recipient { descent: Some(2), ..child }).replacement, None);
 }
 
 /// A machine whose npm uses a company mirror, and whose pip uses a bare address.

@@ -2,7 +2,7 @@
 
 use agentsh_policy::commands::Invocation;
 use agentsh_policy::network::{Query, RegistryHosts};
-use agentsh_policy::{Decision, Reading, Rule};
+use agentsh_policy::{Decision, Rule, SdkReading};
 
 use super::*;
 
@@ -432,7 +432,7 @@ fn an_address_among_the_domains_matches_that_address() {
 #[test]
 fn another_name_or_a_literal_reading_turns_the_translation_off() {
     let (host, body) = (Imagined(&[]), section("file", &[WRITABLE, SECRETS, NO_FILES, DATA]));
-    let literal = Policy::compile_as(written(&body), &context(&host, &[]), Reading::Literal).unwrap();
+    let literal = Policy::compile_as(written(&body), &context(&host, &[]), SdkReading::Literal).unwrap();
     for policy in [literal, policy(&body)] {
         assert!(may(&policy, Ops::OPEN, "/srv/app/.env"));
         assert!(!may(&policy, Ops::OPEN, "/data/a") && !may(&policy, Ops::OPEN, "/usr/bin/ls"));
@@ -442,7 +442,7 @@ fn another_name_or_a_literal_reading_turns_the_translation_off() {
 #[test]
 fn the_explanation_lists_rules_as_they_apply() {
     let (host, body) = (Imagined(&[]), section("file", &[WRITABLE, SECRETS, NO_FILES, DATA]));
-    let shown = Policy::explain(written(&body), &context(&host, &[]), Reading::Translated).unwrap();
+    let shown = Policy::explain(written(&body), &context(&host, &[]), SdkReading::Translated).unwrap();
     let own = shown.file_rules.iter().filter(|rule| rule.name.starts_with("file-"));
     let own: Vec<String> = own
         .map(|rule| {

@@ -9,9 +9,9 @@ use rustix::fs::{self, AtFlags, FlockOperation, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::objects::Objects;
-use super::{Checkpoint, Checkpoints, Content, Header, Progress, Saved, VERSION, can_list};
-use crate::error::{Step, errno, optional};
-use crate::node::{self, Kind, Meta, Time};
+use super::{Checkpoint, Checkpoints, Manifest, Progress, SavedContent, SavedFile, VERSION, can_list};
+use crate::error::{StepContext, errno, optional};
+use crate::node::{self, Meta, NodeKind, Time};
 use crate::tree::Tree;
 use crate::{Result, lines, places};
 
@@ -33,7 +33,7 @@ impl Checkpoints {
         let last = self.list()?.into_iter().rfind(|checkpoint| checkpoint.workspace == workspace);
         let known = last.as_ref().and_then(|last| self.manifest(&storage, last).ok()).unwrap_or_default();
         let since = last.map(|last| last.header.created).unwrap_or_default();
-        let mut header = Header {
+        let mut header = Manifest {
             version: VERSION,
             workspace: root.to_vec(),
             session: session.to_owned(),
@@ -47,7 +47,7 @@ impl Checkpoints {
         let found = self.survey(&tree, root)?;
         let (mut entries, total) = (Vec::new(), found.len() as u64);
         for ((path, stat), done) in found.into_iter().zip(1..) {
-            let is_stored = |saved: &Saved| matches!(&saved.content, Content::Sha256(hash) if objects.has(hash, saved.meta.size));
+            let is_stored = |saved: &SavedFile| matches!(&saved.content, SavedContent::Sha256(hash) if objects.has(hash, saved.meta.size));
             match known.get(&path).filter(|saved| saved.is_untouched(&stat, since) && is_stored(saved)) {
                 Some(saved) => entries.push(saved.clone()),
                 None => {
@@ -59,9 +59,9 @@ impl Checkpoints {
             progress(done, total);
         }
         let (unreadable, readable): (Vec<_>, Vec<_>) =
-            entries.iter().partition(|saved| saved.content == Content::Unreadable);
+            entries.iter().partition(|saved| saved.content == SavedContent::Unreadable);
         header.entries = entries.len();
-        header.files = readable.iter().filter(|saved| saved.meta.kind != Kind::Folder).count() as u64;
+        header.files = readable.iter().filter(|saved| saved.meta.kind != NodeKind::Folder).count() as u64;
         header.bytes = readable.iter().map(|saved| saved.meta.size).sum();
         let checkpoint = Checkpoint::new(places::new_id(), header);
         write(&storage, &checkpoint, &entries).step("write to", as_bytes(&self.storage)).inspect_err(
@@ -80,30 +80,30 @@ fn save(
     path: Vec<u8>,
     surveyed: &Stat,
     new_bytes: &mut u64,
-) -> rustix::io::Result<Saved> {
+) -> rustix::io::Result<SavedFile> {
     let node = tree.hold(absolute)?;
     // A folder may have been opened up since the survey, and anything else may have been replaced.
     let stat = if node::is_folder(surveyed) { *surveyed } else { fs::fstat(&node)? };
     let mut meta = Meta::read(&node, &stat);
     let content = match meta.kind {
-        Kind::File => match node::reopen(&node, OFlags::RDONLY) {
-            Err(Errno::ACCESS) => Content::Unreadable,
+        NodeKind::File => match node::reopen(&node, OFlags::RDONLY) {
+            Err(Errno::ACCESS) => SavedContent::Unreadable,
             file => {
                 let (hash, size, is_new) = objects.add(&file?)?;
                 meta.size = size;
                 *new_bytes += if is_new { size } else { 0 };
-                Content::Sha256(hash)
+                SavedContent::Sha256(hash)
             }
         },
-        Kind::Folder if !can_list(tree, absolute) => Content::Unreadable,
-        Kind::Symlink => Content::Target(node::link_target(&node)?),
-        Kind::CharDevice | Kind::BlockDevice => Content::Device(stat.st_rdev),
-        Kind::Folder | Kind::Fifo | Kind::Socket => Content::None,
+        NodeKind::Folder if !can_list(tree, absolute) => SavedContent::Unreadable,
+        NodeKind::Symlink => SavedContent::Target(node::link_target(&node)?),
+        NodeKind::CharDevice | NodeKind::BlockDevice => SavedContent::Device(stat.st_rdev),
+        NodeKind::Folder | NodeKind::Fifo | NodeKind::Socket => SavedContent::None,
     };
-    Ok(Saved { path, meta, content, inode: node::inode(&stat), changed: Time::changed(&stat) })
+    Ok(SavedFile { path, meta, content, inode: node::inode(&stat), changed: Time::changed(&stat) })
 }
 
-fn write(storage: &OwnedFd, checkpoint: &Checkpoint, entries: &[Saved]) -> rustix::io::Result<()> {
+fn write(storage: &OwnedFd, checkpoint: &Checkpoint, entries: &[SavedFile]) -> rustix::io::Result<()> {
     let mut file = std::fs::File::from(places::create(storage, STAGED, OFlags::TRUNC)?);
     file.write_all(&lines::encode(&[&checkpoint.header])?).map_err(errno)?;
     for some in entries.chunks(1000) {

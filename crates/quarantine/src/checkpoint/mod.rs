@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use self::objects::Objects;
 pub use self::rollback::Comparison;
-use crate::error::{Step, optional};
+use crate::error::{StepContext, optional};
 use crate::lines::{self, escaped};
-use crate::node::{self, Inode, Kind, Meta, Time};
+use crate::node::{self, Inode, Meta, NodeKind, Time};
 use crate::tree::{self, Tree};
 use crate::{Error, Result, places};
 
@@ -30,7 +30,7 @@ const TIME_SLACK: i64 = 2;
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Header {
+struct Manifest {
     version: u32,
     #[serde(with = "escaped")]
     workspace: Vec<u8>,
@@ -45,7 +45,7 @@ struct Header {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Content {
+enum SavedContent {
     Sha256(String),
     Target(#[serde(with = "escaped")] Vec<u8>),
     Device(u64),
@@ -55,22 +55,22 @@ enum Content {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Saved {
+struct SavedFile {
     #[serde(with = "escaped")]
     path: Vec<u8>,
     meta: Meta,
-    content: Content,
+    content: SavedContent,
     inode: Inode,
     changed: Time,
 }
 
-impl Saved {
+impl SavedFile {
     /// Whether `stat` alone shows that nothing has touched it since a checkpoint begun at `created`.
     fn is_untouched(&self, stat: &Stat, created: Time) -> bool {
         self.inode == node::inode(stat)
             && self.changed == Time::changed(stat)
             && self.changed.0 + TIME_SLACK < created.0
-            && self.meta.look() == node::Look::of(stat)
+            && self.meta.look() == node::Snapshot::of(stat)
     }
 }
 
@@ -86,11 +86,11 @@ pub struct Checkpoint {
     pub bytes: u64,
     /// What no earlier checkpoint had stored.
     pub new_bytes: u64,
-    header: Header,
+    header: Manifest,
 }
 
 impl Checkpoint {
-    fn new(id: String, header: Header) -> Self {
+    fn new(id: String, header: Manifest) -> Self {
         Self {
             id,
             workspace: path::owned(&header.workspace),
@@ -154,10 +154,10 @@ impl Checkpoints {
     }
 
     /// A manifest that has lost a line must not have a rollback remove that line's file.
-    fn manifest(&self, storage: &OwnedFd, checkpoint: &Checkpoint) -> Result<BTreeMap<Vec<u8>, Saved>> {
+    fn manifest(&self, storage: &OwnedFd, checkpoint: &Checkpoint) -> Result<BTreeMap<Vec<u8>, SavedFile>> {
         let path = path::join(as_bytes(&self.storage), &checkpoint.file());
         let text = places::read(storage, &checkpoint.file()).step("read", &path)?;
-        let entries: BTreeMap<_, _> = lines::parse::<Saved>(&text)
+        let entries: BTreeMap<_, _> = lines::parse::<SavedFile>(&text)
             .filter(|saved| path::is_plain(&saved.path) && !saved.path.starts_with(b"/"))
             .map(|saved| (saved.path.clone(), saved))
             .collect();
@@ -175,7 +175,7 @@ impl Checkpoints {
             let is_ours =
                 tree::is_ours(path) || left_out.iter().any(|ours| node::inode(ours) == node::inode(stat));
             // A socket means nothing without the process that listens on it.
-            if is_ours || Kind::of(stat) == Kind::Socket {
+            if is_ours || NodeKind::of(stat) == NodeKind::Socket {
                 return false;
             }
             let is_open = !node::is_folder(stat) || can_list(tree, path);
@@ -211,7 +211,7 @@ impl Checkpoints {
         for checkpoint in &staying {
             used.extend(self.manifest(&storage, checkpoint)?.into_values().filter_map(|saved| {
                 match saved.content {
-                    Content::Sha256(hash) => Some(hash),
+                    SavedContent::Sha256(hash) => Some(hash),
                     _ => None,
                 }
             }));

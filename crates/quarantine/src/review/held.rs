@@ -9,9 +9,9 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self, AtFlags, CWD, FlockOperation, OFlags};
 use rustix::io::Errno;
 
-use super::{Header, LOG, Log, Record, Review, UPPER, VERSION, folder_in};
-use crate::error::{Step, optional};
-use crate::node::{self, Kind, Look, Meta, Time, is_folder};
+use super::{LOG, Review, ReviewHeader, ReviewLog, ReviewRecord, UPPER, VERSION, folder_in};
+use crate::error::{StepContext, optional};
+use crate::node::{self, Meta, NodeKind, Snapshot, Time, is_folder};
 use crate::tree::{self, Tree, is_ours, resolve};
 use crate::{Result, lines, places};
 
@@ -28,7 +28,7 @@ pub struct Held {
     workspace: OwnedFd,
     /// Held while copying or hiding, so that readers of `log` never wait for the disk.
     file: Mutex<OwnedFd>,
-    log: RwLock<Log>,
+    log: RwLock<ReviewLog>,
 }
 
 fn tree_at(folder: &OwnedFd) -> Result<Tree> {
@@ -66,7 +66,7 @@ impl Held {
             std::thread::sleep(Duration::from_millis(5));
         }
         let Some(text) = optional(places::read(&folder, LOG)).step("read", place)? else { return Ok(None) };
-        let mut log = Log::default();
+        let mut log = ReviewLog::default();
         lines::parse(&text).for_each(|record| log.add(record));
         optional(fs::unlinkat(&folder, STAGED, AtFlags::empty())).step("write to", place)?;
         Ok(Some(Self {
@@ -86,7 +86,7 @@ impl Held {
         let path = as_bytes(&workspace);
         let lower = resolve(CWD, path).step("open", path)?;
         let (all, id) = (places::make_own(&folder_in(state))?, places::new_id());
-        let header = Header {
+        let header = ReviewHeader {
             version: VERSION,
             session: session.to_owned(),
             workspace: path.to_vec(),
@@ -102,7 +102,7 @@ impl Held {
             Meta::read(&lower, &stat).apply(&upper)?;
             let file = places::create(&folder, LOG, OFlags::APPEND)?;
             lines::append(&file, &[header])?;
-            lines::append(&file, &[Record::Seen { path: Vec::new(), look: Look::of(&stat) }])?;
+            lines::append(&file, &[ReviewRecord::Seen { path: Vec::new(), look: Snapshot::of(&stat) }])?;
             Ok((folder, upper, file))
         };
         let (folder, upper, file) = start().step("write to", as_bytes(&folder_in(state)))?;
@@ -128,7 +128,7 @@ impl Held {
         changes.ok().flatten().map_or(1, |changes| changes.len())
     }
 
-    fn record(&self, file: &OwnedFd, records: Vec<Record>, path: &[u8]) -> Result<()> {
+    fn record(&self, file: &OwnedFd, records: Vec<ReviewRecord>, path: &[u8]) -> Result<()> {
         lines::append(file, &records).step("record a change to", path)?;
         let mut log = self.log.write();
         records.into_iter().for_each(|record| log.add(record));
@@ -170,12 +170,12 @@ impl Held {
         let original = if self.is_hidden(path) { Err(Errno::NOENT) } else { find(&self.workspace, path) };
         let original = original.step(HOLD, path)?;
         let meta = Meta::read(&original, &fs::fstat(&original).step(HOLD, path)?);
-        self.record(file, vec![Record::Seen { path: path.to_vec(), look: meta.look() }], path)?;
+        self.record(file, vec![ReviewRecord::Seen { path: path.to_vec(), look: meta.look() }], path)?;
         let (parent, name) = split(path);
         let copy = || {
             let parent = upper.writable(parent)?;
             let before = Meta::of(&fs::fstat(&parent)?);
-            if meta.kind == Kind::Folder {
+            if meta.kind == NodeKind::Folder {
                 places::make_folder(&parent, name)?;
                 meta.apply(tree::descend(&parent, name)?)?;
             } else {
@@ -206,8 +206,9 @@ impl Held {
                 tree_at(&self.workspace)?.walk(path, |path, _| !is_ours(path) && !self.is_hidden(path))?,
             );
         }
-        let seen = found.into_iter().map(|(path, stat)| Record::Seen { path, look: Look::of(&stat) });
-        self.record(&file, seen.chain([Record::Hidden(path.to_vec())]).collect(), path)
+        let seen =
+            found.into_iter().map(|(path, stat)| ReviewRecord::Seen { path, look: Snapshot::of(&stat) });
+        self.record(&file, seen.chain([ReviewRecord::Hidden(path.to_vec())]).collect(), path)
     }
 }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::held::Held;
 pub use self::settle::Review;
 use crate::lines::escaped;
-use crate::node::{Look, Time};
+use crate::node::{Snapshot, Time};
 
 const VERSION: u32 = 1;
 const LOG: &[u8] = b"log";
@@ -24,7 +24,7 @@ fn folder_in(state: &Path) -> PathBuf {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct ReviewHeader {
     version: u32,
     session: String,
     #[serde(with = "escaped")]
@@ -34,27 +34,27 @@ struct Header {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Record {
+enum ReviewRecord {
     /// How the workspace's entry looked when the session first changed or hid it.
     Seen {
         #[serde(with = "escaped")]
         path: Vec<u8>,
-        look: Look,
+        look: Snapshot,
     },
     Hidden(#[serde(with = "escaped")] Vec<u8>),
 }
 
 #[derive(Default)]
-struct Log {
-    seen: HashMap<Vec<u8>, Look>,
+struct ReviewLog {
+    seen: HashMap<Vec<u8>, Snapshot>,
     hidden: HashSet<Vec<u8>>,
 }
 
-impl Log {
-    fn add(&mut self, record: Record) {
+impl ReviewLog {
+    fn add(&mut self, record: ReviewRecord) {
         match record {
-            Record::Seen { path, look } => drop(self.seen.entry(path).or_insert(look)),
-            Record::Hidden(path) => drop(self.hidden.insert(path)),
+            ReviewRecord::Seen { path, look } => drop(self.seen.entry(path).or_insert(look)),
+            ReviewRecord::Hidden(path) => drop(self.hidden.insert(path)),
         }
     }
 

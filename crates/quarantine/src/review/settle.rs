@@ -9,11 +9,11 @@ use std::time::SystemTime;
 use agentsh_base::path::{self, above, as_bytes, join};
 use rustix::fs::{self, AtFlags, Stat};
 
-use super::{Header, LOG, Log, UPPER, VERSION, folder_in};
+use super::{LOG, ReviewHeader, ReviewLog, UPPER, VERSION, folder_in};
 use crate::change::{self, Change};
-use crate::error::{Step, optional};
-use crate::node::{self, Kind, Look, Meta, inode, is_folder};
-use crate::trash::{Editor, Origin};
+use crate::error::{StepContext, optional};
+use crate::node::{self, Meta, NodeKind, Snapshot, inode, is_folder};
+use crate::trash::{BatchOrigin, Editor};
 use crate::tree::{self, Tree, is_ours};
 use crate::{Error, Label, Result, Trash, lines, places};
 
@@ -43,7 +43,7 @@ impl Review {
         let Some(opened) = places::open_own(&folder)? else { return Ok(None) };
         let text =
             optional(places::read_first(opened, LOG)).step("read", as_bytes(&folder))?.unwrap_or_default();
-        Ok(lines::header(&text, VERSION, as_bytes(&folder))?.map(|header: Header| Self {
+        Ok(lines::header(&text, VERSION, as_bytes(&folder))?.map(|header: ReviewHeader| Self {
             session: header.session,
             workspace: path::owned(&header.workspace),
             created: header.created.into(),
@@ -78,7 +78,7 @@ impl Review {
 
     /// What an apply would do to the workspace as it is now. A folder comes before what is in it.
     pub fn changes(&self) -> Result<Vec<Change>> {
-        let mut log = Log::default();
+        let mut log = ReviewLog::default();
         let text = places::read(self.opened()?, LOG).step("read", as_bytes(&self.folder))?;
         lines::parse(&text).for_each(|record| log.add(record));
         let (lower, upper) = self.trees()?;
@@ -87,7 +87,7 @@ impl Review {
 
         let mut changes = BTreeMap::new();
         let mut note = |path: &[u8], before: Option<&Stat>, after: Option<&Stat>| {
-            let (before, after) = (before.map(Look::of), after.map(Look::of));
+            let (before, after) = (before.map(Snapshot::of), after.map(Snapshot::of));
             let conflicts = before != log.seen.get(path).copied() && (before.is_some() || !log.hides(path));
             let (before, after) = (before.map(Into::into), after.map(Into::into));
             changes.insert(path.to_vec(), Change { path: path.to_vec(), before, after, conflicts });
@@ -96,10 +96,10 @@ impl Review {
         gone.retain(|path| !log.hides(path::split(path).0));
         let mut needed = std::collections::HashSet::new();
         for (path, stat) in held.iter().rev() {
-            let (found, look) = (lower.stat(path)?, Look::of(stat));
+            let (found, look) = (lower.stat(path)?, Snapshot::of(stat));
             let is_as_seen = log.seen.get(path) == Some(&look) && !log.hides(path);
-            let is_change = match found.as_ref().map(Look::of) {
-                Some(now) if now.kind == Kind::Folder && look.kind == Kind::Folder => {
+            let is_change = match found.as_ref().map(Snapshot::of) {
+                Some(now) if now.kind == NodeKind::Folder && look.kind == NodeKind::Folder => {
                     now.mode != look.mode && !is_as_seen
                 }
                 Some(now) if change::Side::from(now) == look.into() && is_same(&lower, &upper, path)? => {
@@ -152,7 +152,7 @@ impl Review {
             workspace: self.workspace.clone(),
             ..Label::default()
         };
-        let (mut editor, (_, upper)) = (Editor::new(trash, Origin::Edit, label)?, self.trees()?);
+        let (mut editor, (_, upper)) = (Editor::new(trash, BatchOrigin::Edit, label)?, self.trees()?);
         let absolute = |change: &Change| join(as_bytes(&self.workspace), &change.path);
         for change in changes.iter().rev().filter(|change| change.after.is_none()) {
             editor.remove_alone(&absolute(change))?;

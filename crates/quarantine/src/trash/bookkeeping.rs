@@ -6,7 +6,7 @@ use agentsh_base::path::{above, beneath, components, join, split};
 
 use super::Loss;
 use super::journal::Kept;
-use crate::node::Kind;
+use crate::node::NodeKind;
 use crate::tree::Tree;
 
 /// Caches that do not mark themselves with a `CACHEDIR.TAG`, or not always.
@@ -112,8 +112,8 @@ fn depends_on<'p>(name: &'p [u8], kept: &Kept) -> Option<&'p [u8]> {
     let is_git = folder.ends_with(b".git") || in_git(folder).is_some_and(|(_, rest)| is_inner(rest));
     match (last, kept.meta.kind) {
         _ if kept.loss != Loss::Deleted => None,
-        (b"HEAD", _) | (b"objects" | b"refs", Kind::Folder) if is_git => Some(folder),
-        (_, Kind::Folder) if is_among(name, REPOSITORIES) => Some(name),
+        (b"HEAD", _) | (b"objects" | b"refs", NodeKind::Folder) if is_git => Some(folder),
+        (_, NodeKind::Folder) if is_among(name, REPOSITORIES) => Some(name),
         _ => None,
     }
 }

@@ -7,9 +7,9 @@ use agentsh_base::path::{self, beneath};
 use agentsh_base::text::printable_name;
 
 use super::journal::Part;
-use super::plan::Plan;
+use super::plan::UndoPlan;
 use super::step::Step;
-use super::{Filter, Missed, Origin, Trash};
+use super::{BatchOrigin, Filter, Missed, Trash};
 use crate::Result;
 use crate::tree::Tree;
 
@@ -23,7 +23,7 @@ pub struct Renaming {
 
 /// What one step has done on balance, and no undo has taken back. Bookkeeping is left out.
 #[derive(Debug, Clone)]
-pub struct Changes {
+pub struct StepChanges {
     pub session: String,
     pub command: String,
     pub summary: String,
@@ -50,7 +50,7 @@ pub fn short_id(command: &str) -> String {
     format!("{head}{}", rest.find('.').map_or("", |dot| &rest[dot..]))
 }
 
-impl Changes {
+impl StepChanges {
     pub(super) fn of(step: &Step) -> Self {
         let header = step.header();
         Self {
@@ -82,7 +82,7 @@ impl Changes {
 }
 
 /// Why an undo has done nothing, and what to ask for instead.
-pub(crate) fn describe_refusal(last: &Changes, earlier: Option<&Changes>) -> String {
+pub(crate) fn describe_refusal(last: &StepChanges, earlier: Option<&StepChanges>) -> String {
     let mut text =
         format!("nothing was undone. In step {} (`{}`):", last.id(), printable_name(last.summary.as_bytes()));
     for Missed { path, why } in last.missed.iter().take(MISSED_SHOWN) {
@@ -119,7 +119,7 @@ impl Trash {
         &self,
         folder: &Path,
         tree: &Tree,
-        mut visit: impl FnMut(Plan) -> Option<crate::node::Time>,
+        mut visit: impl FnMut(UndoPlan) -> Option<crate::node::Time>,
     ) -> Result<()> {
         self.discover(folder);
         let around = |parts: &[Part]| {
@@ -133,12 +133,12 @@ impl Trash {
             steps.iter().filter_map(|(_, parts)| around(parts)).max_by_key(Vec::len).unwrap_or_default();
         let mut floor = None;
         for (bound, parts) in
-            steps.into_iter().filter(|(_, parts)| parts[0].header.origin != Origin::Displaced)
+            steps.into_iter().filter(|(_, parts)| parts[0].header.origin != BatchOrigin::Displaced)
         {
             if floor.is_some_and(|floor| bound < floor) {
                 break;
             }
-            let plan = Plan::of(Step::read(parts)?, tree);
+            let plan = UndoPlan::of(Step::read(parts)?, tree);
             // A command in a workspace further up, or one that this folder was added to, counts only if it
             // reached into this one.
             let is_here = plan.step.header().workspace == nearest || plan.changes.reaches_into(&nearest);
@@ -150,7 +150,7 @@ impl Trash {
     }
 
     /// The steps of the workspace that holds `folder`, oldest first.
-    pub fn changes(&self, folder: &Path) -> Result<Vec<Changes>> {
+    pub fn changes(&self, folder: &Path) -> Result<Vec<StepChanges>> {
         let mut all = Vec::new();
         self.each_step(folder, &Tree::whole()?, |plan| {
             all.push(plan.changes);

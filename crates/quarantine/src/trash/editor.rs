@@ -10,9 +10,9 @@ use agentsh_base::path::{above, split};
 use rustix::fs::{self, AtFlags, Stat};
 use rustix::io::Errno;
 
-use super::{Batch, Label, Loss, Origin, Target, Trash};
-use crate::error::{Step, optional};
-use crate::node::{self, Kind, Look, Meta, Time, is_folder};
+use super::{Batch, BatchOrigin, DirEntryRef, Label, Loss, Trash};
+use crate::error::{StepContext, optional};
+use crate::node::{self, Meta, NodeKind, Snapshot, Time, is_folder};
 use crate::tree::Tree;
 use crate::{Error, Result, TRASH_PREFIX, places};
 
@@ -35,7 +35,7 @@ pub(super) fn staging_name() -> Vec<u8> {
 
 impl Editor {
     /// The caller holds the trash's lock.
-    pub fn new(trash: &Arc<Trash>, origin: Origin, label: Label) -> Result<Self> {
+    pub fn new(trash: &Arc<Trash>, origin: BatchOrigin, label: Label) -> Result<Self> {
         let (tree, home) = (Tree::whole()?, places::make_own(&trash.settings.home)?);
         if let Ok(folder) = places::read(&home, STAGING) {
             let _ = tree
@@ -49,7 +49,7 @@ impl Editor {
     fn remove_one(&self, path: &[u8], stat: &Stat, loss: Loss) -> Result<()> {
         let (folder, name) = split(path);
         let folder = self.tree.writable(folder).step("remove", path)?;
-        match self.batch.remove(Target { folder: folder.as_fd(), name, path, stat }, loss) {
+        match self.batch.remove(DirEntryRef { folder: folder.as_fd(), name, path, stat }, loss) {
             Err(Error::Call(cause)) => return Err(cause).step("remove", path),
             outcome => outcome?,
         };
@@ -82,9 +82,14 @@ impl Editor {
         let (parent, name) = split(path);
         match self.tree.stat(path)? {
             Some(stat) if is_folder(&stat) => {
-                if (Look::of(&stat), stat.st_uid, stat.st_gid) != (meta.look(), meta.uid, meta.gid) {
+                if (Snapshot::of(&stat), stat.st_uid, stat.st_gid) != (meta.look(), meta.uid, meta.gid) {
                     let folder = self.tree.folder(parent).step("open", parent)?;
-                    self.batch.before_change(Target { folder: folder.as_fd(), name, path, stat: &stat })?;
+                    self.batch.before_change(DirEntryRef {
+                        folder: folder.as_fd(),
+                        name,
+                        path,
+                        stat: &stat,
+                    })?;
                 }
             }
             _ => {
@@ -106,7 +111,7 @@ impl Editor {
         }
         let now = Time::now();
         let plain = Meta {
-            kind: Kind::Folder,
+            kind: NodeKind::Folder,
             mode: 0o755,
             size: 0,
             accessed: now,
@@ -142,7 +147,7 @@ impl Editor {
                 .and_then(|()| node::lstat(&folder, &staged))
                 .step("write", path)?;
             let is_new = !self.remove(path, Loss::Replaced)?;
-            self.batch.note_edit(path, Look::of(&stat), is_new)?;
+            self.batch.note_edit(path, Snapshot::of(&stat), is_new)?;
             node::rename_new(&folder, &staged, &folder, split(path).1).step("write", path)
         };
         place().inspect_err(|_| {

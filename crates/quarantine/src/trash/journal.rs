@@ -11,10 +11,10 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::store::Store;
-use super::{Loss, Trash, Why};
-use crate::error::{Step, optional};
+use super::{Loss, Trash, Unrecoverable};
+use crate::error::{StepContext, optional};
 use crate::lines::{self, escaped};
-use crate::node::{Inode, Kind, Look, Meta, Time};
+use crate::node::{Inode, Meta, NodeKind, Snapshot, Time};
 use crate::{Error, Result, places, tree};
 
 pub(super) const VERSION: u32 = 2;
@@ -25,7 +25,7 @@ const ATTEMPTS: usize = 20;
 /// Who made a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Origin {
+pub(crate) enum BatchOrigin {
     Command,
     /// A rollback, or a review that was applied.
     Edit,
@@ -34,9 +34,9 @@ pub(crate) enum Origin {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Header {
+pub(super) struct BatchHeader {
     pub version: u32,
-    pub origin: Origin,
+    pub origin: BatchOrigin,
     pub session: String,
     pub command: String,
     pub summary: String,
@@ -52,7 +52,7 @@ pub(super) struct Header {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct AddedFolder(#[serde(with = "escaped")] pub Vec<u8>);
 
-impl Header {
+impl BatchHeader {
     /// The workspace, and the folders that were added to it.
     pub fn folders(&self) -> impl Iterator<Item = &[u8]> {
         [&self.workspace[..]].into_iter().chain(self.added_folders.iter().map(|added| &added.0[..]))
@@ -79,7 +79,7 @@ pub(super) struct Kept {
     pub copied: bool,
     /// Why content that was lost has no payload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub missed: Option<Why>,
+    pub missed: Option<Unrecoverable>,
     /// It was in a temporary folder, where an earlier step of the session had made it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub temporary: bool,
@@ -135,12 +135,12 @@ pub(super) struct Left {
     pub path: Vec<u8>,
     pub at: Time,
     /// `None` while an undo is writing to the file in place.
-    pub look: Option<Look>,
+    pub look: Option<Snapshot>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Record {
+pub(super) enum JournalLine {
     Kept(Kept),
     /// A change that needs no payload to be taken back, or that could not be given one.
     Noted(Kept),
@@ -176,7 +176,7 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn open(trash: &Trash, store: &Store, id: &str, header: &Header) -> Result<Self> {
+    pub fn open(trash: &Trash, store: &Store, id: &str, header: &BatchHeader) -> Result<Self> {
         let attempt = || {
             let opened = store.enter(trash)?;
             let start = || {
@@ -185,7 +185,7 @@ impl Writer {
                 places::lock(&folder, FlockOperation::LockShared)?;
                 let journal = places::create(&folder, JOURNAL, OFlags::APPEND)?;
                 if fs::fstat(&journal)?.st_size == 0 {
-                    lines::append(&journal, &[Header { base: store.base().to_vec(), ..header.clone() }])
+                    lines::append(&journal, &[BatchHeader { base: store.base().to_vec(), ..header.clone() }])
                         .or_else(|cause| fs::ftruncate(&journal, 0).and(Err(cause)))?;
                 }
                 let length = Mutex::new(fs::fstat(&journal)?.st_size as u64);
@@ -198,7 +198,7 @@ impl Writer {
         std::iter::repeat_with(attempt).take(ATTEMPTS).find(is_settled).unwrap_or_else(attempt)
     }
 
-    pub fn append(&self, records: &[Record]) -> Result<()> {
+    pub fn append(&self, records: &[JournalLine]) -> Result<()> {
         let mut length = self.length.lock();
         *length += lines::append(&self.journal, records).step("write to", self.store.path())?;
         Ok(())
@@ -214,7 +214,7 @@ impl Writer {
     /// Takes an entry out again.
     pub fn retract(&self, number: u64) {
         let _ = fs::unlinkat(&self.folder, payload(number), AtFlags::empty());
-        let _ = self.append(&[Record::Gone(number)]);
+        let _ = self.append(&[JournalLine::Gone(number)]);
     }
 
     /// Someone has removed the trash by hand.
@@ -227,7 +227,7 @@ impl Writer {
 pub(super) struct Part {
     pub store: Store,
     pub id: String,
-    pub header: Header,
+    pub header: BatchHeader,
 }
 
 /// What a journal says, without what is gone.
@@ -247,7 +247,7 @@ pub(super) struct Contents {
 
 impl Contents {
     pub fn holds(&self, kept: &Kept) -> bool {
-        kept.meta.kind == Kind::Folder || self.payloads.contains(&payload(kept.number))
+        kept.meta.kind == NodeKind::Folder || self.payloads.contains(&payload(kept.number))
     }
 
     pub fn present(&self) -> impl Iterator<Item = &Kept> {
@@ -310,29 +310,31 @@ impl Part {
         let (mut gone, mut evicted) = (HashSet::new(), HashSet::new());
         for record in lines::parse(&text) {
             match record {
-                Record::Kept(kept) => {
+                JournalLine::Kept(kept) => {
                     contents.kept.extend(self.rebase(&kept.path).map(|path| Kept { path, ..kept }));
                 }
-                Record::Added(added) => {
+                JournalLine::Added(added) => {
                     let link = self.rebase(&added.link).unwrap_or_default();
                     contents.added.extend(self.rebase(&added.path).map(|path| Added { path, link, ..added }));
                 }
-                Record::Noted(noted) => {
+                JournalLine::Noted(noted) => {
                     contents.noted.extend(self.rebase(&noted.path).map(|path| Kept { path, ..noted }));
                 }
-                Record::Moved(moved) => {
+                JournalLine::Moved(moved) => {
                     let ends = self.rebase(&moved.from).zip(self.rebase(&moved.to));
                     contents.moved.extend(ends.map(|(from, to)| Moved { from, to, ..moved }));
                 }
-                Record::Same(number) => drop(contents.same.insert(number)),
-                Record::Evicted(number) => drop(evicted.insert(number)),
-                Record::Again(Again { number, path }) => {
+                JournalLine::Same(number) => drop(contents.same.insert(number)),
+                JournalLine::Evicted(number) => drop(evicted.insert(number)),
+                JournalLine::Again(Again { number, path }) => {
                     contents.again.extend(self.rebase(&path).map(|path| (number, path)));
                 }
-                Record::Undoing(phase) => contents.phase = Some(phase),
-                Record::Left(left) => contents.left.extend(self.rebase(&left.path).map(|path| (path, left))),
-                Record::Gone(number) => drop(gone.insert(number)),
-                Record::Undone(number) => {
+                JournalLine::Undoing(phase) => contents.phase = Some(phase),
+                JournalLine::Left(left) => {
+                    contents.left.extend(self.rebase(&left.path).map(|path| (path, left)))
+                }
+                JournalLine::Gone(number) => drop(gone.insert(number)),
+                JournalLine::Undone(number) => {
                     (contents.undone, contents.phase) = (contents.undone.max(number), None);
                     contents.again.clear();
                 }
@@ -345,7 +347,7 @@ impl Part {
             if contents.same.contains(&noted.number) {
                 (noted.loss, noted.missed) = (Loss::Attributes, None);
             } else if evicted.contains(&noted.number) {
-                noted.missed = Some(Why::Evicted);
+                noted.missed = Some(Unrecoverable::Evicted);
             }
         }
         contents.kept.retain(|kept| !gone.contains(&kept.number));
@@ -353,7 +355,7 @@ impl Part {
         Ok(contents)
     }
 
-    pub fn append(&self, records: &[Record]) -> Result<()> {
+    pub fn append(&self, records: &[JournalLine]) -> Result<()> {
         places::create(self.open()?, JOURNAL, OFlags::APPEND)
             .and_then(|journal| lines::append(journal, records).map(drop))
             .step("write to", &self.path())
@@ -371,7 +373,7 @@ impl Part {
 
     /// Says that an undo is about to write to `path` in place.
     pub fn mark_writing(&self, path: &[u8]) -> Result<()> {
-        self.append(&[Record::Left(Left { path: self.spelled(path), at: Time::now(), look: None })])
+        self.append(&[JournalLine::Left(Left { path: self.spelled(path), at: Time::now(), look: None })])
     }
 
     /// Removes all that is in it. This needs no free space, unless its command is still running.
@@ -382,11 +384,11 @@ impl Part {
         }
         let contents = self.read()?;
         let mut records =
-            Vec::from_iter(contents.remarks().map(|(number, _)| number).max().map(Record::Undone));
+            Vec::from_iter(contents.remarks().map(|(number, _)| number).max().map(JournalLine::Undone));
         for kept in contents.present() {
             optional(fs::unlinkat(&folder, payload(kept.number), AtFlags::empty()))
                 .step("empty", &self.path())?;
-            records.push(Record::Gone(kept.number));
+            records.push(JournalLine::Gone(kept.number));
         }
         self.append(&records)
     }
@@ -401,7 +403,7 @@ impl Part {
             optional(fs::unlinkat(&folder, payload(kept.number), AtFlags::empty()))
                 .step("empty", &self.path())?;
         }
-        self.append(&shed.iter().map(|kept| Record::Evicted(kept.number)).collect::<Vec<_>>())?;
+        self.append(&shed.iter().map(|kept| JournalLine::Evicted(kept.number)).collect::<Vec<_>>())?;
         Ok(shed)
     }
 

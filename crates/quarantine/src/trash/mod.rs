@@ -24,16 +24,16 @@ use agentsh_base::path::{self, as_bytes, beneath};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub use self::batch::{Access, Batch, Label, Renamed, Summary, Target};
+pub use self::batch::{Batch, DirEntryRef, Intent, Label, Renamed, Summary};
 pub(crate) use self::changes::describe_refusal;
-pub use self::changes::{Changes, Renaming, short_id};
+pub use self::changes::{Renaming, StepChanges, short_id};
 pub(crate) use self::editor::Editor;
-pub(crate) use self::journal::Origin;
-use self::journal::{Header, Kept, Part};
+pub(crate) use self::journal::BatchOrigin;
+use self::journal::{BatchHeader, Kept, Part};
 pub use self::restore::Restore;
 pub use self::sweep::{Eviction, Purge, Reason};
 pub use self::undo::{Undo, Undone};
-use crate::node::Kind;
+use crate::node::NodeKind;
 use crate::{Error, Result};
 
 pub const DEFAULT_TTL: Duration = Duration::from_hours(7 * 24);
@@ -114,7 +114,7 @@ impl Loss {
 /// Why something cannot be brought back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Why {
+pub enum Unrecoverable {
     TooLarge,
     DiskFull,
     Unreadable,
@@ -127,7 +127,7 @@ pub enum Why {
     ChangedSince,
 }
 
-impl std::fmt::Display for Why {
+impl std::fmt::Display for Unrecoverable {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str(match self {
             Self::TooLarge => "it was too large to keep",
@@ -145,7 +145,7 @@ impl std::fmt::Display for Why {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Missed {
     pub path: Vec<u8>,
-    pub why: Why,
+    pub why: Unrecoverable,
 }
 
 #[derive(Debug, Clone)]
@@ -153,7 +153,7 @@ pub struct Entry {
     pub token: Token,
     pub path: Vec<u8>,
     pub size: u64,
-    pub kind: Kind,
+    pub kind: NodeKind,
     /// The permission bits.
     pub mode: u32,
     pub uid: u32,
@@ -198,7 +198,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    fn selects(&self, header: &Header) -> bool {
+    fn selects(&self, header: &BatchHeader) -> bool {
         self.session.as_ref().is_none_or(|session| *session == header.session)
             && self.command.as_ref().is_none_or(|command| header.is_named(command))
             && self

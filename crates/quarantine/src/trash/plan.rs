@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, HashSet};
 use agentsh_base::path;
 
 use super::bookkeeping::{Bookkeeping, Class, is_setting, is_temporary};
-use super::changes::{Changes, Renaming};
-use super::replay::{Fate, Replay, Slot};
+use super::changes::{Renaming, StepChanges};
+use super::replay::{Fate, PathState, Replay};
 use super::restore::{self, drop_shadowed};
 use super::step::{Item, Step};
 use super::{Loss, Missed};
-use crate::node::{Kind, Time};
+use crate::node::{NodeKind, Time};
 use crate::tree::{Finder, Tree};
 
 /// Its keys are names, in the sense of [`Replay`].
-pub(super) struct Plan {
+pub(super) struct UndoPlan {
     pub step: Step,
     pub replay: Replay,
     /// What comes back from the trash.
-    pub bring: restore::Plan,
+    pub bring: restore::RestorePlan,
     /// What is renamed back, from which path.
     pub moves: BTreeMap<Vec<u8>, Vec<u8>>,
     /// The changes that are then taken back, oldest first.
@@ -29,7 +29,7 @@ pub(super) struct Plan {
     pub created: BTreeMap<Vec<u8>, Vec<u8>>,
     /// What is restored along with the rest, but is left as it is if it has changed since.
     pub optional: HashSet<Vec<u8>>,
-    pub changes: Changes,
+    pub changes: StepChanges,
     /// When the step last did something that a person would miss, and that can be taken back.
     pub lost_at: Option<Time>,
     /// When it last did anything but bookkeeping.
@@ -38,14 +38,14 @@ pub(super) struct Plan {
 
 /// What is to be done about one name.
 #[derive(Default)]
-struct Remedy<'a> {
+struct UndoAction<'a> {
     bring: Option<&'a Item>,
     versions: &'a [Item],
     earlier: Vec<Item>,
     is_optional: bool,
 }
 
-struct Planner<'a> {
+struct UndoPlanner<'a> {
     step: &'a Step,
     replay: &'a Replay,
     bookkeeping: Bookkeeping<'a>,
@@ -64,13 +64,13 @@ impl Fate {
     }
 }
 
-impl<'a> Planner<'a> {
+impl<'a> UndoPlanner<'a> {
     fn new(step: &'a Step, replay: &'a Replay, tree: &'a Tree) -> Self {
         let deleted =
             replay.fates.iter().filter_map(|(name, fate)| Some((&name[..], &fate.last_deleted()?.kept)));
         let bookkeeping = Bookkeeping::new(tree, &step.header().workspace, deleted);
         let has_repacked = replay.slots.iter().any(|(path, (slot, _))| {
-            matches!(slot, Slot::Created(_)) && path::split(path).0.ends_with(b"/objects/pack")
+            matches!(slot, PathState::Created(_)) && path::split(path).0.ends_with(b"/objects/pack")
         });
         Self { step, replay, bookkeeping, finder: Finder::default(), has_moved_history: false, has_repacked }
     }
@@ -83,7 +83,7 @@ impl<'a> Planner<'a> {
     fn is_filled(&mut self, path: &[u8]) -> bool {
         let slot = self.replay.slots.get(path);
         let left = self.step.left.get(path).filter(|left| slot.is_none_or(|(_, at)| left.at >= *at));
-        let may_be = self.step.is_open && slot.is_some_and(|(slot, _)| !matches!(slot, Slot::Vacant));
+        let may_be = self.step.is_open && slot.is_some_and(|(slot, _)| !matches!(slot, PathState::Vacant));
         left.is_some_and(|left| left.look.is_some()) || (may_be && self.finder.stat(path).is_some())
     }
 
@@ -97,19 +97,21 @@ impl<'a> Planner<'a> {
             || (self.step.is_open && self.replay.unchanged(name, fate, &mut self.finder).is_some())
     }
 
-    fn remedy(&mut self, name: &[u8], fate: &'a Fate) -> Remedy<'a> {
+    fn remedy(&mut self, name: &[u8], fate: &'a Fate) -> UndoAction<'a> {
         let is_unchanged = self.is_unchanged(name, fate);
-        let as_found = Remedy { bring: fate.body.as_ref(), versions: &fate.versions, ..Remedy::default() };
+        let as_found =
+            UndoAction { bring: fate.body.as_ref(), versions: &fate.versions, ..UndoAction::default() };
         let last = fate.last_deleted().filter(|_| self.step.is_command() && self.is_vacant(name));
         let (Some(last), Some(body)) = (last, &fate.body) else {
             return match last {
-                Some(_) => Remedy { bring: last, ..Remedy::default() },
-                None => Remedy { is_optional: fate.body.is_none() && is_unchanged, ..as_found },
+                Some(_) => UndoAction { bring: last, ..UndoAction::default() },
+                None => UndoAction { is_optional: fate.body.is_none() && is_unchanged, ..as_found },
             };
         };
         // A deleted file comes back as it was when it was deleted.
         let was_rewritten = !is_unchanged && fate.versions.iter().any(|it| it.kept.loss != Loss::Attributes);
-        let is_like_body = last.kept.meta.kind == body.kept.meta.kind && body.kept.meta.kind != Kind::Folder;
+        let is_like_body =
+            last.kept.meta.kind == body.kept.meta.kind && body.kept.meta.kind != NodeKind::Folder;
         if !(was_rewritten || fate.successor.is_some())
             || !is_like_body
             || last.kept.missed.is_some()
@@ -118,7 +120,7 @@ impl<'a> Planner<'a> {
             return as_found;
         }
         let earlier = fate.versions.iter().chain(fate.successor.as_ref().and(Some(body))).cloned().collect();
-        Remedy { bring: Some(last), earlier, ..Remedy::default() }
+        UndoAction { bring: Some(last), earlier, ..UndoAction::default() }
     }
 
     /// History never moves back, so in a repository's own folder only what has been deleted returns.
@@ -127,18 +129,18 @@ impl<'a> Planner<'a> {
         name: &[u8],
         fate: &'a Fate,
         (top, rest): (&[u8], &[u8]),
-    ) -> Remedy<'a> {
+    ) -> UndoAction<'a> {
         let deleted =
             fate.body.as_ref().filter(|it| it.kept.loss == Loss::Deleted).or(fate.successor.as_ref());
         if deleted.is_some() && self.bookkeeping.is_destroyed(name) {
-            return Remedy { bring: deleted, ..Remedy::default() };
+            return UndoAction { bring: deleted, ..UndoAction::default() };
         }
         if let Some(item) = deleted
             && self.bookkeeping.is_missed(top, rest, self.has_repacked)
             && self.is_vacant(name)
         {
-            let is_optional = item.kept.meta.kind == Kind::Folder || rest.starts_with(b"logs/");
-            return Remedy { bring: deleted, is_optional, ..Remedy::default() };
+            let is_optional = item.kept.meta.kind == NodeKind::Folder || rest.starts_with(b"logs/");
+            return UndoAction { bring: deleted, is_optional, ..UndoAction::default() };
         }
         // Git replaces its settings whole, so one that was written in place is a person's doing.
         if is_setting(rest) && !fate.versions.is_empty() {
@@ -146,7 +148,7 @@ impl<'a> Planner<'a> {
         }
         // After `git rm`, the index goes back with the files.
         let bring = fate.body.as_ref().filter(|_| rest == b"index" && !self.has_moved_history);
-        Remedy { bring, is_optional: true, ..Remedy::default() }
+        UndoAction { bring, is_optional: true, ..UndoAction::default() }
     }
 
     /// When the step last made a commit, moved a branch or the like.
@@ -154,21 +156,22 @@ impl<'a> Planner<'a> {
         let replaced = self.replay.fates.iter().filter_map(|(name, fate)| {
             Some((name, fate.body.as_ref().filter(|body| body.kept.loss == Loss::Replaced)?.kept.at))
         });
-        let created = self.replay.slots.iter().filter(|(_, (slot, _))| matches!(slot, Slot::Created(_)));
+        let created = self.replay.slots.iter().filter(|(_, (slot, _))| matches!(slot, PathState::Created(_)));
         let all = replaced.chain(created.map(|(path, (_, at))| (path, *at)));
         let is_command = self.step.is_command();
         all.filter(|(name, _)| is_command && self.bookkeeping.moves_history(name)).map(|(_, at)| at).max()
     }
 }
 
-impl Plan {
+impl UndoPlan {
     pub fn of(step: Step, tree: &Tree) -> Self {
         let replay = Replay::of(&step);
-        let mut planner = Planner::new(&step, &replay, tree);
+        let mut planner = UndoPlanner::new(&step, &replay, tree);
         let (mut lost_at, mut changed_at) = (None, planner.history_moved_at());
         planner.has_moved_history = changed_at.is_some();
-        let mut changes = Changes { has_moved_history: changed_at.is_some(), ..Changes::of(&step) };
-        let (mut bring, mut versions, mut earlier) = (restore::Plan::new(), BTreeMap::new(), BTreeMap::new());
+        let mut changes = StepChanges { has_moved_history: changed_at.is_some(), ..StepChanges::of(&step) };
+        let (mut bring, mut versions, mut earlier) =
+            (restore::RestorePlan::new(), BTreeMap::new(), BTreeMap::new());
         let mut optional = HashSet::new();
 
         for (name, fate) in &replay.fates {
@@ -198,7 +201,7 @@ impl Plan {
             let at = fate.items().map(|item| item.kept.at).max();
             changed_at = changed_at.max(at);
             lost_at = lost_at.max(at.filter(|_| body.is_some() || !needed.is_empty()));
-            let is_folder = remedy.bring.is_some_and(|item| item.kept.meta.kind == Kind::Folder);
+            let is_folder = remedy.bring.is_some_and(|item| item.kept.meta.kind == NodeKind::Folder);
             changes.missed.extend(why.filter(|_| !is_folder).map(|why| Missed { path: name.clone(), why }));
             let is_deleted =
                 remedy.bring.is_some() && fate.last_deleted().is_some() && planner.is_vacant(name);
@@ -223,7 +226,9 @@ impl Plan {
         }
 
         let mut created = BTreeMap::new();
-        for (path, (_, at)) in replay.slots.iter().filter(|(_, (slot, _))| matches!(slot, Slot::Created(_))) {
+        for (path, (_, at)) in
+            replay.slots.iter().filter(|(_, (slot, _))| matches!(slot, PathState::Created(_)))
+        {
             let name = if step.is_command() { replay.name_of_new(path) } else { Some(path.clone()) };
             let has_body = |name: &Vec<u8>| replay.fates.get(name).is_some_and(|fate| fate.body.is_some());
             if name.as_ref().is_some_and(has_body) {

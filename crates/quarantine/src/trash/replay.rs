@@ -10,8 +10,8 @@ use agentsh_base::path::{above, beneath, join, split, subtree};
 use super::Loss;
 use super::batch::sample;
 use super::journal::{Added, Moved};
-use super::step::{Event, Item, Step};
-use crate::node::{self, Kind, Meta, Time};
+use super::step::{Item, Step, StepEvent};
+use crate::node::{self, Meta, NodeKind, Time};
 use crate::tree::Finder;
 
 /// What has become of the file that had a name.
@@ -27,7 +27,7 @@ pub(super) struct Fate {
 
 /// What the step has left at a path, and so at all beneath it that has no slot of its own.
 #[derive(Clone)]
-pub(super) enum Slot {
+pub(super) enum PathState {
     /// The file that had this name.
     Moved(Vec<u8>),
     /// Something new, or a new link to the file that had this name.
@@ -39,7 +39,7 @@ pub(super) enum Slot {
 pub(super) struct Replay {
     pub fates: BTreeMap<Vec<u8>, Fate>,
     /// By path, each with when it came to be.
-    pub slots: BTreeMap<Vec<u8>, (Slot, Time)>,
+    pub slots: BTreeMap<Vec<u8>, (PathState, Time)>,
     /// The path of each name that was renamed, and is still there.
     pub moved: BTreeMap<Vec<u8>, Vec<u8>>,
 }
@@ -49,17 +49,19 @@ fn upwards(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     [path].into_iter().chain(above(path).rev())
 }
 
-type Subtree = (Slot, Vec<(Vec<u8>, (Slot, Time))>);
+type Subtree = (PathState, Vec<(Vec<u8>, (PathState, Time))>);
 
 impl Replay {
     pub fn of(step: &Step) -> Self {
         let mut replay = Self::default();
         for event in &step.events {
             match event {
-                Event::Lost(item) if item.kept.loss.is_removal() => replay.remove(item, step.is_command()),
-                Event::Lost(item) => replay.change(item),
-                Event::Added(added) => replay.add(added),
-                Event::Moved(moved) => replay.rename(moved),
+                StepEvent::Lost(item) if item.kept.loss.is_removal() => {
+                    replay.remove(item, step.is_command())
+                }
+                StepEvent::Lost(item) => replay.change(item),
+                StepEvent::Added(added) => replay.add(added),
+                StepEvent::Moved(moved) => replay.rename(moved),
             }
         }
         replay
@@ -69,14 +71,14 @@ impl Replay {
     fn origin(&self, path: &[u8]) -> Option<Vec<u8>> {
         match upwards(path).find_map(|top| Some((top, &self.slots.get(top)?.0))) {
             None => Some(path.to_vec()),
-            Some((top, Slot::Moved(name))) => Some(join(name, beneath(path, top)?)),
+            Some((top, PathState::Moved(name))) => Some(join(name, beneath(path, top)?)),
             Some(_) => None,
         }
     }
 
     fn origin_or_link(&self, path: &[u8]) -> Option<Vec<u8>> {
         match self.slots.get(path) {
-            Some((Slot::Created(link), _)) => link.clone(),
+            Some((PathState::Created(link), _)) => link.clone(),
             _ => self.origin(path),
         }
     }
@@ -86,13 +88,14 @@ impl Replay {
     pub fn name_of_new(&self, path: &[u8]) -> Option<Vec<u8>> {
         let mut name = b"/".to_vec();
         for folder in above(path) {
-            if let Some((Slot::Moved(origin), _)) = self.slots.get(folder) {
+            if let Some((PathState::Moved(origin), _)) = self.slots.get(folder) {
                 name.clone_from(origin);
                 continue;
             }
             name = join(&name, split(folder).1);
             let body = self.fates.get(&name).and_then(|fate| fate.body.as_ref());
-            if self.moved.contains_key(&name) || body.is_some_and(|body| body.kept.meta.kind != Kind::Folder)
+            if self.moved.contains_key(&name)
+                || body.is_some_and(|body| body.kept.meta.kind != NodeKind::Folder)
             {
                 return None;
             }
@@ -111,7 +114,7 @@ impl Replay {
     pub fn in_the_way(&self, name: &[u8]) -> Option<Vec<u8>> {
         let descend = |at: Option<Vec<u8>>, next: &[u8]| {
             let path = join(&at?, split(next).1);
-            (!matches!(self.slots.get(&path), Some((Slot::Moved(_), _)))).then_some(path)
+            (!matches!(self.slots.get(&path), Some((PathState::Moved(_), _)))).then_some(path)
         };
         let enter = |at, folder: &[u8]| self.moved.get(folder).cloned().or_else(|| descend(at, folder));
         descend(above(name).fold(Some(b"/".to_vec()), enter), name)
@@ -132,14 +135,14 @@ impl Replay {
 
     fn add(&mut self, Added { path, at, link, .. }: &Added) {
         let link = (!link.is_empty()).then(|| self.origin_or_link(link)).flatten();
-        self.put(path, (Slot::Created(link), Vec::new()), *at);
+        self.put(path, (PathState::Created(link), Vec::new()), *at);
     }
 
     fn remove(&mut self, item: &Item, is_command: bool) {
         let path = &item.kept.path;
         let origin = self.origin(path);
         // A folder that is put on record by an edit may well stay.
-        let stays = item.kept.meta.kind == Kind::Folder && !self.slots.contains_key(path);
+        let stays = item.kept.meta.kind == NodeKind::Folder && !self.slots.contains_key(path);
         if !stays && (is_command || origin.is_some()) {
             self.take(path, false, item.kept.at);
         }
@@ -180,19 +183,19 @@ impl Replay {
     /// Empties a path, and returns what was there, with the slots beneath it by their relative paths.
     fn take(&mut self, path: &[u8], is_new: bool, at: Time) -> Subtree {
         let top = match (self.origin(path), self.slots.get(path)) {
-            (_, Some((created @ Slot::Created(_), _))) => created.clone(),
-            (Some(name), _) if !is_new => Slot::Moved(name),
-            _ => Slot::Created(None),
+            (_, Some((created @ PathState::Created(_), _))) => created.clone(),
+            (Some(name), _) if !is_new => PathState::Moved(name),
+            _ => PathState::Created(None),
         };
         let inner = self.clear(path);
-        self.slots.insert(path.to_vec(), (Slot::Vacant, at));
+        self.slots.insert(path.to_vec(), (PathState::Vacant, at));
         (top, inner)
     }
 
-    fn clear(&mut self, top: &[u8]) -> Vec<(Vec<u8>, (Slot, Time))> {
+    fn clear(&mut self, top: &[u8]) -> Vec<(Vec<u8>, (PathState, Time))> {
         let inner: Vec<_> = self.slots.extract_if(subtree(top), |_, _| true).collect();
         for (slot, _) in self.slots.remove(top).iter().chain(inner.iter().map(|(_, slot)| slot)) {
-            if let Slot::Moved(name) = slot {
+            if let PathState::Moved(name) = slot {
                 self.moved.remove(name);
             }
         }
@@ -201,10 +204,10 @@ impl Replay {
 
     fn put(&mut self, path: &[u8], (top, inner): Subtree, at: Time) {
         self.clear(path);
-        let is_home = matches!(&top, Slot::Moved(name) if self.origin(path).as_ref() == Some(name));
+        let is_home = matches!(&top, PathState::Moved(name) if self.origin(path).as_ref() == Some(name));
         let inner = inner.into_iter().map(|(rest, slot)| (join(path, &rest), slot));
         for (path, slot) in (!is_home).then(|| (path.to_vec(), (top, at))).into_iter().chain(inner) {
-            if let Slot::Moved(name) = &slot.0 {
+            if let PathState::Moved(name) = &slot.0 {
                 self.moved.insert(name.clone(), path.clone());
             }
             self.slots.insert(path, slot);

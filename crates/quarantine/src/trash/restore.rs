@@ -10,11 +10,11 @@ use agentsh_base::text::printable_name;
 use rustix::fs::{self, AtFlags, OFlags};
 use rustix::io::Errno;
 
-use super::journal::{Part, Record, payload};
+use super::journal::{JournalLine, Part, payload};
 use super::step::Item;
-use super::{Access, Editor, Entry, Label, Loss, Origin, Trash, not_in_trash};
-use crate::error::Step;
-use crate::node::{self, Inode, Kind, Meta, Time, inode, is_folder};
+use super::{BatchOrigin, Editor, Entry, Intent, Label, Loss, Trash, not_in_trash};
+use crate::error::StepContext;
+use crate::node::{self, Inode, Meta, NodeKind, Time, inode, is_folder};
 use crate::tree::Tree;
 use crate::{Error, Result};
 
@@ -27,11 +27,11 @@ pub struct Restore {
 }
 
 /// What goes where. A folder sorts before what is in it.
-pub(super) type Plan = BTreeMap<Vec<u8>, Item>;
+pub(super) type RestorePlan = BTreeMap<Vec<u8>, Item>;
 
 /// Drops what would have to go beneath something that comes back as a file.
-pub(super) fn drop_shadowed(plan: &mut Plan) {
-    let is_file = |path: &[u8]| plan.get(path).is_some_and(|item| item.kept.meta.kind != Kind::Folder);
+pub(super) fn drop_shadowed(plan: &mut RestorePlan) {
+    let is_file = |path: &[u8]| plan.get(path).is_some_and(|item| item.kept.meta.kind != NodeKind::Folder);
     let shadowed: Vec<_> = plan.keys().filter(|path| above(path).any(is_file)).cloned().collect();
     for path in shadowed {
         plan.remove(&path);
@@ -60,12 +60,12 @@ pub(super) struct Restorer {
 
 impl Restorer {
     pub fn new(trash: &Arc<Trash>, label: Label) -> Result<Self> {
-        Ok(Self { editor: Editor::new(trash, Origin::Displaced, label)?, placed: HashMap::new() })
+        Ok(Self { editor: Editor::new(trash, BatchOrigin::Displaced, label)?, placed: HashMap::new() })
     }
 
     pub fn bring(&mut self, path: &[u8], item: &Item) -> Result<()> {
         let Item { part, kept, .. } = item;
-        if kept.meta.kind == Kind::Folder {
+        if kept.meta.kind == NodeKind::Folder {
             return self.editor.folder(path, &kept.meta);
         }
         let (store, name) = (part.open()?, payload(kept.number));
@@ -82,7 +82,7 @@ impl Restorer {
         }
         if !is_placed {
             let folder = self.editor.parent_of(path, &meta)?;
-            let mount = |folder| super::store::Folder::of(folder).map(|folder| folder.mount).ok();
+            let mount = |folder| super::store::FolderId::of(folder).map(|folder| folder.mount).ok();
             if mount(&store) == mount(&folder) {
                 if kept.copied {
                     meta.apply(&source).step("restore", path)?;
@@ -96,7 +96,11 @@ impl Restorer {
             self.editor.put(path, &meta, |folder, staged| {
                 node::copy(&source, folder, staged)?;
                 // The only other copy is about to go.
-                if meta.kind == Kind::File { fs::fsync(crate::places::open(folder, staged)?) } else { Ok(()) }
+                if meta.kind == NodeKind::File {
+                    fs::fsync(crate::places::open(folder, staged)?)
+                } else {
+                    Ok(())
+                }
             })?;
         }
         fs::unlinkat(&store, &name, AtFlags::empty()).step("restore", path)
@@ -109,13 +113,13 @@ impl Restorer {
             // If it came back by way of a copy, it is the same file under another number.
             let is_placed = || self.placed.keys().any(|(old, ..)| *old == kept.inode);
             kept.loss.is_overwrite()
-                && Kind::of(stat) == Kind::File
+                && NodeKind::of(stat) == NodeKind::File
                 && (stat.st_nlink > 1 || (stat.st_uid != user.as_raw() && !user.is_root()))
                 && (inode(stat) == kept.inode || is_placed())
         };
         let Ok(node) = self.editor.tree.hold(path) else { return Ok(false) };
         let Some(stat) = fs::fstat(&node).ok().filter(must_stay) else { return Ok(false) };
-        self.editor.batch.before(Access::Truncate, node.as_fd(), path, &stat)?;
+        self.editor.batch.before(Intent::Truncate, node.as_fd(), path, &stat)?;
         part.mark_writing(path)?;
         let write = || {
             let from = node::reopen(source, OFlags::RDONLY)?;
@@ -133,7 +137,8 @@ impl Restorer {
         if kept.loss.is_overwrite() {
             return self.bring(path, item);
         }
-        let Some(stat) = self.editor.tree.stat(path)?.filter(|stat| Kind::of(stat) == kept.meta.kind) else {
+        let Some(stat) = self.editor.tree.stat(path)?.filter(|stat| NodeKind::of(stat) == kept.meta.kind)
+        else {
             return Ok(());
         };
         if is_folder(&stat) {
@@ -141,7 +146,7 @@ impl Restorer {
         }
         let (node, now) = (self.editor.tree.hold(path).step("restore", path)?, Meta::of(&stat));
         if kept.loss == Loss::Appended && now.size > kept.meta.size {
-            self.editor.batch.before(Access::Truncate, node.as_fd(), path, &stat)?;
+            self.editor.batch.before(Intent::Truncate, node.as_fd(), path, &stat)?;
             part.mark_writing(path)?;
             let cut =
                 node::reopen(&node, OFlags::WRONLY).and_then(|file| fs::ftruncate(file, kept.meta.size));
@@ -165,12 +170,12 @@ pub(super) fn settle(
     trash: &Trash,
     parts: &[Arc<Part>],
     restored: &[&Item],
-    more: impl Fn(&Arc<Part>) -> Vec<Record>,
+    more: impl Fn(&Arc<Part>) -> Vec<JournalLine>,
 ) -> Result<()> {
     for part in parts {
         let own = restored.iter().filter(|item| Arc::ptr_eq(&item.part, part));
         let own: HashSet<_> = own.map(|item| item.kept.number).collect();
-        let records = more(part).into_iter().chain(own.iter().copied().map(Record::Gone));
+        let records = more(part).into_iter().chain(own.iter().copied().map(JournalLine::Gone));
         if let Err(error) = part.append(&records.collect::<Vec<_>>()) {
             // On a full disk, a part that has given back everything can still go.
             if !part.read()?.present().all(|kept| own.contains(&kept.number)) {
@@ -182,14 +187,14 @@ pub(super) fn settle(
     parts.iter().try_for_each(|part| part.tidy(trash))
 }
 
-struct Prepared {
+struct ReadyRestore {
     parts: Vec<Arc<Part>>,
     /// Missing folders above it. They stay in the trash, so that their tokens bring back the rest.
-    parents: Plan,
-    plan: Plan,
+    parents: RestorePlan,
+    plan: RestorePlan,
 }
 
-impl Prepared {
+impl ReadyRestore {
     fn entries(&self) -> Vec<Entry> {
         let all = self.parents.iter().chain(&self.plan);
         all.map(|(path, item)| Entry { path: path.clone(), ..Entry::new(&item.part, &item.kept) }).collect()
@@ -206,12 +211,12 @@ fn items(parts: &[Arc<Part>]) -> Result<Vec<Item>> {
 }
 
 impl Trash {
-    fn prepare(&self, entry: &Entry, dest: &[u8], tree: &Tree) -> Result<Prepared> {
+    fn prepare(&self, entry: &Entry, dest: &[u8], tree: &Tree) -> Result<ReadyRestore> {
         let parts: Vec<_> = self.parts(Some(&entry.token.batch))?.into_iter().map(Arc::new).collect();
         let own = items(&parts)?;
-        let mut plan = Plan::new();
+        let mut plan = RestorePlan::new();
         for item in &own {
-            let is_inside = entry.kind == Kind::Folder && item.kept.number < entry.token.number;
+            let is_inside = entry.kind == NodeKind::Folder && item.kept.number < entry.token.number;
             if let Some(rest) = beneath(&item.kept.path, &entry.path)
                 && (is_inside || item.kept.number == entry.token.number)
             {
@@ -229,9 +234,10 @@ impl Trash {
             }
             missing.push(folder);
         }
-        let folders = |items: Vec<Item>| -> Plan {
-            let is_wanted =
-                |item: &Item| item.kept.meta.kind == Kind::Folder && missing.contains(&&item.kept.path[..]);
+        let folders = |items: Vec<Item>| -> RestorePlan {
+            let is_wanted = |item: &Item| {
+                item.kept.meta.kind == NodeKind::Folder && missing.contains(&&item.kept.path[..])
+            };
             items.into_iter().filter(is_wanted).map(|item| (item.kept.path.clone(), item)).collect()
         };
         let mut parents = folders(own);
@@ -243,7 +249,7 @@ impl Trash {
             let others = folders(items(&others.map(Arc::new).collect::<Vec<_>>())?);
             parents = others.into_iter().chain(parents).collect();
         }
-        Ok(Prepared { parts, parents, plan })
+        Ok(ReadyRestore { parts, parents, plan })
     }
 
     /// All that [`restore`](Self::restore) would bring back: the kept folders above the entry that
@@ -281,7 +287,7 @@ impl Trash {
         for (path, item) in &prepared.plan {
             match tree.stat(path)? {
                 None => {}
-                Some(stat) if is_folder(&stat) && item.kept.meta.kind == Kind::Folder => {}
+                Some(stat) if is_folder(&stat) && item.kept.meta.kind == NodeKind::Folder => {}
                 Some(stat) if is_folder(&stat) && !tree.children(path).step("list", path)?.is_empty() => {
                     return Err(refuse(path, "it is now a folder that is not empty".to_owned()));
                 }

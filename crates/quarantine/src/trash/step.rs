@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::journal::{Added, Header, JOURNAL, Kept, Left, Moved, Origin, Part, Phase, payload};
+use super::journal::{Added, BatchHeader, BatchOrigin, JOURNAL, Kept, Left, Moved, Part, Phase, payload};
 use super::{Filter, Loss, Trash};
 use crate::Result;
-use crate::node::{self, Kind, Meta, Time};
+use crate::node::{self, Meta, NodeKind, Time};
 
 /// A loss on record, and the part that has it.
 #[derive(Clone)]
@@ -31,20 +31,20 @@ impl Item {
 
     /// A deleted file is kept as it is, so its other names and open descriptors still reach it.
     pub fn has_changed_since(&self) -> bool {
-        let is_original = !self.kept.copied && self.kept.meta.kind == Kind::File;
+        let is_original = !self.kept.copied && self.kept.meta.kind == NodeKind::File;
         let now = is_original.then(|| self.payload()).flatten().and_then(|node| rustix::fs::fstat(node).ok());
         now.map(|stat| Meta::of(&stat))
             .is_some_and(|now| (now.size, now.modified) != (self.kept.meta.size, self.kept.meta.modified))
     }
 }
 
-pub(super) enum Event {
+pub(super) enum StepEvent {
     Lost(Item),
     Added(Added),
     Moved(Moved),
 }
 
-impl Event {
+impl StepEvent {
     fn stamp(&self) -> (u64, Time) {
         match self {
             Self::Lost(Item { kept, .. }) => (kept.number, kept.at),
@@ -58,7 +58,7 @@ impl Event {
 pub(super) struct Step {
     pub parts: Vec<Arc<Part>>,
     /// In the order in which they happened, batch by batch.
-    pub events: Vec<Event>,
+    pub events: Vec<StepEvent>,
     pub left: HashMap<Vec<u8>, Left>,
     /// The highest number in each batch.
     pub last_numbers: HashMap<String, u64>,
@@ -73,7 +73,7 @@ impl Step {
     pub fn read(parts: Vec<Part>) -> Result<Self> {
         let parts: Vec<_> = parts.into_iter().map(Arc::new).collect();
         let (mut left, mut phase) = (HashMap::<Vec<u8>, Left>::new(), None);
-        let mut batches = BTreeMap::<&str, (Vec<(Event, bool)>, u64)>::new();
+        let mut batches = BTreeMap::<&str, (Vec<(StepEvent, bool)>, u64)>::new();
         for part in &parts {
             let contents = part.read()?;
             let (events, undone) = batches.entry(&part.id).or_default();
@@ -88,10 +88,10 @@ impl Step {
                     item.kept.path.clone_from(path);
                     item.kept.loss = if kept.loss == Loss::Deleted { Loss::Replaced } else { kept.loss };
                 }
-                events.push((Event::Lost(item), again.is_some()));
+                events.push((StepEvent::Lost(item), again.is_some()));
             }
-            events.extend(contents.added.into_iter().map(|added| (Event::Added(added), false)));
-            events.extend(contents.moved.into_iter().map(|moved| (Event::Moved(moved), false)));
+            events.extend(contents.added.into_iter().map(|added| (StepEvent::Added(added), false)));
+            events.extend(contents.moved.into_iter().map(|moved| (StepEvent::Moved(moved), false)));
             (*undone, phase) = (contents.undone.max(*undone), phase.max(contents.phase));
             for (path, found) in contents.left {
                 if left.get(&path).is_none_or(|known| known.at <= found.at) {
@@ -103,7 +103,7 @@ impl Step {
         for (id, (mut own, undone)) in batches {
             own.sort_by_key(|(event, _)| event.stamp().0);
             last_numbers.insert(id.to_owned(), own.last().map_or(0, |(event, _)| event.stamp().0));
-            let is_pending = |(event, is_again): &(Event, bool)| *is_again || event.stamp().0 > undone;
+            let is_pending = |(event, is_again): &(StepEvent, bool)| *is_again || event.stamp().0 > undone;
             events.extend(own.into_iter().filter(is_pending).map(|(event, _)| event));
         }
         let latest = events.iter().map(|event| event.stamp().1).max().unwrap_or_default();
@@ -111,12 +111,12 @@ impl Step {
         Ok(Self { parts, events, left, last_numbers, latest, phase, is_open })
     }
 
-    pub fn header(&self) -> &Header {
+    pub fn header(&self) -> &BatchHeader {
         &self.parts[0].header
     }
 
     pub fn is_command(&self) -> bool {
-        self.header().origin == Origin::Command
+        self.header().origin == BatchOrigin::Command
     }
 }
 

@@ -11,7 +11,7 @@ use rustix::process::geteuid;
 
 use super::Trash;
 use super::journal::Part;
-use crate::error::{Step, optional};
+use crate::error::{StepContext, optional};
 use crate::node::{self, Time};
 use crate::tree::{self, resolve};
 use crate::{Result, TRASH_PREFIX, places};
@@ -23,18 +23,18 @@ const REGISTER: &[u8] = b"mounts";
 /// What two folders must share for a rename between them. Btrfs has many devices on one mount, and
 /// a bind mount has one device on many.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Mount {
+pub(super) struct MountId {
     id: u64,
     device: u64,
 }
 
-pub(super) struct Folder {
-    pub mount: Mount,
+pub(super) struct FolderId {
+    pub mount: MountId,
     pub inode: node::Inode,
     pub times: (Time, Time),
 }
 
-impl Folder {
+impl FolderId {
     pub fn of(folder: impl AsFd) -> rustix::io::Result<Self> {
         let wanted = StatxFlags::MNT_ID | StatxFlags::INO | StatxFlags::ATIME | StatxFlags::MTIME;
         let (id, inode, times) = match fs::statx(&folder, "", AtFlags::EMPTY_PATH, wanted) {
@@ -49,7 +49,7 @@ impl Folder {
                 (0, node::inode(&stat), (meta.accessed, meta.modified))
             }
         };
-        Ok(Self { mount: Mount { id, device: inode.0 }, inode, times })
+        Ok(Self { mount: MountId { id, device: inode.0 }, inode, times })
     }
 }
 
@@ -144,10 +144,10 @@ impl Store {
 
 /// Where a trash for `folder` could be, best first. Only the top of the mount and the folders that
 /// lead to the workspace will do: a command may want to remove any other.
-pub(super) fn candidates(folder: &[u8], mount: Mount, workspace: &[u8]) -> Vec<Store> {
+pub(super) fn candidates(folder: &[u8], mount: MountId, workspace: &[u8]) -> Vec<Store> {
     let on_mount = way_to(folder).filter_map(|above| {
         let opened = resolve(CWD, above).ok()?;
-        (Folder::of(&opened).ok()?.mount == mount).then_some((above, opened))
+        (FolderId::of(&opened).ok()?.mount == mount).then_some((above, opened))
     });
     let is_usable = |opened: &OwnedFd| match node::lstat(opened, &own_name()) {
         Ok(stat) => stat.st_uid == geteuid().as_raw() && node::is_folder(&stat) && stat.st_mode & 0o77 == 0,
@@ -185,7 +185,7 @@ impl Trash {
         let home = &self.settings.home;
         let existing = home.ancestors().find_map(|above| Some((above, above.canonicalize().ok()?)));
         let Some((above, real)) = existing else { return true };
-        let home_mount = resolve(CWD, as_bytes(&real)).and_then(Folder::of).ok().map(|folder| folder.mount);
+        let home_mount = resolve(CWD, as_bytes(&real)).and_then(FolderId::of).ok().map(|folder| folder.mount);
         if real.join(home.strip_prefix(above).unwrap_or(home)).starts_with(workspace) {
             return true;
         }
@@ -193,7 +193,7 @@ impl Trash {
         let inner = mount_points().into_iter().filter(|point| beneath(point, workspace).is_some());
         [workspace.to_vec()].into_iter().chain(inner).any(|folder| {
             let Ok(opened) = resolve(CWD, &folder) else { return false };
-            let Ok(Folder { mount, .. }) = Folder::of(&opened) else { return false };
+            let Ok(FolderId { mount, .. }) = FolderId::of(&opened) else { return false };
             let best = || candidates(&folder, mount, workspace).into_iter().next();
             tree::list(&opened).is_ok_and(|names| names.iter().any(|name| tree::is_ours(name)))
                 || (Some(mount) != home_mount

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::bookkeeping::Bookkeeping;
 use super::journal::{self, JOURNAL, Part};
 use super::room::Room;
-use super::{Filter, Origin, Trash};
+use super::{BatchOrigin, Filter, Trash};
 use crate::node::{self, Time};
 use crate::tree::Tree;
 use crate::{Result, lines, places, tree};
@@ -115,15 +115,15 @@ fn total(part: &Part) -> Result<Total> {
 
 /// One batch, over all its parts.
 #[derive(Default)]
-struct Share {
+struct BatchUsage {
     total: Total,
     parts: Vec<Part>,
 }
 
-impl Share {
+impl BatchUsage {
     fn eviction(&self, entries: u64, bytes: u64, reason: Reason) -> Eviction {
-        let journal::Header { session, command, summary, origin, .. } = self.parts[0].header.clone();
-        let matters = self.total.matters && origin != Origin::Displaced;
+        let journal::BatchHeader { session, command, summary, origin, .. } = self.parts[0].header.clone();
+        let matters = self.total.matters && origin != BatchOrigin::Displaced;
         Eviction { session, command, summary, entries, bytes, reason, matters }
     }
 
@@ -149,16 +149,16 @@ impl Share {
     }
 }
 
-fn cost_of(shares: &[Share]) -> u64 {
+fn cost_of(shares: &[BatchUsage]) -> u64 {
     shares.iter().fold(0, |cost, share| cost.saturating_add(share.total.cost))
 }
 
 /// Which gives way, of those that cost more than `least`: the oldest bookkeeping, or else the oldest
 /// that has at least an even share. So many small losses never pay for a few large ones.
-fn victim(shares: &mut [Share], least: u64) -> Option<&mut Share> {
+fn victim(shares: &mut [BatchUsage], least: u64) -> Option<&mut BatchUsage> {
     let even = cost_of(shares) / shares.iter().filter(|share| share.total.cost > 0).count().max(1) as u64;
     let candidates = shares.iter_mut().filter(|share| share.total.cost > least);
-    candidates.min_by_key(|Share { total, .. }| (total.matters, total.cost < even, total.latest))
+    candidates.min_by_key(|BatchUsage { total, .. }| (total.matters, total.cost < even, total.latest))
 }
 
 fn note(home: &OwnedFd, note: Note) {
@@ -244,15 +244,15 @@ impl Trash {
     }
 
     /// Oldest first. Parts that hold nothing are removed on the way.
-    fn shares(&self, parts: Vec<Part>) -> Result<Vec<Share>> {
-        let mut by_command = BTreeMap::<String, Share>::new();
+    fn shares(&self, parts: Vec<Part>) -> Result<Vec<BatchUsage>> {
+        let mut by_command = BTreeMap::<String, BatchUsage>::new();
         for part in parts {
             let found = total(&part)?;
             if found.latest.is_none() {
                 part.tidy(self)?;
                 continue;
             }
-            let Share { total: sum, parts } = by_command.entry(part.header.command.clone()).or_default();
+            let BatchUsage { total: sum, parts } = by_command.entry(part.header.command.clone()).or_default();
             sum.entries += found.entries;
             sum.bytes = sum.bytes.saturating_add(found.bytes);
             sum.cost = sum.cost.saturating_add(found.cost);
@@ -268,12 +268,12 @@ impl Trash {
     fn evict(&self, Purge { filter, ttl, quota }: &Purge, is_sweep: bool) -> Result<(Vec<Eviction>, Note)> {
         self.clear_stubs()?;
         let (mut shares, mut evictions) = (self.shares(self.select(filter)?)?, Vec::new());
-        let mut discard = |share: Share, reason| {
+        let mut discard = |share: BatchUsage, reason| {
             let Total { entries, bytes, .. } = share.total;
             evictions.extend((entries > 0).then(|| share.eviction(entries, bytes, reason)));
             share.parts.iter().try_for_each(|part| part.discard(self))
         };
-        let is_past = |share: &mut Share| match ttl {
+        let is_past = |share: &mut BatchUsage| match ttl {
             Some(ttl) => share.total.latest.is_some_and(|latest| latest.age() >= *ttl),
             None => quota.is_none(),
         };

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
-use agentsh_quarantine::{Error, Purge, Restore, Settings, Target, Trash, Undo};
+use agentsh_quarantine::{DirEntryRef, Error, Purge, Restore, Settings, Trash, Undo};
 use rustix::io::Errno;
 
 use crate::site::{DEV, Site, VARIETY, isolated, sh};
@@ -148,7 +148,7 @@ fn a_folder_opened_through_another_mount_is_still_moved_from() {
         let delete = |through| {
             let folder = std::fs::File::open(site.root.join(through)).unwrap();
             let path = path.as_os_str().as_bytes();
-            command.batch.delete(Target { folder: folder.as_fd(), name: b"f", path, stat: &stat })
+            command.batch.delete(DirEntryRef { folder: folder.as_fd(), name: b"f", path, stat: &stat })
         };
         assert!(matches!(delete("closed"), Err(Error::Call(Errno::ROFS))));
         delete("view").unwrap();

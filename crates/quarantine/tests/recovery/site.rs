@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use agentsh_quarantine::{
-    Access, Batch, Entry, Filter, Label, Renamed, Result, Settings, TRASH_PREFIX, Target, Token, Trash, Undo,
-    Undone,
+    Batch, DirEntryRef, Entry, Filter, Intent, Label, Renamed, Result, Settings, TRASH_PREFIX, Token, Trash,
+    Undo, Undone,
 };
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Gid, Uid, geteuid};
@@ -189,12 +189,12 @@ pub struct Command {
 }
 
 impl Command {
-    pub fn target<T>(&self, path: impl AsRef<Path>, act: impl FnOnce(Target<'_>) -> T) -> T {
+    pub fn target<T>(&self, path: impl AsRef<Path>, act: impl FnOnce(DirEntryRef<'_>) -> T) -> T {
         let path = self.workspace.join(path);
         let folder =
             rustix::fs::open(path.parent().unwrap(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).unwrap();
         let (name, stat) = (path.file_name().unwrap().as_bytes(), rustix::fs::lstat(&path).unwrap());
-        act(Target { folder: folder.as_fd(), name, path: path.as_os_str().as_bytes(), stat: &stat })
+        act(DirEntryRef { folder: folder.as_fd(), name, path: path.as_os_str().as_bytes(), stat: &stat })
     }
 
     pub fn delete(&self, path: impl AsRef<Path>) -> Result<Option<Token>> {
@@ -237,7 +237,7 @@ impl Command {
             return Ok(());
         };
         self.target(path, |target| {
-            self.batch.before(Access::Truncate, file.as_fd(), target.path, target.stat)
+            self.batch.before(Intent::Truncate, file.as_fd(), target.path, target.stat)
         })?;
         fs::write(full, text).unwrap();
         Ok(())

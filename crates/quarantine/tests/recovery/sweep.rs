@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use agentsh_quarantine::{Eviction, Filter, Missed, Purge, Reason, Settings, Trash, Why};
+use agentsh_quarantine::{Eviction, Filter, Missed, Purge, Reason, Settings, Trash, Unrecoverable};
 
 use crate::site::{isolated, sh};
 
@@ -49,7 +49,9 @@ fn large_files_give_way_before_small_ones_and_an_undo_names_them() {
         }
         assert_eq!(gone(trash.sweep().unwrap()), [("d".to_owned(), 1, 70000, Reason::Quota)]);
         let missed: Vec<_> = (0..3).flat_map(|_| site.undo().unwrap().missed).collect();
-        assert!(matches!(&missed[..], [Missed { path, why: Why::Evicted }] if path.ends_with(b"/d/large")));
+        assert!(
+            matches!(&missed[..], [Missed { path, why: Unrecoverable::Evicted }] if path.ends_with(b"/d/large"))
+        );
         assert_eq!(site.sh("find . -type f | sort"), "./d/small\n./new\n./old");
     });
 }

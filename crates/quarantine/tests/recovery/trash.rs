@@ -6,7 +6,7 @@ use std::path::Path;
 
 use agentsh_base::size::parse_size;
 use agentsh_base::text::printable_name;
-use agentsh_quarantine::{Error, Filter, Kind, Loss, Restore, Target, state_dir};
+use agentsh_quarantine::{DirEntryRef, Error, Filter, Loss, NodeKind, Restore, state_dir};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -25,7 +25,7 @@ fn files_of_one_name_each_come_back_with_content_and_mode() {
             let entry = site.trash.entry(&token.to_string()).unwrap();
             assert_eq!(
                 (entry.kind, entry.loss, entry.size, &*entry.command),
-                (Kind::File, Loss::Deleted, 2, "rm")
+                (NodeKind::File, Loss::Deleted, 2, "rm")
             );
             site.trash.restore(&entry, Restore::default()).unwrap();
             assert_eq!(site.trash.restore(&entry, Restore::default()).unwrap_err().errno(), Errno::NOENT);
@@ -151,7 +151,7 @@ fn a_restore_overwrites_only_by_force_and_follows_no_symlink() {
         for path in ["d", "g"] {
             assert!(matches!(restore(path, false), Err(Error::Conflict(_))));
             restore(path, true).unwrap();
-            assert_eq!(site.entry(path).kind, Kind::Symlink);
+            assert_eq!(site.entry(path).kind, NodeKind::Symlink);
         }
         let dest = Some(site.workspace.join("else/where"));
         site.trash.restore(&site.entry("h"), Restore { dest, force: false }).unwrap();
@@ -178,7 +178,7 @@ fn paths_may_be_longer_than_path_max() {
                 let stat = rustix::fs::statat(folder, name, rustix::fs::AtFlags::empty()).unwrap();
                 let path = path.join(name);
                 let (folder, name, path) = (folder.as_fd(), name.as_bytes(), path.as_os_str().as_bytes());
-                command.batch.delete(Target { folder, name, path, stat: &stat }).unwrap();
+                command.batch.delete(DirEntryRef { folder, name, path, stat: &stat }).unwrap();
             }
         });
         assert_eq!(site.sh("ls"), "");

@@ -1,6 +1,6 @@
 //! Which command an undo picks, and what it does about newer work.
 
-use agentsh_quarantine::{Error, Undo, Why};
+use agentsh_quarantine::{Error, Undo, Unrecoverable};
 
 use crate::site::{DEV, Site, VARIETY, as_both, isolated, picture};
 
@@ -187,7 +187,7 @@ fn a_deleted_file_that_was_written_through_another_name_is_named() {
         site.sh("echo outside >> twin");
         assert_eq!(
             site.undo().unwrap().missed.iter().map(|it| it.why).collect::<Vec<_>>(),
-            [Why::ChangedSince]
+            [Unrecoverable::ChangedSince]
         );
     });
 }

@@ -30,11 +30,11 @@ pub fn find(text: &[u8], value: &[u8]) -> Option<usize> {
 
 pub struct Logins {
     secrets: Arc<Secrets>,
-    state: Mutex<State>,
+    state: Mutex<LoginState>,
 }
 
 #[derive(Default)]
-struct State {
+struct LoginState {
     files: Vec<(PathBuf, Option<FileStamp>)>,
     values: Vec<String>,
     /// What the agent has written where tool calls can read, each as it was when last searched.
@@ -44,14 +44,14 @@ struct State {
 impl Logins {
     pub fn new(files: &[PathBuf], secrets: Arc<Secrets>) -> Self {
         let files = files.iter().map(|file| (file.clone(), None)).collect();
-        let logins = Self { secrets, state: Mutex::new(State { files, ..State::default() }) };
+        let logins = Self { secrets, state: Mutex::new(LoginState { files, ..LoginState::default() }) };
         logins.learn();
         logins
     }
 
     /// Learns the values in each login file that has changed.
     pub fn learn(&self) {
-        let State { files, values, .. } = &mut *self.state.lock();
+        let LoginState { files, values, .. } = &mut *self.state.lock();
         for (file, known) in files {
             let now = file.metadata().ok().as_ref().map(FileStamp::from);
             if std::mem::replace(known, now) == now {
@@ -81,7 +81,7 @@ impl Logins {
     /// Overwrites the login wherever the agent has copied it, and returns those files. Paths start at `root`.
     pub fn erase_copies(&self, root: &OwnedFd) -> Vec<Vec<u8>> {
         self.learn();
-        let State { values, written, .. } = &mut *self.state.lock();
+        let LoginState { values, written, .. } = &mut *self.state.lock();
         let erase = |file: &[u8], known: &mut Option<FileStamp>| -> std::io::Result<bool> {
             let open = |access: OFlags| {
                 let (flags, resolve) =

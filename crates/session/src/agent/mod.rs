@@ -11,15 +11,15 @@ use std::sync::Arc;
 
 use agentsh_base::path::{bytes, path};
 use agentsh_broker::{AgentSpec, find_program, is_executable};
-use agentsh_egress::{Endpoint, Key};
-use agentsh_policy::agents::{Circumstances, Profile, Sandbox};
+use agentsh_egress::{ModelKey, ModelUrl};
+use agentsh_policy::agents::{OwnSandbox, Profile, ProfileInputs};
 use agentsh_policy::environment::{self, Variables};
 use agentsh_policy::{Context, LoadError, Source, ValueError, presets};
 
 pub use self::catalog::names;
 use self::catalog::{Recognised, recognise};
 pub(crate) use self::login::Logins;
-use self::settings::Settings;
+use self::settings::AgentSettings;
 use crate::Error;
 use crate::config::Config;
 
@@ -41,8 +41,8 @@ pub struct AgentRun {
     pub argv: Vec<Vec<u8>>,
     /// One line that says what the profile has opened.
     pub summary: String,
-    pub(crate) endpoints: Vec<Endpoint>,
-    pub(crate) keys: Vec<Key>,
+    pub(crate) endpoints: Vec<ModelUrl>,
+    pub(crate) keys: Vec<ModelKey>,
     /// Every variable that the agent takes a key from, set or not.
     key_variables: Vec<String>,
     pub(crate) login_files: Vec<PathBuf>,
@@ -85,14 +85,14 @@ impl AgentRun {
         let profile = Profile::parse(&source)?;
         let failed = |cause| Error::from(LoadError::new(&source.label, None, cause));
         let arguments = at.map_or(Vec::new(), |at| argv.split_off((at + 1).min(argv.len())));
-        let mut settings = Settings { arguments, variables, context };
-        let (mut found, mut keys, mut key_variables) = (Circumstances::default(), Vec::new(), Vec::new());
+        let mut settings = AgentSettings { arguments, variables, context };
+        let (mut found, mut keys, mut key_variables) = (ProfileInputs::default(), Vec::new(), Vec::new());
         for model in &profile.models.0 {
             let mut urls = Vec::new();
             for (place, value) in settings.all(&model.base_url).map_err(failed)? {
                 let bad =
                     |_| Error::Invalid(format!("{place} must be of the form http[s]://host[:port][/path]"));
-                urls.push(value.parse::<Endpoint>().map_err(bad)?);
+                urls.push(value.parse::<ModelUrl>().map_err(bad)?);
             }
             if urls.is_empty() {
                 urls.extend(model.urls.values().cloned());
@@ -100,7 +100,7 @@ impl AgentRun {
             let named = settings.all(&model.keys_named_by).map_err(failed)?.into_iter().map(|(_, name)| name);
             for name in model.keys.values().cloned().chain(named) {
                 let value = environment::get(variables, &name).map(<[u8]>::trim_ascii);
-                keys.extend(value.filter(|value| !value.is_empty()).map(|value| Key {
+                keys.extend(value.filter(|value| !value.is_empty()).map(|value| ModelKey {
                     placeholder: format!("{PLACEHOLDER}{name}"),
                     value: value.to_vec(),
                     endpoints: urls.clone(),
@@ -129,7 +129,7 @@ impl AgentRun {
             argv.extend(profile.arguments.values().map(|word| word.clone().into_bytes()));
             argv.append(&mut settings.arguments);
         }
-        let mut endpoints: Vec<Endpoint> = found.endpoints.concat();
+        let mut endpoints: Vec<ModelUrl> = found.endpoints.concat();
         endpoints.dedup();
         Ok(Self {
             summary: summary(&profile, &found, &keys, sandbox.is_some() && at.is_some(), context),
@@ -191,7 +191,7 @@ impl AgentRun {
 }
 
 /// Changes the arguments so that the agent's own sandbox is off. Returns what it would have been.
-fn turn_off(sandbox: &Sandbox, settings: &mut Settings<'_>) -> Result<Option<String>, ValueError> {
+fn turn_off(sandbox: &OwnSandbox, settings: &mut AgentSettings<'_>) -> Result<Option<String>, ValueError> {
     let chosen = settings.all(&sandbox.chosen_by)?.into_iter().next();
     let chosen = chosen.map_or(sandbox.default.clone(), |(_, value)| value);
     // A flag has no value, and is one that turns the sandbox off.
@@ -218,8 +218,8 @@ fn installation(program: &[u8], variables: &Variables) -> Option<Vec<u8>> {
 
 fn summary(
     profile: &Profile,
-    found: &Circumstances,
-    keys: &[Key],
+    found: &ProfileInputs,
+    keys: &[ModelKey],
     had_sandbox: bool,
     context: &Context<'_>,
 ) -> String {

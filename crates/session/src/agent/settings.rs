@@ -15,7 +15,7 @@ use serde_json::Value;
 /// An agent's state file grows with its history.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
-pub struct Settings<'a> {
+pub struct AgentSettings<'a> {
     /// Those of the agent itself.
     pub arguments: Vec<Vec<u8>>,
     pub variables: &'a Variables,
@@ -66,7 +66,7 @@ fn is_key(pattern: &str, keys: &[impl AsRef<str>]) -> bool {
     pattern.split('.').count() == keys.len() && pattern.split('.').zip(keys).all(matches)
 }
 
-impl Settings<'_> {
+impl AgentSettings<'_> {
     pub fn locate(&self, text: &str) -> Result<Vec<PathBuf>, ValueError> {
         locate(text, self.context)
     }

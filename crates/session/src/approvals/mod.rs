@@ -1,6 +1,6 @@
 //! `approve` rules: the questions that wait for a person, and what a session has been told for good.
 
-mod desk;
+mod queue;
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use agentsh_audit::EventKind;
 use agentsh_broker::{Asking, Record, Subject};
-use agentsh_policy::{Answer, Policy, Rule};
+use agentsh_policy::{Consent, Policy, Rule};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
-pub use self::desk::{Desk, Pending, Resolution};
+pub use self::queue::{ApprovalQueue, ApprovalReply, Pending};
 use crate::events::Recorder;
-use crate::session::Surroundings;
+use crate::session::DaemonContext;
 
 /// Beyond these, a session's questions are refused unasked.
 const MAX_PENDING: usize = 64;
@@ -26,7 +26,7 @@ const LINGER: Duration = Duration::from_millis(250);
 
 /// What is asked, apart from who asks. An answer for the session holds for each that is the same.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Matter {
+struct ApprovalKey {
     kind: &'static str,
     operation: String,
     /// Not redacted.
@@ -35,7 +35,7 @@ struct Matter {
     source: String,
 }
 
-impl Matter {
+impl ApprovalKey {
     fn of(record: &Record<'_>) -> Self {
         let kind = match record.subject {
             Subject::Command if record.operation == "install" => "package",
@@ -92,27 +92,27 @@ fn quoted(word: &[u8]) -> String {
 }
 
 /// An answer, and the sentence that tells the agent of it.
-type Told = (Answer, String);
+type Answered = (Consent, String);
 
 /// The process that waits, what for, and which of its like questions this is.
-type Key = (Option<i32>, Matter, usize);
+type WaitKey = (Option<i32>, ApprovalKey, usize);
 
 #[derive(Default)]
-struct Standing {
-    told: Option<Told>,
+struct WaitState {
+    told: Option<Answered>,
     /// How often its call has come back to it.
     returns: u64,
 }
 
 #[derive(Default)]
-struct Ledger {
-    waiting: HashMap<Key, watch::Sender<Standing>>,
-    settled: HashMap<Matter, Told>,
+struct ApprovalState {
+    waiting: HashMap<WaitKey, watch::Sender<WaitState>>,
+    settled: HashMap<ApprovalKey, Answered>,
 }
 
-impl Ledger {
+impl ApprovalState {
     /// Removes this question if it has been answered.
-    fn close(&mut self, key: &Key) {
+    fn close(&mut self, key: &WaitKey) {
         if self.waiting.get(key).is_some_and(|question| question.borrow().told.is_some()) {
             self.waiting.remove(key);
         }
@@ -132,7 +132,7 @@ fn operators_policies(policy: &Policy, owner: u32) -> Vec<String> {
 /// One session's way to its approver.
 pub(crate) struct Approvals {
     /// `None` if there is no approver.
-    desk: Option<Arc<Desk>>,
+    approval_queue: Option<Arc<ApprovalQueue>>,
     owner: u32,
     /// The policies whose rules are not the owner's to approve.
     operators: OnceLock<Vec<String>>,
@@ -140,13 +140,13 @@ pub(crate) struct Approvals {
     is_alone: bool,
     timeout: Duration,
     runtime: Handle,
-    ledger: Mutex<Ledger>,
+    ledger: Mutex<ApprovalState>,
 }
 
 impl Approvals {
-    pub fn new(around: &Surroundings<'_>, owner: u32) -> Arc<Self> {
+    pub fn new(around: &DaemonContext<'_>, owner: u32) -> Arc<Self> {
         Arc::new(Self {
-            desk: around.has_approver().then(|| Arc::clone(around.desk)),
+            approval_queue: around.has_approver().then(|| Arc::clone(around.approval_queue)),
             owner,
             operators: OnceLock::new(),
             is_alone: rustix::process::geteuid().as_raw() == owner,
@@ -162,21 +162,24 @@ impl Approvals {
     }
 
     pub fn has_approver(&self) -> bool {
-        self.desk.is_some()
+        self.approval_queue.is_some()
     }
 
     /// Resolves to `record`'s rule as it was answered. `recorder` is that of the command that asks.
     pub fn ask(self: &Arc<Self>, recorder: &Recorder, record: &Record<'_>) -> Asking {
         let rule = record.rule.clone();
-        let Some(desk) = &self.desk else { return Box::pin(std::future::ready(rule.without_approver())) };
-        let at_once =
-            |(answer, why): &Told| -> Asking { Box::pin(std::future::ready(rule.answered(*answer, why))) };
+        let Some(approval_queue) = &self.approval_queue else {
+            return Box::pin(std::future::ready(rule.without_approver()));
+        };
+        let at_once = |(answer, why): &Answered| -> Asking {
+            Box::pin(std::future::ready(rule.answered(*answer, why)))
+        };
         let is_operators = self.operators.get().is_some_and(|files| files.contains(&rule.origin.file));
         if is_operators && self.is_alone {
             let why = "It needs an operator's approval, which only a session of root's daemon can ask for.";
-            return at_once(&(Answer::Unasked, why.into()));
+            return at_once(&(Consent::Unasked, why.into()));
         }
-        let mut key = (record.pid, Matter::of(record), 0);
+        let mut key = (record.pid, ApprovalKey::of(record), 0);
         let mut ledger = self.ledger.lock();
         if let Some(told) = ledger.settled.get(&key.1) {
             return at_once(told);
@@ -192,26 +195,26 @@ impl Approvals {
             }
             None if key.1.target.len() > MAX_QUESTION_BYTES => {
                 return at_once(&(
-                    Answer::Unasked,
+                    Consent::Unasked,
                     "It needs approval, and is too long to put to anyone.".into(),
                 ));
             }
             None if ledger.waiting.len() == MAX_PENDING => {
                 return at_once(&(
-                    Answer::Unasked,
+                    Consent::Unasked,
                     "It needs approval, and too many questions are waiting.".into(),
                 ));
             }
             None => {
-                let (waiting, answers) = watch::channel(Standing::default());
+                let (waiting, answers) = watch::channel(WaitState::default());
                 ledger.waiting.insert(key.clone(), waiting.clone());
                 let timeout = rule.approval.timeout.unwrap_or(self.timeout);
                 let mut pending = Pending::new(recorder, (&key.1, record), self.owner, timeout);
                 pending.is_operators = is_operators;
-                let resolved = desk.post(pending.clone());
-                let hearing =
-                    Hearing { pending, key: key.clone(), waiting, timeout, recorder: recorder.clone() };
-                self.runtime.spawn(hearing.hold(Arc::clone(self), Arc::clone(desk), resolved));
+                let resolved = approval_queue.post(pending.clone());
+                let open =
+                    OpenApproval { pending, key: key.clone(), waiting, timeout, recorder: recorder.clone() };
+                self.runtime.spawn(open.hold(Arc::clone(self), Arc::clone(approval_queue), resolved));
                 answers
             }
         };
@@ -225,20 +228,20 @@ impl Approvals {
 }
 
 /// One question, from when it is posted until it is off the desk.
-struct Hearing {
+struct OpenApproval {
     pending: Pending,
-    key: Key,
-    waiting: watch::Sender<Standing>,
+    key: WaitKey,
+    waiting: watch::Sender<WaitState>,
     timeout: Duration,
     recorder: Recorder,
 }
 
-impl Hearing {
+impl OpenApproval {
     async fn hold(
         self,
         approvals: Arc<Approvals>,
-        desk: Arc<Desk>,
-        mut resolved: oneshot::Receiver<Resolution>,
+        approval_queue: Arc<ApprovalQueue>,
+        mut resolved: oneshot::Receiver<ApprovalReply>,
     ) {
         let Self { pending, key, waiting, timeout, recorder } = self;
         let event = |kind| {
@@ -262,23 +265,25 @@ impl Hearing {
             () = tokio::time::sleep(timeout) => (None, "timed_out"),
             () = abandoned => (None, "withdrawn"),
         };
-        desk.remove(&pending.id);
+        approval_queue.remove(&pending.id);
         // One that was given at the last moment has been acknowledged, and so must count.
         let resolution = resolution.or_else(|| resolved.try_recv().ok());
         let told = match &resolution {
-            Some(Resolution { allow: true, .. }) => (Answer::Granted, "It was approved.".to_owned()),
-            Some(Resolution { reason, .. }) if reason.is_empty() => {
-                (Answer::Denied, "The approver said no.".to_owned())
+            Some(ApprovalReply { allow: true, .. }) => (Consent::Granted, "It was approved.".to_owned()),
+            Some(ApprovalReply { reason, .. }) if reason.is_empty() => {
+                (Consent::Denied, "The approver said no.".to_owned())
             }
-            Some(Resolution { reason, .. }) => (Answer::Denied, format!("The approver said no ({reason}).")),
+            Some(ApprovalReply { reason, .. }) => {
+                (Consent::Denied, format!("The approver said no ({reason})."))
+            }
             None => {
                 let waited = humantime::format_duration(timeout);
-                (Answer::TimedOut, format!("It needs approval, and nobody answered within {waited}."))
+                (Consent::TimedOut, format!("It needs approval, and nobody answered within {waited}."))
             }
         };
         let ended = event(EventKind::ApprovalResolved);
         recorder.record(match &resolution {
-            Some(Resolution { allow, for_session, reason, by }) => ended
+            Some(ApprovalReply { allow, for_session, reason, by }) => ended
                 .with("outcome", if *allow { "approved" } else { "denied" })
                 .with("scope", if *for_session { "session" } else { "once" })
                 .with("reason", reason.as_str())

@@ -17,14 +17,14 @@ use crate::network::agent::{AgentNetwork, ca_files};
 use crate::session::Session;
 use crate::{Error, places, policies};
 
-pub struct Agent {
+pub struct LiveAgent {
     pub run: Arc<AgentRun>,
     gateway: Arc<agentsh_egress::Agent>,
     logins: Arc<Logins>,
     policy: Arc<Policy>,
 }
 
-impl Agent {
+impl LiveAgent {
     /// This must come before the command's environment is made. `variables` are its caller's.
     pub fn attach(
         run: &Arc<AgentRun>,
@@ -46,7 +46,7 @@ impl Agent {
                 rule.origin, run.profile.name
             )));
         }
-        let logins = Arc::new(Logins::new(&run.login_files, Arc::clone(session.way_out.output_secrets())));
+        let logins = Arc::new(Logins::new(&run.login_files, Arc::clone(session.egress.output_secrets())));
         let refreshed = Arc::clone(&logins);
         let network = AgentNetwork {
             grant: GRANT.into(),
@@ -58,7 +58,7 @@ impl Agent {
             pins: Pins { store: PinStore(places::mcp_pins_dir()), agent: run.profile.name.clone() },
             before_request: Box::new(move || refreshed.learn()),
         };
-        let gateway = session.way_out.attach(network, recorder.clone())?;
+        let gateway = session.egress.attach(network, recorder.clone())?;
         Ok(Self { run: Arc::clone(run), gateway, logins, policy: Arc::clone(&session.policy) })
     }
 

@@ -8,7 +8,7 @@ use agentsh_base::text::lossy;
 use agentsh_broker::{Asking, LivePolicy, Observer, Record, Subject};
 use agentsh_policy::agents::{TELEMETRY_RULE, UPDATES_RULE};
 use agentsh_policy::files::{FileTarget, Ops};
-use agentsh_policy::{Answer, Decision};
+use agentsh_policy::{Consent, Decision};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -160,7 +160,7 @@ impl Journal {
             message: record.rule.message.clone() + advice,
             source: record.rule.origin.to_string(),
             approval: record.rule.decision == Decision::Approve,
-            approval_timed_out: record.rule.approval.answer == Some(Answer::TimedOut),
+            approval_timed_out: record.rule.approval.answer == Some(Consent::TimedOut),
         };
         if is_quiet {
             add_latest(probes, denial);

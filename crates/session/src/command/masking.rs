@@ -10,7 +10,7 @@ use agentsh_policy::{Decision, Rule};
 use agentsh_supervisor::launch::Spawn;
 
 use super::journal::Journal;
-use super::reader::{Destination, Pipe};
+use super::reader::{Consumer, Pipe};
 
 pub struct Masking {
     secrets: Arc<Secrets>,
@@ -25,11 +25,11 @@ pub struct Masking {
 pub struct IsData;
 
 impl Masking {
-    pub fn new(secrets: &Arc<Secrets>, destination: Destination) -> Option<Self> {
+    pub fn new(secrets: &Arc<Secrets>, destination: Consumer) -> Option<Self> {
         let pipe = match destination {
-            Destination::Data => return None,
-            Destination::Reader => None,
-            Destination::Pipe(pipe) => Some(pipe),
+            Consumer::Data => return None,
+            Consumer::Reader => None,
+            Consumer::Pipe(pipe) => Some(pipe),
         };
         Some(Self { secrets: Arc::clone(secrets), stream: secrets.stream(), head: Some(Vec::new()), pipe })
     }

@@ -26,11 +26,11 @@ use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::lossy;
 use agentsh_broker::CommandSpec;
 use agentsh_quarantine::Label;
-use agentsh_supervisor::launch::Report;
+use agentsh_supervisor::launch::KeeperEvent;
 use tokio::sync::mpsc;
 use tokio_stream::Stream;
 
-use self::agent::Agent;
+use self::agent::LiveAgent;
 use self::journal::{Journal, printable};
 pub use self::messages::*;
 pub use self::screen::{Screen, hold_screen};
@@ -54,7 +54,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(300);
 pub type Inputs = Pin<Box<dyn Stream<Item = CommandInput> + Send>>;
 pub type Outputs = mpsc::Sender<CommandOutput>;
 
-pub struct Client {
+pub struct CommandClient {
     pub peer: Peer,
     /// Its process, if that is on this machine.
     pub pid: Option<u32>,
@@ -70,7 +70,7 @@ fn failure(outcome: CommandOutcome, code: u32, error: impl std::fmt::Display) ->
     CommandResult { outcome, code, error: format!("agentsh: {error}\n"), ..CommandResult::default() }
 }
 
-pub async fn run(engine: Arc<Engine>, mut client: Client, start: CommandRequest, files: Vec<OwnedFd>) {
+pub async fn run(engine: Arc<Engine>, mut client: CommandClient, start: CommandRequest, files: Vec<OwnedFd>) {
     let (session, is_new) = match engine.session_for(&client.peer, &start).await {
         Ok(found) => found,
         Err(error) => {
@@ -92,9 +92,9 @@ pub async fn run(engine: Arc<Engine>, mut client: Client, start: CommandRequest,
         Arc::clone(&session.live),
         start.include_events,
     ));
-    let (_attendance, mark) = (session.limits.attend(), session.limits.mark());
+    let (_active, mark) = (session.limits.attend(), session.limits.mark());
     let notices = if is_new { String::new() } else { session.idle_rules(&start) };
-    let mut command = Command {
+    let mut command = Execution {
         engine: &engine,
         session: &session,
         journal,
@@ -129,7 +129,7 @@ pub async fn run(engine: Arc<Engine>, mut client: Client, start: CommandRequest,
     tokio::join!(report, linger);
 }
 
-struct Command<'a> {
+struct Execution<'a> {
     engine: &'a Engine,
     session: &'a Arc<Session>,
     journal: Arc<Journal>,
@@ -144,7 +144,7 @@ struct Command<'a> {
     said: String,
 }
 
-impl Command<'_> {
+impl Execution<'_> {
     fn id(&self) -> &str {
         &self.journal.recorder.command_id
     }
@@ -173,7 +173,7 @@ impl Command<'_> {
     /// Either way the result says how the command ended; an error says that it never ran.
     async fn execute(
         &mut self,
-        client: &mut Client,
+        client: &mut CommandClient,
         files: Vec<OwnedFd>,
     ) -> Result<CommandResult, Box<CommandResult>> {
         let (session, start) = (self.session, &self.start);
@@ -182,7 +182,8 @@ impl Command<'_> {
         let nested = client.peer.user().is_err();
         let agent = self.engine.config.agent.as_ref().filter(|_| !nested).map(|run| {
             let variables = start.caller.as_ref().map_or(&session.base_environment, |it| &it.environment);
-            Agent::attach(run, session, &self.engine.config, variables, &self.journal.recorder).map(Arc::new)
+            LiveAgent::attach(run, session, &self.engine.config, variables, &self.journal.recorder)
+                .map(Arc::new)
         });
         // This learns which values are hidden, and so must come before any event.
         let prepared = request::prepare(session, &self.engine.config, &client.peer, start);
@@ -192,9 +193,9 @@ impl Command<'_> {
             self.engine.store_state(session).await.map_err(bad_request)?;
             return Ok(CommandResult::default());
         }
-        let request::Prepared { mut spawn, hidden, secrets } = prepared.map_err(bad_request)?;
+        let request::ReadySpawn { mut spawn, hidden, secrets } = prepared.map_err(bad_request)?;
         let is_attached = start.caller.as_ref().is_some_and(|caller| caller.descriptors.is_some());
-        match variables::notice(&session.way_out.unannounced(secrets)) {
+        match variables::notice(&session.egress.unannounced(secrets)) {
             notice if is_attached && !notice.is_empty() => {
                 send(&client.outputs, CommandOutput::Note(notice)).await
             }
@@ -203,7 +204,7 @@ impl Command<'_> {
         let agent = agent.transpose().map_err(|error| failure(CommandOutcome::NotStarted, REFUSED, error))?;
         let denied =
             || CommandResult { outcome: CommandOutcome::Denied, code: REFUSED, ..CommandResult::default() };
-        let masked = Some(session.way_out.output_secrets()).filter(|it| !nested && !it.current().is_off());
+        let masked = Some(session.egress.output_secrets()).filter(|it| !nested && !it.current().is_off());
         let mut stdin = start.stdin.clone();
         if let Some(secrets) = masked {
             self.notices +=
@@ -250,8 +251,8 @@ impl Command<'_> {
             .insert(id.clone(), CommandHandle { kill: Arc::clone(&watch.kill), has_exited: false });
 
         let pid = match watch.next().await {
-            Some(Report::Started { pid }) => pid,
-            Some(Report::NotStarted { bad_directory, errno }) => {
+            Some(KeeperEvent::Started { pid }) => pid,
+            Some(KeeperEvent::NotStarted { bad_directory, errno }) => {
                 let cause = std::io::Error::from_raw_os_error(errno);
                 return Err(Box::new(match errno {
                     _ if bad_directory => failure(

@@ -30,11 +30,11 @@ const PTY_CAPACITY: u64 = 128 << 10;
 /// An echoed key may be the first letter of a secret. After this long it is shown all the same.
 const IDLE: Duration = Duration::from_millis(15);
 
-type Job = (Vec<u8>, oneshot::Sender<Result<Vec<u8>, Errno>>);
+type WriteJob = (Vec<u8>, oneshot::Sender<Result<Vec<u8>, Errno>>);
 
 /// How one stream has fared.
 #[derive(Debug, Clone, Default)]
-pub struct Delivered {
+pub struct PumpTotals {
     pub bytes: u64,
     /// Why output that the command believes written was lost, other than its reader having left.
     pub failure: Option<Errno>,
@@ -46,15 +46,15 @@ pub struct Delivered {
     pub tail: Vec<u8>,
 }
 
-pub enum Sink {
+pub enum PumpSink {
     /// A descriptor of the caller's. Writing to it may block, and must be done with the session's
     /// rights and not ours, so it gets a thread, though only once there is something to write.
-    File { file: Arc<OwnedFd>, owner: Identity, writer: Option<std::sync::mpsc::Sender<Job>> },
+    File { file: Arc<OwnedFd>, owner: Identity, writer: Option<std::sync::mpsc::Sender<WriteJob>> },
     /// `Output` messages, up to `room` bytes. It must not keep the call open after the `Exit`.
     Messages { outputs: mpsc::WeakSender<CommandOutput>, stream: u32, room: u64 },
 }
 
-impl Sink {
+impl PumpSink {
     pub fn file(file: Arc<OwnedFd>, owner: &Identity) -> Self {
         Self::File { file, owner: owner.clone(), writer: None }
     }
@@ -86,8 +86,8 @@ impl Sink {
     }
 }
 
-fn start_writer(file: Arc<OwnedFd>, owner: Identity) -> io::Result<std::sync::mpsc::Sender<Job>> {
-    let (sender, jobs) = std::sync::mpsc::channel::<Job>();
+fn start_writer(file: Arc<OwnedFd>, owner: Identity) -> io::Result<std::sync::mpsc::Sender<WriteJob>> {
+    let (sender, jobs) = std::sync::mpsc::channel::<WriteJob>();
     let is_terminal = isatty(&file);
     let write_all = move |owner: &Identity, mut rest: &[u8]| {
         if is_terminal {
@@ -113,15 +113,15 @@ fn start_writer(file: Arc<OwnedFd>, owner: Identity) -> io::Result<std::sync::mp
 
 /// The copying goes on after this is dropped, for as long as a background process has the stream.
 pub struct Pump {
-    requests: mpsc::Sender<oneshot::Sender<Delivered>>,
-    task: tokio::task::JoinHandle<Delivered>,
+    requests: mpsc::Sender<oneshot::Sender<PumpTotals>>,
+    task: tokio::task::JoinHandle<PumpTotals>,
 }
 
 impl Pump {
     /// `source` is the reading end of a pipe, or with `is_pty`, a pty's master.
     pub fn start(
         source: OwnedFd,
-        sink: Sink,
+        sink: PumpSink,
         is_pty: bool,
         masking: Option<Masking>,
         allowance: &Arc<Allowance>,
@@ -137,14 +137,14 @@ impl Pump {
             taken: 0,
             buffer: Vec::new(),
             masked: Vec::new(),
-            delivered: Delivered::default(),
+            delivered: PumpTotals::default(),
         };
         let (requests, inbox) = mpsc::channel(1);
         Ok(Self { requests, task: tokio::spawn(copier.run(inbox)) })
     }
 
     /// Waits until all that has been written so far is delivered, and returns how much that is.
-    pub async fn drain(self) -> Delivered {
+    pub async fn drain(self) -> PumpTotals {
         match self.flush().await {
             Some(delivered) => delivered,
             None => self.task.await.unwrap_or_default(),
@@ -152,7 +152,7 @@ impl Pump {
     }
 
     /// `None` if the stream has ended.
-    pub async fn flush(&self) -> Option<Delivered> {
+    pub async fn flush(&self) -> Option<PumpTotals> {
         let (reply, flushed) = oneshot::channel();
         self.requests.send(reply).await.ok()?;
         flushed.await.ok()
@@ -161,7 +161,7 @@ impl Pump {
 
 struct Copier {
     source: AsyncFd<OwnedFd>,
-    sink: Sink,
+    sink: PumpSink,
     is_pty: bool,
     /// `None` where nothing is to be masked.
     masking: Option<Masking>,
@@ -171,12 +171,12 @@ struct Copier {
     taken: u64,
     buffer: Vec<u8>,
     masked: Vec<u8>,
-    delivered: Delivered,
+    delivered: PumpTotals,
 }
 
 impl Copier {
     /// When the reader goes, so does `source`, and the command gets its SIGPIPE.
-    async fn run(mut self, mut inbox: mpsc::Receiver<oneshot::Sender<Delivered>>) -> Delivered {
+    async fn run(mut self, mut inbox: mpsc::Receiver<oneshot::Sender<PumpTotals>>) -> PumpTotals {
         loop {
             let outcome = tokio::select! {
                 biased;
@@ -197,11 +197,11 @@ impl Copier {
         }
     }
 
-    fn report(&self) -> Delivered {
+    fn report(&self) -> PumpTotals {
         let redactions: BTreeMap<_, _> =
             self.masking.as_ref().map(|it| it.found().clone()).unwrap_or_default();
         let captured = if self.is_pty { BTreeMap::new() } else { redactions.clone() };
-        Delivered { redactions, captured, tail: self.delivered.tail.clone(), ..self.delivered }
+        PumpTotals { redactions, captured, tail: self.delivered.tail.clone(), ..self.delivered }
     }
 
     /// Bounded, since a background process may never stop writing.
@@ -260,7 +260,7 @@ impl Copier {
         let tail = &mut self.delivered.tail;
         tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL)..]);
         tail.drain(..tail.len().saturating_sub(TAIL));
-        if let (true, Sink::File { file, .. }) = (self.is_pty, &self.sink)
+        if let (true, PumpSink::File { file, .. }) = (self.is_pty, &self.sink)
             && adds_returns(file)
             && adds_returns(&self.source)
         {

@@ -37,14 +37,14 @@ const DATA_READERS: [&str; 14] = [
 const PATIENCE: Duration = Duration::from_secs(2);
 pub const MAX_ANCESTORS: usize = 64;
 
-pub enum Destination {
+pub enum Consumer {
     Reader,
     Data,
     /// It may be either. Finding out costs time, so that waits until there is something to mask.
     Pipe(Pipe),
 }
 
-impl Destination {
+impl Consumer {
     /// `stdout` is apart from stderr. `caller` is the process that sent it, if that is known.
     pub fn of(stdout: &OwnedFd, stat: &Stat, caller: Option<u32>, owner: &Identity) -> Self {
         match FileType::from_raw_mode(stat.st_mode) {

@@ -28,7 +28,7 @@ pub fn timeout(session: &Session, start: &CommandRequest) -> Option<(Duration, &
     limit.or((!start.in_place).then_some((DEFAULT_TIMEOUT, "default_timeout")))
 }
 
-pub struct Prepared {
+pub struct ReadySpawn {
     /// It has no descriptors yet.
     pub spawn: Spawn,
     /// The variables that the policy hides from the command.
@@ -42,7 +42,7 @@ pub fn prepare(
     config: &Config,
     peer: &Peer,
     start: &CommandRequest,
-) -> Result<Prepared, Error> {
+) -> Result<ReadySpawn, Error> {
     let caller = start.caller.as_ref();
     // Root may run a command in anyone's session, but its own environment has no place there.
     let is_owner = peer.user().map_or(true, |user| user.uid == session.owner.uid);
@@ -54,7 +54,7 @@ pub fn prepare(
     }
     start.environment.iter().for_each(|entry| environment::set(&mut variables, entry.clone()));
     config.agent.iter().for_each(|agent| agent.withhold_keys(&mut variables));
-    session.way_out.withhold(&mut variables);
+    session.egress.withhold(&mut variables);
     // What a session hands on to itself, it has already.
     let is_secret = |entry: &[u8]| peer.user().is_ok() && (is_named_secret(entry) || has_secret_value(entry));
     let mut filtered = session.policy.environment.filter_by(variables, is_secret)?;
@@ -66,8 +66,8 @@ pub fn prepare(
     }
     config.agent.iter().for_each(|agent| agent.equip(&mut filtered.visible));
     super::apt::equip(session, &mut filtered.visible)?;
-    session.way_out.learn_hidden(&filtered.hidden);
-    session.way_out.equip(&mut filtered.visible).map_err(Error::io("start the session's proxy"))?;
+    session.egress.learn_hidden(&filtered.hidden);
+    session.egress.equip(&mut filtered.visible).map_err(Error::io("start the session's proxy"))?;
     filtered
         .secrets
         .retain(|name| !name.starts_with("AGENTSH_") && environment::get(&filtered.visible, name).is_none());
@@ -111,7 +111,7 @@ pub fn prepare(
         own_group: caller.is_none_or(|caller| caller.leads_group),
         ..Spawn::default()
     };
-    Ok(Prepared { spawn, hidden: filtered.hidden, secrets: filtered.secrets })
+    Ok(ReadySpawn { spawn, hidden: filtered.hidden, secrets: filtered.secrets })
 }
 
 /// A program that is not installed never reaches the exec broker, but its rule should still speak.

@@ -21,7 +21,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use super::Denial;
-use super::agent::Agent;
+use super::agent::LiveAgent;
 use super::journal::{self, Journal};
 use crate::redaction::abridge;
 use crate::session::Session;
@@ -34,24 +34,24 @@ const CLOSE_WAIT: Duration = Duration::from_secs(2);
 pub struct StepLog {
     command: Arc<Journal>,
     label: Arc<Label>,
-    agent: Option<Arc<Agent>>,
+    agent: Option<Arc<LiveAgent>>,
     session: Weak<Session>,
     owner: Identity,
-    state: Mutex<State>,
+    state: Mutex<StepState>,
 }
 
 #[derive(Default)]
-struct State {
+struct StepState {
     /// `None` once the command has ended.
     runtime: Option<Handle>,
     count: u32,
-    own: Option<Arc<Step>>,
+    own: Option<Arc<LiveStep>>,
     /// Those that may still have a process, which they do for as long as their observer exists.
-    live: Vec<(Weak<StepObserver>, Arc<Step>)>,
+    live: Vec<(Weak<StepObserver>, Arc<LiveStep>)>,
     tasks: JoinSet<()>,
 }
 
-struct Step {
+struct LiveStep {
     journal: Journal,
     label: Arc<Label>,
     kind: &'static str,
@@ -64,8 +64,8 @@ struct Step {
 }
 
 struct StepObserver {
-    step: Arc<Step>,
-    agent: Option<Arc<Agent>>,
+    step: Arc<LiveStep>,
+    agent: Option<Arc<LiveAgent>>,
     owner: Identity,
 }
 
@@ -74,19 +74,19 @@ impl StepLog {
         session: &Arc<Session>,
         command: Arc<Journal>,
         label: Arc<Label>,
-        agent: Option<Arc<Agent>>,
+        agent: Option<Arc<LiveAgent>>,
     ) -> Self {
-        let state = Mutex::new(State { runtime: Some(Handle::current()), ..State::default() });
+        let state = Mutex::new(StepState { runtime: Some(Handle::current()), ..StepState::default() });
         Self { command, label, agent, session: Arc::downgrade(session), owner: session.owner.clone(), state }
     }
 
     fn open(
         &self,
-        state: &mut State,
+        state: &mut StepState,
         kind: &'static str,
         argv: &[Vec<u8>],
         stderr: Option<OwnedFd>,
-    ) -> Arc<Step> {
+    ) -> Arc<LiveStep> {
         state.count += 1;
         // What an agent runs for itself is not the user's to hear of.
         let journal = self.command.for_step(state.count, kind != "helper");
@@ -96,7 +96,7 @@ impl StepLog {
             summary: words.join(" "),
             ..(*self.label).clone()
         };
-        let step = Step {
+        let step = LiveStep {
             journal,
             label: Arc::new(label),
             kind,
@@ -115,12 +115,12 @@ impl StepLog {
         Arc::new(step)
     }
 
-    fn event(&self, step: &Step, kind: EventKind) -> Event {
+    fn event(&self, step: &LiveStep, kind: EventKind) -> Event {
         let event = step.journal.recorder.event(kind).with("parent_command", self.label.command.as_str());
         event.with("step", step.number).with("kind", step.kind)
     }
 
-    fn own_step(&self) -> Arc<Step> {
+    fn own_step(&self) -> Arc<LiveStep> {
         let state = &mut *self.state.lock();
         let (kind, title) = match &self.agent {
             Some(agent) => ("agent", format!("{}'s own edits", agent.run.profile.name)),
@@ -133,8 +133,8 @@ impl StepLog {
     /// Has a task end `step` when `process` does, and close it for good when it is deserted.
     fn follow(
         &self,
-        state: &mut State,
-        step: Arc<Step>,
+        state: &mut StepState,
+        step: Arc<LiveStep>,
         process: Option<OwnedFd>,
         ended: impl FnOnce() + Send + 'static,
     ) {
@@ -189,7 +189,7 @@ impl StepLog {
     /// For when its last process has. Returns once every step is closed.
     pub async fn close(&self) {
         self.end();
-        let State { live, mut tasks, .. } = std::mem::take(&mut *self.state.lock());
+        let StepState { live, mut tasks, .. } = std::mem::take(&mut *self.state.lock());
         live.iter().for_each(|(_, step)| step.deserted.notify_one());
         while tasks.join_next().await.is_some() {}
     }
@@ -269,7 +269,7 @@ impl Observer for StepLog {
 
 impl StepObserver {
     /// Puts the refusal where the model will read it. A full pipe must not hold up the broker.
-    fn tell(&self, denial: Denial, agent: &Agent) {
+    fn tell(&self, denial: Denial, agent: &LiveAgent) {
         let mut told = self.step.told.lock();
         if told.len() == MAX_TOLD || told.contains(&denial) {
             return;

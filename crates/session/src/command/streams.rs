@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use agentsh_broker::Identity;
 use agentsh_dlp::Secrets;
-use agentsh_supervisor::launch::{Spawn, Terminal};
+use agentsh_supervisor::launch::{Spawn, TerminalSpec};
 use agentsh_sys::watch;
 use rustix::fs::{self, FileType, Gid, MemfdFlags, OFlags, Uid};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -16,8 +16,8 @@ use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr, tcset
 use tokio::io::{AsyncReadExt, Interest};
 
 use super::masking::Masking;
-use super::pump::{Delivered, Pump, Sink};
-use super::reader::Destination;
+use super::pump::{Pump, PumpSink, PumpTotals};
+use super::reader::Consumer;
 use super::screen::hold_screen;
 use super::{CommandRequest, Outputs, PassedDescriptors};
 use crate::limits::Allowance;
@@ -72,8 +72,8 @@ impl Streams {
         };
         streams.files.push(input.into());
         for stream in [1, 2] {
-            let sink = Sink::messages(outputs, stream, start.max_output_bytes);
-            let end = streams.pipe_to(sink, stream, Destination::Reader, owner)?;
+            let sink = PumpSink::messages(outputs, stream, start.max_output_bytes);
+            let end = streams.pipe_to(sink, stream, Consumer::Reader, owner)?;
             streams.files.push(end);
         }
         spawn.descriptors = vec![0, 1, 2];
@@ -123,12 +123,9 @@ impl Streams {
                     piped = Some((identity, streams.files.len()));
                     // Stderr is always for a reader, and so is a transcript of both.
                     let is_text = stderr == Some(identity);
-                    let destination = if is_text {
-                        Destination::Reader
-                    } else {
-                        Destination::of(&file, &stat, caller, owner)
-                    };
-                    streams.pipe_to(Sink::file(Arc::new(file), owner), number, destination, owner)?
+                    let destination =
+                        if is_text { Consumer::Reader } else { Consumer::of(&file, &stat, caller, owner) };
+                    streams.pipe_to(PumpSink::file(Arc::new(file), owner), number, destination, owner)?
                 }
             };
             streams.files.push(end);
@@ -139,12 +136,18 @@ impl Streams {
                 streams.files.push(slave.try_clone()?);
             }
             streams.files.push(slave);
-            spawn.terminal = Some(Terminal { foreground: terminal.foreground });
+            spawn.terminal = Some(TerminalSpec { foreground: terminal.foreground });
         }
         Ok(streams)
     }
 
-    fn pipe_to(&mut self, sink: Sink, stream: u32, to: Destination, owner: &Identity) -> io::Result<OwnedFd> {
+    fn pipe_to(
+        &mut self,
+        sink: PumpSink,
+        stream: u32,
+        to: Consumer,
+        owner: &Identity,
+    ) -> io::Result<OwnedFd> {
         let pipe = || Ok(pipe_with(PipeFlags::CLOEXEC)?);
         let (source, end) = pipe()?;
         // gVisor keeps a pipe its maker's.
@@ -153,7 +156,7 @@ impl Streams {
         Ok(end)
     }
 
-    fn masking(&self, destination: Destination) -> Option<Masking> {
+    fn masking(&self, destination: Consumer) -> Option<Masking> {
         Masking::new(self.secrets.as_ref()?, destination)
     }
 
@@ -170,9 +173,9 @@ impl Streams {
             1,
             Pump::start(
                 master.try_clone()?,
-                Sink::file(Arc::clone(&outer), owner),
+                PumpSink::file(Arc::clone(&outer), owner),
                 true,
-                self.masking(Destination::Reader),
+                self.masking(Consumer::Reader),
                 &self.allowance,
             )?,
         ));
@@ -204,8 +207,8 @@ impl Streams {
 
     /// Delivers what the command has written, and says how stdout and stderr have fared. Where
     /// they are one stream, stderr has its tail.
-    pub async fn finish(self) -> [Delivered; 2] {
-        let mut totals = <[Delivered; 2]>::default();
+    pub async fn finish(self) -> [PumpTotals; 2] {
+        let mut totals = <[PumpTotals; 2]>::default();
         // With no pump of its own, stderr shares the last one, if it goes anywhere.
         let errors =
             self.pumps.iter().position(|&(stream, _)| stream == 2).or(self.pumps.len().checked_sub(1));

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use agentsh_dlp::{Config, Finding, Redactor, Scope};
+use agentsh_dlp::{Detection, DlpConfig, Redactor, Scope};
 use agentsh_policy::environment::name_of;
 
 /// No detector matches less: `a://:pw1@h`.
@@ -19,7 +19,8 @@ const CLIENT_SETTINGS: [&str; 7] =
 /// Whether `entry`'s value has a vendor's token, a private key or a password in it. The config's `dlp`
 /// section has no say: it is about masking.
 pub fn has_secret_value(entry: &[u8]) -> bool {
-    static DETECTORS: LazyLock<Redactor> = LazyLock::new(|| Redactor::new(&Config::default(), Scope::Output));
+    static DETECTORS: LazyLock<Redactor> =
+        LazyLock::new(|| Redactor::new(&DlpConfig::default(), Scope::Output));
     let name = name_of(entry);
     let value = entry.get(name.len() + 1..).unwrap_or_default();
     // These are long or many, and every start would pay for reading them.
@@ -31,7 +32,7 @@ pub fn has_secret_value(entry: &[u8]) -> bool {
         return false;
     }
     let name = String::from_utf8_lossy(name).to_ascii_uppercase();
-    let is_needed = |finding: &Finding| {
+    let is_needed = |finding: &Detection| {
         let host = value[finding.at.end..]
             .strip_prefix(b"@")
             .and_then(|rest| rest.split(|byte| b":/".contains(byte)).next());

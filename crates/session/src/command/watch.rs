@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use agentsh_supervisor::launch::{Exit, Report};
+use agentsh_supervisor::launch::{Exit, KeeperEvent};
 use agentsh_supervisor::{Recipients, Running};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
@@ -11,7 +11,7 @@ use tokio_stream::StreamExt;
 
 use super::journal::{self, Journal};
 use super::streams::Streams;
-use super::{Client, CommandInput, CommandOutcome, CommandOutput};
+use super::{CommandClient, CommandInput, CommandOutcome, CommandOutput};
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -47,11 +47,11 @@ impl Watch {
     }
 
     /// The keeper's next news, or `None` once the session is gone. Cancel-safe.
-    pub async fn next(&mut self) -> Option<Report> {
+    pub async fn next(&mut self) -> Option<KeeperEvent> {
         loop {
             tokio::select! {
                 report = self.running.next() => {
-                    self.is_empty |= matches!(report, Ok(Report::Empty) | Err(_));
+                    self.is_empty |= matches!(report, Ok(KeeperEvent::Empty) | Err(_));
                     return report.ok();
                 }
                 () = self.kill.notified() => self.end(Some(CommandOutcome::Killed)),
@@ -74,7 +74,7 @@ impl Watch {
     /// Returns when the first process has ended; if we ended it, when all have.
     pub async fn until_exit(
         &mut self,
-        client: &mut Client,
+        client: &mut CommandClient,
         streams: &Streams,
         notes: Option<(&Journal, &str)>,
         timeout: Option<Duration>,
@@ -84,14 +84,14 @@ impl Watch {
         let exit = loop {
             tokio::select! {
                 report = self.next() => match report? {
-                    Report::Exited(exit) => break exit,
-                    Report::Stopped { signal: libc::SIGSTOP } if self.is_throttled => {}
-                    Report::Stopped { signal } => {
+                    KeeperEvent::Exited(exit) => break exit,
+                    KeeperEvent::Stopped { signal: libc::SIGSTOP } if self.is_throttled => {}
+                    KeeperEvent::Stopped { signal } => {
                         // The caller is about to change its terminal's mode, or hand it to a shell.
                         let _ = tokio::time::timeout(FLUSH_WAIT, streams.flush()).await;
                         try_send(client, CommandOutput::Stopped { signal: signal.cast_unsigned() });
                     }
-                    Report::Seated => self.running.signal(libc::SIGCONT, Recipients::Group),
+                    KeeperEvent::Foregrounded => self.running.signal(libc::SIGCONT, Recipients::Group),
                     _ => {}
                 },
                 input = client.inputs.next(), if listening => match input {
@@ -139,7 +139,7 @@ impl Watch {
                 }
             },
             CommandInput::Resume { foreground } if streams.has_terminal() => {
-                self.running.seat(foreground).await.ok()?
+                self.running.set_foreground(foreground).await.ok()?
             }
             CommandInput::Resume { .. } => self.running.signal(libc::SIGCONT, Recipients::Group),
         }
@@ -154,6 +154,6 @@ impl Watch {
 }
 
 /// A client that has stopped reading must not keep us from the command's timeout.
-fn try_send(client: &Client, output: CommandOutput) {
+fn try_send(client: &CommandClient, output: CommandOutput) {
     let _ = client.outputs.try_send(output);
 }

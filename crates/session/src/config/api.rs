@@ -61,9 +61,9 @@ impl ApiConfig {
         let ConfigDocument { server, auth, health, metrics, .. } = document;
         let usual = Self::default();
         let chosen =
-            |addr: &Option<Word<Endpoint>>| addr.map(|addr| Address { at: addr.0.0, is_required: true });
+            |addr: &Option<Word<ListenAddr>>| addr.map(|addr| Address { at: addr.0.0, is_required: true });
         let usual_grpc = Address { at: (Ipv4Addr::LOCALHOST, GRPC_PORT).into(), is_required: true };
-        let route = |path: &Option<Word<Route>>| path.as_ref().map(|path| path.0.0.clone());
+        let route = |path: &Option<Word<UrlPath>>| path.as_ref().map(|path| path.0.0.clone());
 
         let wants_keys = auth.r#type.as_ref().map(|kind| kind.value.0 == AuthType::ApiKey);
         let keys_file = match (wants_keys, &auth.api_key.keys_file) {
@@ -127,7 +127,7 @@ impl ApiConfig {
         for (name, configured) in [("AGENTSH_HTTP_ADDR", self.http), ("AGENTSH_GRPC_ADDR", self.grpc)] {
             let Some(mut address) = configured else { continue };
             if let Some(text) = std::env::var(name).ok().filter(|text| !text.is_empty()) {
-                let Endpoint(at) = text.parse().map_err(ValueError::within(name, &text))?;
+                let ListenAddr(at) = text.parse().map_err(ValueError::within(name, &text))?;
                 address = Address { at, is_required: true };
             }
             if self.keys_file.is_none() && !address.at.ip().to_canonical().is_loopback() {
@@ -145,11 +145,11 @@ impl ApiConfig {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Endpoint(SocketAddr);
+pub struct ListenAddr(SocketAddr);
 
-agentsh_policy::scalars!(Endpoint, AuthType, Route, RequestSize);
+agentsh_policy::scalars!(ListenAddr, AuthType, UrlPath, RequestSize);
 
-impl FromStr for Endpoint {
+impl FromStr for ListenAddr {
     type Err = ValueError;
 
     fn from_str(word: &str) -> Result<Self, ValueError> {
@@ -188,9 +188,9 @@ impl FromStr for AuthType {
 }
 
 #[derive(Debug, Clone)]
-pub struct Route(String);
+pub struct UrlPath(String);
 
-impl FromStr for Route {
+impl FromStr for UrlPath {
     type Err = ValueError;
 
     fn from_str(word: &str) -> Result<Self, ValueError> {

@@ -66,7 +66,7 @@ impl Config {
             config.feeds.cache_dir = config.events.with_file_name("feeds");
             config.packages = super::packages::checker(self.package_section.clone(), &config.events);
         }
-        config.audit = agentsh_audit::export::Settings::new(config.events.clone());
+        config.audit = agentsh_audit::export::AuditSettings::new(config.events.clone());
         config.audit.retention = self.audit.retention;
         config
     }

@@ -10,14 +10,14 @@ use agentsh_policy::yaml::{Count, Flag, Ignored, List, Span, Spanned, Word, Word
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::api::{AuthType, Endpoint, RequestSize, Route};
+use super::api::{AuthType, ListenAddr, RequestSize, UrlPath};
 use super::{FuseConfig, LogFormat, LogLevel, Mode, ModeChoice};
 
 /// A key that other agentsh daemons act on. It loads here, and is named at start-up.
 pub type Inert = Option<Spanned<Ignored>>;
 pub type Switch = Option<Spanned<Word<Flag>>>;
 pub type Choice = Option<Spanned<String>>;
-pub type Entries = Option<Spanned<List<Ignored>>>;
+pub type InertList = Option<Spanned<List<Ignored>>>;
 
 macro_rules! sections {
     ($($name:ident { $($(#[$how:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
@@ -43,8 +43,8 @@ sections! {
         sandbox: SandboxKeys,
         minimum_security_mode: Option<Spanned<Word<Mode>>>,
         threat_feeds: FeedsConfig,
-        dlp: agentsh_dlp::Config,
-        package_checks: agentsh_packages::Config,
+        dlp: agentsh_dlp::DlpConfig,
+        package_checks: agentsh_packages::ChecksConfig,
         approvals: ApprovalsKeys,
         logging: Logging,
         proxy: Inert,
@@ -56,19 +56,19 @@ sections! {
     UnixSocket { path: Option<PathBuf>, enabled: Switch, permissions: Choice }
     Http {
         enabled: Switch,
-        addr: Option<Word<Endpoint>>,
+        addr: Option<Word<ListenAddr>>,
         read_timeout: Option<Spanned<Word<Span>>>,
         max_request_size: Option<Word<RequestSize>>,
         write_timeout: Inert,
     }
-    Grpc { enabled: Switch, addr: Option<Spanned<Word<Endpoint>>>, max_recv_msg_size: Inert, max_send_msg_size: Inert }
+    Grpc { enabled: Switch, addr: Option<Spanned<Word<ListenAddr>>>, max_recv_msg_size: Inert, max_send_msg_size: Inert }
     Tls { enabled: Switch, cert_file: Inert, key_file: Inert, ca_file: Inert, client_auth: Inert }
     Auth { r#type: Option<Spanned<Word<AuthType>>>, api_key: KeyFileKeys, jwt: Inert, oidc: Inert }
     KeyFileKeys { keys_file: Option<Spanned<PathBuf>>, header_name: Option<Word<http::header::HeaderName>> }
     Development { disable_auth: Word<Flag>, verbose_errors: Inert, pprof: Inert, debug: Inert, disable_policy: Inert }
     Logging { level: Word<LogLevel>, format: Word<LogFormat>, output: Option<PathBuf>, rotation: Inert }
-    Health { path: Option<Word<Route>>, readiness_path: Option<Word<Route>> }
-    MetricsKeys { enabled: Switch, path: Option<Word<Route>>, include_session_metrics: Inert, include_command_metrics: Inert }
+    Health { path: Option<Word<UrlPath>>, readiness_path: Option<Word<UrlPath>> }
+    MetricsKeys { enabled: Switch, path: Option<Word<UrlPath>>, include_session_metrics: Inert, include_command_metrics: Inert }
     ApprovalsKeys { enabled: Switch, mode: Choice, timeout: Option<Word<Span>>, notification: Inert, storage: Inert }
 
     Policies {
@@ -82,7 +82,7 @@ sections! {
         reload_interval: Inert,
         db: Option<Spanned<Database>>,
     }
-    SigningKeys { mode: Option<Spanned<Word<crate::signing::Mode>>>, trust_store: Option<PathBuf> }
+    SigningKeys { mode: Option<Spanned<Word<crate::signing::SigningMode>>>, trust_store: Option<PathBuf> }
     Database {
         unavoidability: Choice,
         log_statements: Inert,
@@ -119,7 +119,7 @@ sections! {
         limits: SandboxLimits,
         cgroups: CgroupsKeys,
         fanotify: Fanotify,
-        mcp: Option<agentsh_policy::mcp::Section>,
+        mcp: Option<agentsh_policy::mcp::McpSection>,
     }
     SandboxLimits {
         max_memory_mb: Option<Word<Count>>,
@@ -153,8 +153,8 @@ sections! {
         syscalls: Syscalls,
         #[serde(deserialize_with = "present")]
         blocked_socket_families: Option<List<BlockedFamily>>,
-        socket_rules: Entries,
-        mitigation_sets: Entries,
+        socket_rules: InertList,
+        mitigation_sets: InertList,
         shellc: Shellc,
         profile: Choice,
         enabled: Switch,

@@ -14,7 +14,7 @@ mod unbuilt;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use agentsh_audit::export::Settings;
+use agentsh_audit::export::AuditSettings;
 use agentsh_broker::Blocklist;
 use agentsh_egress::feeds::FeedsConfig;
 use agentsh_policy::environment::{self, Variables, check_names};
@@ -41,7 +41,7 @@ pub struct Config {
     pub logging: LoggingConfig,
     pub events: PathBuf,
     /// Where events are copied to. Its store is `events`.
-    pub audit: Settings,
+    pub audit: AuditSettings,
     pub policy_dirs: Vec<PathBuf>,
     pub system_policy_dir: Option<PathBuf>,
     /// A user's own `system_dir`, where the company has one too. Its rules come second.
@@ -50,7 +50,7 @@ pub struct Config {
     company_file: Option<PathBuf>,
     /// The company's choice of mode, if it has rules that only the brokers enforce.
     company_mode: Option<ModeChoice>,
-    package_section: agentsh_packages::Config,
+    package_section: agentsh_packages::ChecksConfig,
     pub default_policy: String,
     pub(crate) signing: Option<Signing>,
     /// Policies that an SDK wrote are taken as they stand, and not translated.
@@ -76,11 +76,11 @@ pub struct Config {
     /// A session that cannot have this mode, or a stronger one, does not start.
     pub minimum_mode: Mode,
     pub fuse: FuseConfig,
-    pub dlp: agentsh_dlp::Config,
+    pub dlp: agentsh_dlp::DlpConfig,
     pub env_inject: Variables,
     pub blocklist: Blocklist,
     /// Each `sandbox.mcp`, with its file.
-    pub(crate) mcp: Vec<(String, agentsh_policy::mcp::Section)>,
+    pub(crate) mcp: Vec<(String, agentsh_policy::mcp::McpSection)>,
     pub feeds: FeedsConfig,
     pub packages: std::sync::Arc<agentsh_packages::Checker>,
     pub approvals: approvals::ApprovalsConfig,
@@ -98,7 +98,7 @@ impl Default for Config {
             socket: None,
             api: ApiConfig::default(),
             logging: LoggingConfig::default(),
-            audit: Settings::new(events.clone()),
+            audit: AuditSettings::new(events.clone()),
             packages: packages::checker(Default::default(), &events),
             events,
             policy_dirs: places::config_dirs().iter().map(|folder| folder.join("policies")).collect(),
@@ -125,7 +125,7 @@ impl Default for Config {
             mode: ModeChoice::default(),
             minimum_mode: Mode::Minimal,
             fuse: FuseConfig::default(),
-            dlp: agentsh_dlp::Config::default(),
+            dlp: agentsh_dlp::DlpConfig::default(),
             env_inject: Vec::new(),
             mcp: Vec::new(),
             blocklist: Blocklist::default(),
@@ -259,8 +259,8 @@ impl Config {
         }
         self.literal_policies = policies.literal.0.0;
         self.detects_project_root = document::set_to(false, &policies.detect_project_root).is_none();
-        if let Some(mode) = policies.signing.mode.filter(|mode| mode.value.0 != signing::Mode::Off) {
-            let (line, is_enforced) = (mode.line, mode.value.0 == signing::Mode::Enforce);
+        if let Some(mode) = policies.signing.mode.filter(|mode| mode.value.0 != signing::SigningMode::Off) {
+            let (line, is_enforced) = (mode.line, mode.value.0 == signing::SigningMode::Enforce);
             let cause = "`policies.signing` needs a `trust_store`, or no policy can be verified";
             match place(policies.signing.trust_store) {
                 Some(trust_store) => {

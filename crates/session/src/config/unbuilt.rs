@@ -6,7 +6,7 @@
 use agentsh_policy::yaml::Spanned;
 
 use super::Fault;
-use super::document::{Choice, ConfigDocument, Entries, line, set_to};
+use super::document::{Choice, ConfigDocument, InertList, line, set_to};
 
 fn within<T>(section: &Option<Spanned<T>>, find: impl FnOnce(&T) -> Option<u64>) -> Option<u64> {
     find(&section.as_ref()?.value)
@@ -18,7 +18,7 @@ fn other_than(harmless: &[&str], choice: &Choice) -> Option<u64> {
     line(choice).filter(|_| !choice.as_ref().is_some_and(is_harmless))
 }
 
-fn not_empty(entries: &Entries) -> Option<u64> {
+fn not_empty(entries: &InertList) -> Option<u64> {
     line(entries).filter(|_| entries.as_ref().is_some_and(|list| !list.value.0.is_empty()))
 }
 

@@ -1,6 +1,6 @@
 //! Finds out what this host can enforce, by having each layer refuse something.
 
-mod stage;
+mod trial_session;
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -15,11 +15,11 @@ use agentsh_supervisor::launch::MountPlan;
 use rustix::fs::OFlags;
 use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
 
-use self::stage::{Bystander, Failure, Stage};
+use self::trial_session::{TrialError, TrialHost, TrialSession};
 use crate::limits::{Accountant, Census, Cgroups, Controller};
 use crate::mode::Mode;
 pub use crate::mode::forecast;
-use crate::workspace::{self, Mounting, Tenant};
+use crate::workspace::{self, Mounting, WorkspaceSpec};
 
 /// A mount gives up sooner, and says why.
 const DEADLINE: Duration = Duration::from_secs(6);
@@ -57,7 +57,7 @@ impl Trial {
         self.outcome.is_ok()
     }
 
-    async fn of(work: impl Future<Output = Result<String, Failure>>) -> Self {
+    async fn of(work: impl Future<Output = Result<String, TrialError>>) -> Self {
         let began = Instant::now();
         let hung = |_| format!("the trial hung for {} seconds", DEADLINE.as_secs());
         let outcome = tokio::time::timeout(DEADLINE, work).await.map_err(hung);
@@ -156,12 +156,12 @@ fn root_could_mount() -> bool {
     Path::new("/dev/fuse").exists() && capability_is_in_bounding_set(CapabilitySet::SYS_ADMIN) == Ok(true)
 }
 
-fn verdict(held: bool, seen: &str, otherwise: &str) -> Result<String, Failure> {
+fn verdict(held: bool, seen: &str, otherwise: &str) -> Result<String, TrialError> {
     if held { Ok(seen.to_owned()) } else { Err(otherwise.into()) }
 }
 
-async fn try_brokers(interception: Interception) -> Result<String, Failure> {
-    let stage = Stage::set(interception, Blocklist::default(), Vec::new()).await?;
+async fn try_brokers(interception: Interception) -> Result<String, TrialError> {
+    let stage = TrialSession::set(interception, Blocklist::default(), Vec::new()).await?;
     let passed = stage.play("rules").await?.code == 0;
     let rules = stage.bystander.0.lock().clone();
     verdict(
@@ -171,12 +171,12 @@ async fn try_brokers(interception: Interception) -> Result<String, Failure> {
     )
 }
 
-async fn try_static_filter() -> Result<String, Failure> {
+async fn try_static_filter() -> Result<String, TrialError> {
     let blocklist = Blocklist {
         families: vec![(libc::AF_INET.to_string().parse()?, BlockAction::default())],
         ..Blocklist::default()
     };
-    let stage = Stage::set(Interception::FilterOnly, blocklist, Vec::new()).await?;
+    let stage = TrialSession::set(Interception::FilterOnly, blocklist, Vec::new()).await?;
     verdict(
         stage.play("family").await?.code == 0,
         "a socket family was refused",
@@ -185,7 +185,7 @@ async fn try_static_filter() -> Result<String, Failure> {
 }
 
 /// Running into a memory limit would be reported to the host as an out-of-memory kill.
-async fn try_cgroups(are_unified: &mut bool) -> Result<String, Failure> {
+async fn try_cgroups(are_unified: &mut bool) -> Result<String, TrialError> {
     let mut cgroups = Cgroups::default();
     for (controller, value) in
         [(Controller::Pids, THREAD_LIMIT), (Controller::Memory, 256), (Controller::Cpu, 100)]
@@ -195,7 +195,7 @@ async fn try_cgroups(are_unified: &mut bool) -> Result<String, Failure> {
             .map_err(|cause| format!("no {} cgroup: {cause}", controller.name()))?;
     }
     *are_unified = cgroups.is_unified();
-    let stage = Stage::set(Interception::Nothing, Blocklist::default(), cgroups.doors()?).await?;
+    let stage = TrialSession::set(Interception::Nothing, Blocklist::default(), cgroups.doors()?).await?;
     verdict(
         stage.play("crowd").await?.code == 0 && !cgroups.newly_hit().is_empty(),
         "a process limit refused a thread; memory and CPU limits were set, but not run into",
@@ -203,11 +203,11 @@ async fn try_cgroups(are_unified: &mut bool) -> Result<String, Failure> {
     )
 }
 
-async fn try_accounting() -> Result<String, Failure> {
-    let stage = Stage::set(Interception::Nothing, Blocklist::default(), Vec::new()).await?;
+async fn try_accounting() -> Result<String, TrialError> {
+    let stage = TrialSession::set(Interception::Nothing, Blocklist::default(), Vec::new()).await?;
     let census = Census::below(stage.sandbox.warden(), Arc::clone(&stage.callers));
     let accountant = Accountant::start(census, &[(Controller::Pids, THREAD_LIMIT)], |_, _| ())?;
-    let _attendance = accountant.attend();
+    let _active = accountant.attend();
     verdict(
         stage.play("linger").await?.signal == Some(libc::SIGKILL),
         "a command with too many threads was ended",
@@ -216,7 +216,7 @@ async fn try_accounting() -> Result<String, Failure> {
 }
 
 /// A launcher that marks its mounts makes the trial itself.
-fn try_fanotify() -> Result<String, Failure> {
+fn try_fanotify() -> Result<String, TrialError> {
     let plan = MountPlan { path: b"/".to_vec(), alias: None, overlay: None, marks: true };
     verdict(
         Helpers::start(Some(plan))?.0.has_fanotify(),
@@ -227,20 +227,20 @@ fn try_fanotify() -> Result<String, Failure> {
 
 /// Mounts an overlay over `/etc`, in a namespace that nothing else enters, and reads two files
 /// through it, past any broker.
-fn try_overlay() -> Result<String, Failure> {
+fn try_overlay() -> Result<String, TrialError> {
     if !workspace::may_mount() {
         return Err("this process lacks /dev/fuse or CAP_SYS_ADMIN".into());
     }
-    let tenant = Tenant {
+    let spec = WorkspaceSpec {
         id: "trial".to_owned(),
         owner: Identity::current()?,
         folder: "/etc".into(),
-        policy: stage::policy()?,
-        callers: Callers::new(Arc::new(Bystander::default()), Label::default()),
+        policy: trial_session::policy()?,
+        callers: Callers::new(Arc::new(TrialHost::default()), Label::default()),
         real_paths: true,
         review: false,
     };
-    let (_overlay, prepared) = Mounting::begin(&tenant, &stage::no_trash(), false)?.finish()?;
+    let (_overlay, prepared) = Mounting::begin(&spec, &trial_session::no_trash(), false)?.finish()?;
     let top = prepared.top.as_ref().ok_or("nothing was mounted")?;
     let open = |name| rustix::fs::openat(top, name, OFlags::RDONLY | OFlags::CLOEXEC, 0.into()).map(drop);
     let outcomes = (open("."), open("passwd"));

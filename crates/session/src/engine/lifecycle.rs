@@ -9,19 +9,19 @@ use agentsh_broker::Identity;
 use agentsh_policy::Notice;
 
 use super::pinned::PinnedPolicy;
-use super::record::{Creation, Record};
-use super::resume::{Occasion, Resumed};
+use super::record::{Creation, SessionFile};
+use super::resume::{ResumeCause, Resumed};
 use super::selection::is_generated;
-use super::store::{Stored, Writer};
-use super::{Engine, Peer, Running, SessionApi, Turn};
-use crate::session::{Session, Surroundings};
+use super::store::{StoreWriter, Stored};
+use super::{Engine, LifecycleLock, Peer, Running, SessionApi};
+use crate::session::{DaemonContext, Session};
 use crate::{Error, Reloaded, SessionInfo, SessionRequest};
 
 const MAX_ID_LENGTH: usize = 128;
 /// For each user, beyond `sessions.max_sessions`.
 const MAX_SUSPENDED: usize = 512;
 
-pub(super) enum Beginning {
+pub(super) enum StartKind {
     New(Creation),
     Resumed(Box<Resumed>),
 }
@@ -35,7 +35,7 @@ impl Engine {
     ) -> Result<SessionInfo, Error> {
         let turn = self.turn().await;
         let session =
-            self.refreshed().await?.start(user, request, Beginning::New(Creation::Explicit), turn).await?;
+            self.refreshed().await?.start(user, request, StartKind::New(Creation::Explicit), turn).await?;
         Ok(self.describe(&session))
     }
 
@@ -43,8 +43,8 @@ impl Engine {
         self: &Arc<Self>,
         user: &Identity,
         mut request: SessionRequest,
-        beginning: Beginning,
-        turn: Turn,
+        start_kind: StartKind,
+        turn: LifecycleLock,
     ) -> Result<Arc<Session>, Error> {
         self.withhold_secrets(&mut request.environment);
         if request.id.is_empty() {
@@ -59,7 +59,7 @@ impl Engine {
         // It is listed by the same task, so a caller that gives up leaves no session unlisted.
         let starting = tokio::task::spawn_blocking(move || {
             let _turn = turn;
-            engine.start_blocking(owner, &request, beginning)
+            engine.start_blocking(owner, &request, start_kind)
         });
         starting.await.map_err(Error::io("start the session"))?
     }
@@ -68,7 +68,7 @@ impl Engine {
         self: Arc<Self>,
         owner: Identity,
         request: &SessionRequest,
-        beginning: Beginning,
+        start_kind: StartKind,
     ) -> Result<Arc<Session>, Error> {
         let (id, instance) = (request.id.clone(), uuid::Uuid::new_v4());
         let api = Arc::new(SessionApi {
@@ -77,18 +77,18 @@ impl Engine {
             id: id.clone(),
             runtime: tokio::runtime::Handle::current(),
         });
-        let (config, resumption, created) = match &beginning {
-            Beginning::New(_) => (&self.config, None, SystemTime::now()),
-            Beginning::Resumed(resumed) => {
+        let (config, resumption, created) = match &start_kind {
+            StartKind::New(_) => (&self.config, None, SystemTime::now()),
+            StartKind::Resumed(resumed) => {
                 (&resumed.config, Some(&resumed.resumption), resumed.record.created)
             }
         };
-        let around = Surroundings { config, resumption, ..self.surroundings() };
+        let around = DaemonContext { config, resumption, ..self.surroundings() };
         let mut session = Session::start((id, instance), owner, request, api, &around)?;
         // What it has deleted is its own from that time on.
         session.created = created;
         session.approvals.reserve_for_operators(&session.policy);
-        if let Beginning::Resumed(resumed) = &beginning {
+        if let StartKind::Resumed(resumed) = &start_kind {
             let state = session.state.get_mut();
             state.exported.clone_from(&resumed.exported);
             if resumed.record.directory != resumed.record.workspace {
@@ -98,7 +98,7 @@ impl Engine {
         let mut register = || {
             let lost = session.sandbox.lost().map_err(Error::io("watch the session"))?;
             if let Some(writer) = &self.shared.store.writer() {
-                let unstored = self.store_started(writer, &session, request, &beginning)?;
+                let unstored = self.store_started(writer, &session, request, &start_kind)?;
                 session.notices.extend(unstored);
             }
             Ok::<_, Error>(lost)
@@ -132,25 +132,28 @@ impl Engine {
     /// Returns a warning if it runs without being stored, as only one that has nothing to lose may.
     fn store_started(
         &self,
-        writer: &Writer<'_>,
+        writer: &StoreWriter<'_>,
         session: &Session,
         request: &SessionRequest,
-        beginning: &Beginning,
+        start_kind: &StartKind,
     ) -> Result<Option<Notice>, Error> {
         let store = &self.shared.store;
-        let (record, is_selected_now) = match beginning {
-            Beginning::New(creation) => {
+        let (record, is_selected_now) = match start_kind {
+            StartKind::New(creation) => {
                 self.make_room(writer, session.owner.uid)?;
-                let record = Record::new(session, request, &self.config, *creation);
+                let record = SessionFile::new(session, request, &self.config, *creation);
                 let selected = store.selects(&record).then(|| store.next_selection(record.owner));
-                (Record { selected, ..record }, selected.is_some())
+                (SessionFile { selected, ..record }, selected.is_some())
             }
-            Beginning::Resumed(resumed) => {
-                let Record { creation, selected, .. } = resumed.record;
-                (Record { selected, ..Record::new(session, request, &resumed.config, creation) }, false)
+            StartKind::Resumed(resumed) => {
+                let SessionFile { creation, selected, .. } = resumed.record;
+                (
+                    SessionFile { selected, ..SessionFile::new(session, request, &resumed.config, creation) },
+                    false,
+                )
             }
         };
-        let is_resumed = matches!(beginning, Beginning::Resumed(_));
+        let is_resumed = matches!(start_kind, StartKind::Resumed(_));
         let unstored = match writer.write(&record) {
             // The record that it was resumed from is still there.
             Err(_) if is_resumed => None,
@@ -169,7 +172,7 @@ impl Engine {
 
     /// Forgets the oldest session whose loss cannot loosen anything: an id that a daemon made up is
     /// never created anew, and a plain session would come back the same.
-    fn make_room(&self, writer: &Writer<'_>, owner: u32) -> Result<(), Error> {
+    fn make_room(&self, writer: &StoreWriter<'_>, owner: u32) -> Result<(), Error> {
         let store = &self.shared.store;
         let running = self.sessions(|session| session.owner.uid == owner);
         let suspended =
@@ -178,7 +181,7 @@ impl Engine {
             return Ok(());
         }
         let selected = store.selected(owner).map(|stored| stored.id);
-        let can_go = |it: &&Record| {
+        let can_go = |it: &&SessionFile| {
             Some(&it.id) != selected.as_ref() && (it.is_plain() || (is_generated(&it.id) && !it.review))
         };
         match suspended.iter().filter_map(Stored::record).filter(can_go).min_by_key(|it| it.created) {
@@ -189,7 +192,13 @@ impl Engine {
         }
     }
 
-    fn remove_suspended(&self, writer: &Writer<'_>, id: &str, owner: u32, reason: &str) -> Result<(), Error> {
+    fn remove_suspended(
+        &self,
+        writer: &StoreWriter<'_>,
+        id: &str,
+        owner: u32,
+        reason: &str,
+    ) -> Result<(), Error> {
         writer.remove(id)?;
         self.log.record(owner, Event::new(EventKind::SessionDestroyed, id).with("reason", reason));
         Ok(())
@@ -218,7 +227,7 @@ impl Engine {
     pub(super) async fn store_change(
         &self,
         session: &Arc<Session>,
-        change: impl Fn(&mut Record, &Session) + Send + 'static,
+        change: impl Fn(&mut SessionFile, &Session) + Send + 'static,
     ) -> Result<(), Error> {
         let (shared, session) = (Arc::clone(&self.shared), Arc::clone(session));
         let storing = tokio::task::spawn_blocking(move || {
@@ -233,7 +242,7 @@ impl Engine {
 
     /// Stores the session's working folder and variables.
     pub async fn store_state(&self, session: &Arc<Session>) -> Result<(), Error> {
-        self.store_change(session, Record::follow).await
+        self.store_change(session, SessionFile::follow).await
     }
 
     /// One that is not running starts under the whole of its policy as that is now.
@@ -241,7 +250,7 @@ impl Engine {
         let user = peer.user()?;
         let turn = self.turn().await;
         if let Some(stored) = self.stored(peer, id).filter(|_| self.find(peer, id).is_err()) {
-            let notices = self.resume(user, stored, Occasion::Reload, turn).await?.describe().notices;
+            let notices = self.resume(user, stored, ResumeCause::Reload, turn).await?.describe().notices;
             return Ok(Reloaded { applied: vec!["all".to_owned()], notices, ..Default::default() });
         }
         drop(turn);
@@ -254,10 +263,10 @@ impl Engine {
             // It may have resumed under a default policy that is no longer the daemon's.
             let mut config = engine.config.clone();
             config.default_policy = default.unwrap_or(config.default_policy);
-            reloaded.reload(&Surroundings { config: &config, ..engine.surroundings() })
+            reloaded.reload(&DaemonContext { config: &config, ..engine.surroundings() })
         });
         let outcome = reloading.await.map_err(Error::io("reload the policy"))??;
-        let pin = |record: &mut Record, session: &Session| {
+        let pin = |record: &mut SessionFile, session: &Session| {
             let policy = Arc::clone(&session.live.read());
             record.policy = PinnedPolicy::new(&record.policy.requested, &record.policy.default, &policy);
         };

@@ -20,23 +20,23 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use agentsh_audit::export::Exporter;
-use agentsh_audit::{Log, OnCorruption, Query, Stored};
+use agentsh_audit::{EventFilter, Log, OnCorruption, StoredEvent};
 use agentsh_base::path::path;
 use agentsh_broker::{Api, Identity};
 use agentsh_policy::{Policy, environment};
 use parking_lot::Mutex;
 
-use self::lifecycle::Beginning;
+use self::lifecycle::StartKind;
 pub use self::pinned::Resumption;
 use self::shim_watch::ShimWatch;
-use self::store::Store;
+use self::store::SessionStore;
 pub(crate) use self::store::store_folders;
 pub use crate::Peer;
-use crate::approvals::Desk;
+use crate::approvals::ApprovalQueue;
 use crate::config::Config;
 use crate::network::Network;
 use crate::places::{self};
-use crate::session::{Session, Surroundings};
+use crate::session::{DaemonContext, Session};
 use crate::{Error, events};
 
 /// How long the sinks get to deliver the last events. The caller of `run` is waiting.
@@ -56,14 +56,14 @@ pub struct Engine {
 pub(crate) struct Shared {
     frontend: OnceLock<Weak<dyn Frontend>>,
     sessions_started: AtomicU64,
-    pub desk: Arc<Desk>,
+    pub approval_queue: Arc<ApprovalQueue>,
     pub exporter: Mutex<Exporter>,
     socket: Option<PathBuf>,
     ports: Mutex<Vec<SocketAddr>>,
     /// In the order they started.
     sessions: Mutex<Vec<Running>>,
     /// A daemon's sessions, running or not.
-    store: Store,
+    store: SessionStore,
     shim: ShimWatch,
     turns: Arc<tokio::sync::Mutex<()>>,
     newest: Mutex<Option<Arc<Engine>>>,
@@ -79,7 +79,7 @@ pub trait Frontend: Send + Sync {
 
 /// Sessions start and end one at a time, so that shells which start together end up in the same
 /// one. The work holds its turn itself, since its caller may give up.
-type Turn = tokio::sync::OwnedMutexGuard<()>;
+type LifecycleLock = tokio::sync::OwnedMutexGuard<()>;
 
 struct Running {
     session: Arc<Session>,
@@ -109,7 +109,8 @@ impl Engine {
             rustix::process::Rlimit { current: limits.maximum, ..limits },
         );
         let exporter = Mutex::new(Exporter::start(&config.audit, &log)?);
-        let store = socket.map(|socket| Store::open(socket, &config.events)).transpose()?.unwrap_or_default();
+        let store =
+            socket.map(|socket| SessionStore::open(socket, &config.events)).transpose()?.unwrap_or_default();
         let socket = socket.map(Path::to_owned);
         let shared = Arc::new(Shared { exporter, socket, store, ..Shared::default() });
         Ok(Arc::new(Self { network: Arc::new(Network::new(&config)?), config, log, shared }))
@@ -154,8 +155,8 @@ impl Engine {
         self.shared.store.get(session).is_some_and(|stored| stored.owner != uid)
     }
 
-    pub fn desk(&self) -> Arc<Desk> {
-        Arc::clone(&self.shared.desk)
+    pub fn approval_queue(&self) -> Arc<ApprovalQueue> {
+        Arc::clone(&self.shared.approval_queue)
     }
 
     /// Whether more commands than one can be expected.
@@ -192,7 +193,7 @@ impl Engine {
         workspace: &Path,
         home: &Path,
     ) -> Result<Policy, Error> {
-        let subject = crate::policies::Subject {
+        let subject = crate::policies::PolicySubject {
             owner: user.clone(),
             workspace: workspace.to_owned(),
             added_folders: Vec::new(),
@@ -205,18 +206,18 @@ impl Engine {
         crate::policies::compile("", &subject, &self.config, self.shared.socket.as_deref(), None)
     }
 
-    fn surroundings(&self) -> Surroundings<'_> {
-        Surroundings {
+    fn surroundings(&self) -> DaemonContext<'_> {
+        DaemonContext {
             config: &self.config,
             socket: self.shared.socket.as_deref(),
             log: &self.log,
             network: &self.network,
-            desk: &self.shared.desk,
+            approval_queue: &self.shared.approval_queue,
             resumption: None,
         }
     }
 
-    async fn turn(&self) -> Turn {
+    async fn turn(&self) -> LifecycleLock {
         Arc::clone(&self.shared.turns).lock_owned().await
     }
 
@@ -257,7 +258,7 @@ impl Engine {
     }
 
     /// As much of what `query` selects as `peer` may see.
-    pub async fn events(&self, peer: &Peer, mut query: Query) -> Result<Vec<Stored>, Error> {
+    pub async fn events(&self, peer: &Peer, mut query: EventFilter) -> Result<Vec<StoredEvent>, Error> {
         let owner = match peer {
             Peer::Session(own, _) => {
                 if query.session_id.as_ref().is_some_and(|id| id != own)
@@ -274,7 +275,7 @@ impl Engine {
         let _ = self.flush().await;
         let file = self.log.path().to_owned();
         let reading =
-            tokio::task::spawn_blocking(move || events::read_events(&file, Query { owner, ..query }));
+            tokio::task::spawn_blocking(move || events::read_events(&file, EventFilter { owner, ..query }));
         reading.await.map_err(Error::io("read events"))?
     }
 

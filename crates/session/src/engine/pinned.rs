@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::record::Record;
+use super::record::SessionFile;
 use crate::Error;
 
 /// The keys of a policy under which people write values of their own.
@@ -62,7 +62,7 @@ fn sets_values(node: &Value) -> bool {
 
 fn storable_text(source: &Source) -> Option<String> {
     let text = str::from_utf8(&source.text).ok()?;
-    let redactor = Redactor::new(&agentsh_dlp::Config::default(), Scope::Output);
+    let redactor = Redactor::new(&agentsh_dlp::DlpConfig::default(), Scope::Output);
     let is_clean = !sets_values(&yaml::parse(&source.label, &source.text).ok()?)
         && redactor.findings(&source.text).is_empty();
     is_clean.then(|| text.to_owned())
@@ -112,7 +112,7 @@ pub struct Resumption {
 }
 
 impl Resumption {
-    pub(super) fn new(record: &Record, is_reload: bool, notices: Vec<Notice>) -> Self {
+    pub(super) fn new(record: &SessionFile, is_reload: bool, notices: Vec<Notice>) -> Self {
         Self {
             id: record.id.clone(),
             policy: record.policy.clone(),

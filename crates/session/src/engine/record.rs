@@ -80,7 +80,7 @@ pub(super) enum Creation {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Record {
+pub(super) struct SessionFile {
     pub format_version: u32,
     pub id: String,
     pub owner: u32,
@@ -130,7 +130,7 @@ fn spell(entries: &[Vec<u8>]) -> Vec<Bytes> {
     entries.iter().map(|entry| Bytes::new(entry)).collect()
 }
 
-impl Record {
+impl SessionFile {
     pub fn new(session: &Session, request: &SessionRequest, config: &Config, creation: Creation) -> Self {
         let mut record = Self {
             format_version: FORMAT_VERSION,

@@ -8,9 +8,9 @@ use agentsh_broker::Identity;
 use agentsh_policy::{Notice, presets};
 
 use super::pinned::Resumption;
-use super::record::{Creation, Exported, Record, config_path};
-use super::store::{Content, Stored};
-use super::{Beginning, Engine, Peer, Turn};
+use super::record::{Creation, Exported, SessionFile, config_path};
+use super::store::{Stored, StoredState};
+use super::{Engine, LifecycleLock, Peer, StartKind};
 use crate::command::CommandRequest;
 use crate::config::{Config, Mode, ModeChoice};
 use crate::session::Session;
@@ -18,7 +18,7 @@ use crate::{Error, places};
 
 /// What a session starts from when it is not new.
 pub(super) struct Resumed {
-    pub record: Record,
+    pub record: SessionFile,
     pub exported: Exported,
     /// The daemon's, held to the session's own policy and mode.
     pub config: Config,
@@ -27,7 +27,7 @@ pub(super) struct Resumed {
 
 /// Why a session is being resumed.
 #[derive(Clone, Copy)]
-pub(super) enum Occasion<'a> {
+pub(super) enum ResumeCause<'a> {
     Call,
     Command(&'a CommandRequest),
     /// Its owner accepts the policy and the config as they are now.
@@ -35,7 +35,7 @@ pub(super) enum Occasion<'a> {
 }
 
 /// Keeps a session in its mode, unless the config now asks for a stronger one.
-fn hold_to_mode(config: &mut Config, record: &Record) -> Result<(), Error> {
+fn hold_to_mode(config: &mut Config, record: &SessionFile) -> Result<(), Error> {
     let own: Mode = record.mode.parse()?;
     // Nobody chose an implicit session's mode, and an image may carry it to another host. Every mode
     // with brokers enforces every rule.
@@ -53,7 +53,7 @@ fn hold_to_mode(config: &mut Config, record: &Record) -> Result<(), Error> {
     Ok(())
 }
 
-fn hold_to_config(config: &Config, record: &Record) -> Result<(), Error> {
+fn hold_to_config(config: &Config, record: &SessionFile) -> Result<(), Error> {
     let own = config.file.as_deref().map(config_path);
     // To remove the usual config is to edit it. Any other may be missing by accident, as after a reboot.
     let is_removed = |file: &Path| {
@@ -80,7 +80,7 @@ fn hold_to_config(config: &Config, record: &Record) -> Result<(), Error> {
 
 /// Keeps the default policy that the session had. Only one that nobody asked for, and that is on
 /// the built-in default, moves to a default that the operator has set since.
-fn hold_to_default(config: &mut Config, record: &Record) -> Option<Notice> {
+fn hold_to_default(config: &mut Config, record: &SessionFile) -> Option<Notice> {
     let policy = &record.policy;
     if record.creation == Creation::Implicit && policy.is_built_in() && policy.default == presets::DEFAULT {
         return None;
@@ -94,7 +94,7 @@ fn hold_to_default(config: &mut Config, record: &Record) -> Option<Notice> {
     })
 }
 
-fn withheld_notice(record: &Record) -> Option<Notice> {
+fn withheld_notice(record: &SessionFile) -> Option<Notice> {
     let names: Vec<_> = record.withheld.iter().map(|name| name.get().escape_ascii().to_string()).collect();
     (!names.is_empty()).then(|| {
         Notice::warning(format!(
@@ -120,7 +120,7 @@ impl Engine {
         }
         let turn = self.turn().await;
         match is_wanted().filter(|_| self.find(peer, id).is_err()) {
-            Some(stored) => self.resume(peer.reader()?, stored, Occasion::Call, turn).await.map(drop),
+            Some(stored) => self.resume(peer.reader()?, stored, ResumeCause::Call, turn).await.map(drop),
             None => Ok(()),
         }
     }
@@ -129,10 +129,10 @@ impl Engine {
         self: &Arc<Self>,
         caller: &Identity,
         stored: Stored,
-        occasion: Occasion<'_>,
-        turn: Turn,
+        why: ResumeCause<'_>,
+        turn: LifecycleLock,
     ) -> Result<Arc<Session>, Error> {
-        let outcome = self.try_resume(caller, &stored, occasion, turn).await;
+        let outcome = self.try_resume(caller, &stored, why, turn).await;
         outcome.map_err(|cause| match cause {
             // Nothing is wrong with the session.
             Error::TooManySessions(_) | Error::NoSession(_) => cause,
@@ -148,16 +148,16 @@ impl Engine {
         self: &Arc<Self>,
         caller: &Identity,
         stored: &Stored,
-        occasion: Occasion<'_>,
-        turn: Turn,
+        why: ResumeCause<'_>,
+        turn: LifecycleLock,
     ) -> Result<Arc<Session>, Error> {
         let mut record = match &stored.content {
-            Content::Whole(record) => Record::clone(record),
-            Content::Damaged(damage, _) => return Err(Error::Conflict(damage.to_string())),
+            StoredState::Whole(record) => SessionFile::clone(record),
+            StoredState::Damaged(damage, _) => return Err(Error::Conflict(damage.to_string())),
         };
         let engine = self.refreshed().await?;
         let mut config = engine.config.clone();
-        let is_reload = matches!(occasion, Occasion::Reload);
+        let is_reload = matches!(why, ResumeCause::Reload);
         if !is_reload {
             hold_to_config(&config, &record)?;
         }
@@ -178,7 +178,7 @@ impl Engine {
             }
         };
         // Its workspace was only where some shell happened to start. The policy stays.
-        if let Occasion::Command(start) = occasion
+        if let ResumeCause::Command(start) = why
             && record.creation == Creation::Implicit
             && caller.uid == record.owner
             && !record.workspace.path().is_dir()
@@ -192,7 +192,7 @@ impl Engine {
             .start(
                 &owner,
                 request,
-                Beginning::Resumed(Box::new(Resumed { record, exported, config, resumption })),
+                StartKind::Resumed(Box::new(Resumed { record, exported, config, resumption })),
                 turn,
             )
             .await

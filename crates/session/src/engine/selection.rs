@@ -10,10 +10,10 @@ use std::time::Instant;
 use agentsh_audit::EventKind;
 use agentsh_broker::Identity;
 
-use super::record::{Creation, Record};
-use super::resume::Occasion;
-use super::store::{Store, Stored};
-use super::{Beginning, Engine, Peer};
+use super::record::{Creation, SessionFile};
+use super::resume::ResumeCause;
+use super::store::{SessionStore, Stored};
+use super::{Engine, Peer, StartKind};
 use crate::command::CommandRequest;
 use crate::session::{Session, implicit_request};
 use crate::{Error, SessionInfo, SessionRequest};
@@ -22,16 +22,16 @@ pub(super) fn is_generated(id: &str) -> bool {
     id.strip_prefix("session-").is_some_and(|rest| rest.parse::<uuid::Uuid>().is_ok())
 }
 
-impl Store {
+impl SessionStore {
     /// Whether its owner's shells move to this new session.
-    pub(super) fn selects(&self, new: &Record) -> bool {
-        let is_plain = |stored: Stored| stored.record().is_some_and(Record::is_plain);
+    pub(super) fn selects(&self, new: &SessionFile) -> bool {
+        let is_plain = |stored: Stored| stored.record().is_some_and(SessionFile::is_plain);
         new.creation != Creation::OnDemand
             && (!new.is_plain() || self.selected(new.owner).is_none_or(is_plain))
     }
 }
 
-enum Found {
+enum Selected {
     Running(Arc<Session>),
     Stored(Stored),
     Nothing,
@@ -49,16 +49,16 @@ impl Engine {
             Peer::Session(own, _) if id.is_empty() || id == own => return Ok((self.find(peer, own)?, false)),
             _ => peer.user()?,
         };
-        if let Found::Running(session) = self.look_up(peer, user, start) {
+        if let Selected::Running(session) = self.look_up(peer, user, start) {
             return Ok((session, false));
         }
         let turn = self.turn().await;
         match self.look_up(peer, user, start) {
-            Found::Running(session) => return Ok((session, false)),
-            Found::Stored(stored) => {
-                return Ok((self.resume(user, stored, Occasion::Command(start), turn).await?, true));
+            Selected::Running(session) => return Ok((session, false)),
+            Selected::Stored(stored) => {
+                return Ok((self.resume(user, stored, ResumeCause::Command(start), turn).await?, true));
             }
-            Found::Nothing => {}
+            Selected::Nothing => {}
         }
         let engine = self.refreshed().await?;
         let (request, creation) = match &start.create {
@@ -69,7 +69,7 @@ impl Engine {
             }
             _ => return Err(Error::NoSession(id.to_owned())),
         };
-        Ok((engine.start(user, request, Beginning::New(creation), turn).await?, true))
+        Ok((engine.start(user, request, StartKind::New(creation), turn).await?, true))
     }
 
     /// The request for a session that a command needs and has not named.
@@ -81,7 +81,7 @@ impl Engine {
         }
     }
 
-    fn look_up(&self, peer: &Peer, user: &Identity, start: &CommandRequest) -> Found {
+    fn look_up(&self, peer: &Peer, user: &Identity, start: &CommandRequest) -> Selected {
         let store = &self.shared.store;
         let stored = match start.session_id.as_str() {
             "" if start.in_place => store.selected(user.uid),
@@ -93,9 +93,9 @@ impl Engine {
         let is_meant = |owner: u32| owner == user.uid || start.create.is_none() || is_generated(id);
         if let Some(session) = self.find(peer, id).ok().filter(|session| is_meant(session.owner.uid)) {
             self.with_running(&session, |running| running.last_used = Instant::now());
-            return Found::Running(session);
+            return Selected::Running(session);
         }
-        stored.clone().filter(|stored| is_meant(stored.owner)).map_or(Found::Nothing, Found::Stored)
+        stored.clone().filter(|stored| is_meant(stored.owner)).map_or(Selected::Nothing, Selected::Stored)
     }
 
     /// Sends the shells of the session's owner to it.

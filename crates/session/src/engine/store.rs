@@ -19,7 +19,7 @@ use agentsh_policy::environment::Variables;
 use parking_lot::{Mutex, MutexGuard};
 use serde::Deserialize;
 
-use super::record::{Creation, Exported, FORMAT_VERSION, Record};
+use super::record::{Creation, Exported, FORMAT_VERSION, SessionFile};
 use crate::places::{self, lock_path};
 use crate::{Error, SessionInfo};
 
@@ -42,8 +42,8 @@ pub(super) enum Damage {
 }
 
 #[derive(Clone)]
-pub(super) enum Content {
-    Whole(Arc<Record>),
+pub(super) enum StoredState {
+    Whole(Arc<SessionFile>),
     /// With the latest time at which it can have been selected.
     Damaged(Arc<Damage>, SystemTime),
 }
@@ -52,32 +52,32 @@ pub(super) enum Content {
 pub(super) struct Stored {
     pub id: String,
     pub owner: u32,
-    pub content: Content,
+    pub content: StoredState,
     /// All of its variables, which last only as long as this daemon.
     pub variables: Option<Arc<(Variables, Exported)>>,
 }
 
 impl Stored {
-    pub fn new(record: Record) -> Self {
+    pub fn new(record: SessionFile) -> Self {
         Self {
             id: record.id.clone(),
             owner: record.owner,
-            content: Content::Whole(Arc::new(record)),
+            content: StoredState::Whole(Arc::new(record)),
             variables: None,
         }
     }
 
-    pub fn record(&self) -> Option<&Record> {
+    pub fn record(&self) -> Option<&SessionFile> {
         match &self.content {
-            Content::Whole(record) => Some(record),
-            Content::Damaged(..) => None,
+            StoredState::Whole(record) => Some(record),
+            StoredState::Damaged(..) => None,
         }
     }
 
     pub fn selected(&self) -> Option<SystemTime> {
         match &self.content {
-            Content::Whole(record) => record.selected,
-            Content::Damaged(_, written) => Some(*written),
+            StoredState::Whole(record) => record.selected,
+            StoredState::Damaged(_, written) => Some(*written),
         }
     }
 
@@ -96,8 +96,8 @@ impl Stored {
 
     pub fn describe(&self) -> SessionInfo {
         match &self.content {
-            Content::Whole(record) => record.describe(),
-            Content::Damaged(damage, _) => SessionInfo {
+            StoredState::Whole(record) => record.describe(),
+            StoredState::Damaged(damage, _) => SessionInfo {
                 id: self.id.clone(),
                 owner: self.owner,
                 state: "damaged".to_owned(),
@@ -110,7 +110,7 @@ impl Stored {
 
 /// The default one, which `run` has, stores nothing.
 #[derive(Default)]
-pub(super) struct Store {
+pub(super) struct SessionStore {
     folder: Option<PathBuf>,
     /// As on disk. It is never held while the disk is waited for.
     sessions: Mutex<BTreeMap<String, Stored>>,
@@ -133,7 +133,7 @@ pub(crate) fn store_folders(uid: u32, socket: Option<&Path>) -> impl Iterator<It
     [usual_folder(uid)].into_iter().chain(socket.and_then(noted_folder))
 }
 
-fn read(path: &Path, owner: u32, id: &str) -> Result<Record, Damage> {
+fn read(path: &Path, owner: u32, id: &str) -> Result<SessionFile, Damage> {
     #[derive(Deserialize)]
     struct Versioned {
         format_version: u32,
@@ -144,7 +144,7 @@ fn read(path: &Path, owner: u32, id: &str) -> Result<Record, Damage> {
     {
         return Err(Damage::Newer { path: path.to_owned(), found });
     }
-    match serde_json::from_slice::<Record>(&text) {
+    match serde_json::from_slice::<SessionFile>(&text) {
         Ok(record) if record.owner == owner && record.id == id => Ok(record),
         Ok(_) => Err(Damage::Misplaced { path: path.to_owned() }),
         Err(cause) => Err(Damage::Malformed { path: path.to_owned(), cause }),
@@ -158,14 +158,14 @@ fn load(path: &Path) -> Option<Stored> {
         |damage| {
             let written = path.symlink_metadata().and_then(|file| file.modified());
             let written = written.unwrap_or_else(|_| SystemTime::now()) + FILE_TIME_SLACK;
-            let content = Content::Damaged(Arc::new(damage), written);
+            let content = StoredState::Damaged(Arc::new(damage), written);
             Stored { id: id.to_owned(), owner, content, variables: None }
         },
         Stored::new,
     ))
 }
 
-impl Store {
+impl SessionStore {
     /// The sessions of the daemons that have served `socket`, which the caller has claimed. Where the
     /// usual folder cannot be made, they are kept beside `audit_log`.
     pub fn open(socket: &Path, audit_log: &Path) -> Result<Self, Error> {
@@ -217,25 +217,25 @@ impl Store {
     }
 
     /// Waits for other writers. `None` if nothing is stored.
-    pub fn writer(&self) -> Option<Writer<'_>> {
-        Some(Writer { store: self, folder: self.folder.as_deref()?, _turn: self.writing.lock() })
+    pub fn writer(&self) -> Option<StoreWriter<'_>> {
+        Some(StoreWriter { store: self, folder: self.folder.as_deref()?, _turn: self.writing.lock() })
     }
 }
 
 /// Each change is on disk when its call returns.
-pub(super) struct Writer<'a> {
-    store: &'a Store,
+pub(super) struct StoreWriter<'a> {
+    store: &'a SessionStore,
     folder: &'a Path,
     _turn: MutexGuard<'a, ()>,
 }
 
-impl Writer<'_> {
+impl StoreWriter<'_> {
     fn file(&self, owner: u32, id: &str) -> PathBuf {
         self.folder.join(format!("{owner}.{id}.json"))
     }
 
     /// After a crash the file holds the old record or the new.
-    pub fn write(&self, record: &Record) -> Result<(), Error> {
+    pub fn write(&self, record: &SessionFile) -> Result<(), Error> {
         let file = self.file(record.owner, &record.id);
         let draft = file.with_extension("new");
         let write = || {
@@ -258,7 +258,7 @@ impl Writer<'_> {
     }
 
     /// Changes a record that is whole, on disk and then here.
-    pub fn update(&self, id: &str, change: impl FnOnce(&mut Record)) -> Result<(), Error> {
+    pub fn update(&self, id: &str, change: impl FnOnce(&mut SessionFile)) -> Result<(), Error> {
         let Some(stored) = self.store.get(id) else { return Ok(()) };
         let Some(mut record) = stored.record().cloned() else { return Ok(()) };
         change(&mut record);

@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::Controller;
-use super::census::{Census, Process, SECONDS_PER_TICK};
+use super::census::{Census, ProcessUsage, SECONDS_PER_TICK};
 
 const TICK: Duration = Duration::from_millis(20);
 /// Where looking is slow, it is done less often, so that it takes about a twentieth of a core.
@@ -23,22 +23,22 @@ const BURST: f64 = 0.1;
 const KILL_DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
+struct UsageShared {
+    state: Mutex<UsageState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct UsageState {
     commands: usize,
     is_over: bool,
 }
 
 /// Dropping it ends its thread.
-pub struct Accountant(Arc<Shared>);
+pub struct Accountant(Arc<UsageShared>);
 
 /// The accountant sleeps while there is none.
-pub struct Attendance(Arc<Shared>);
+pub struct ActiveCommand(Arc<UsageShared>);
 
 impl Accountant {
     /// `report` hears of a limit before any process is killed for it.
@@ -48,7 +48,7 @@ impl Accountant {
         report: impl Fn(Controller, u64) + Send + 'static,
     ) -> std::io::Result<Self> {
         let limit = |wanted| limits.iter().find(|&&(it, _)| it == wanted).map(|&(_, value)| value);
-        let mut books = Books {
+        let mut totals = UsageTotals {
             census,
             memory_mb: limit(Controller::Memory),
             processes: limit(Controller::Pids),
@@ -56,28 +56,28 @@ impl Accountant {
             report: Box::new(report),
             doomed: None,
         };
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<UsageShared>::default();
         let accountant = Self(Arc::clone(&shared));
         std::thread::Builder::new().name("accountant".to_owned()).spawn(move || {
             // One slow look says only that the machine was busy.
             let mut looks = [Duration::ZERO; 3];
             while shared.wait((looks[0].min(looks[1]).min(looks[2]) * REST_FACTOR).clamp(TICK, LONGEST_REST))
             {
-                looks = [looks[1], looks[2], books.balance()];
+                looks = [looks[1], looks[2], totals.balance()];
             }
         })?;
         Ok(accountant)
     }
 
-    pub fn attend(&self) -> Attendance {
+    pub fn attend(&self) -> ActiveCommand {
         let mut state = self.0.state.lock();
         state.commands += 1;
         self.0.changed.notify_one();
-        Attendance(Arc::clone(&self.0))
+        ActiveCommand(Arc::clone(&self.0))
     }
 }
 
-impl Shared {
+impl UsageShared {
     /// Returns false once the session is over.
     fn wait(&self, rest: Duration) -> bool {
         let mut state = self.state.lock();
@@ -94,13 +94,13 @@ impl Drop for Accountant {
     }
 }
 
-impl Drop for Attendance {
+impl Drop for ActiveCommand {
     fn drop(&mut self) {
         self.0.state.lock().commands -= 1;
     }
 }
 
-struct Books {
+struct UsageTotals {
     census: Census,
     memory_mb: Option<u64>,
     processes: Option<u64>,
@@ -110,12 +110,12 @@ struct Books {
     doomed: Option<i32>,
 }
 
-impl Books {
+impl UsageTotals {
     /// Returns how long looking took.
     fn balance(&mut self) -> Duration {
         let began = Instant::now();
         let all = self.census.take();
-        let members: Vec<&Process> = all.iter().filter(|it| it.keeper.is_some()).collect();
+        let members: Vec<&ProcessUsage> = all.iter().filter(|it| it.keeper.is_some()).collect();
         self.hold_memory(&members);
         let took = began.elapsed();
         self.hold_processes(&members);
@@ -126,15 +126,15 @@ impl Books {
     }
 
     /// Kills the largest process, as the kernel would.
-    fn hold_memory(&mut self, members: &[&Process]) {
+    fn hold_memory(&mut self, members: &[&ProcessUsage]) {
         let Some(limit) = self.memory_mb else { return };
         let is_within = |bytes: u64| bytes <= limit.saturating_mul(1 << 20);
         self.doomed = self.doomed.filter(|&pid| members.iter().any(|it| it.pid == pid));
         if is_within(members.iter().map(|it| it.resident_bytes).sum()) {
             return;
         }
-        let by_id: HashMap<i32, &Process> = members.iter().map(|&it| (it.pid, it)).collect();
-        let counts = |it: &&&Process| {
+        let by_id: HashMap<i32, &ProcessUsage> = members.iter().map(|&it| (it.pid, it)).collect();
+        let counts = |it: &&&ProcessUsage| {
             self.doomed != Some(it.pid)
                 && !by_id.get(&it.parent).is_some_and(|parent| it.borrows_from(parent))
         };
@@ -148,7 +148,7 @@ impl Books {
     }
 
     /// A fork cannot be refused after the fact, so the command that has the most is ended.
-    fn hold_processes(&mut self, members: &[&Process]) {
+    fn hold_processes(&mut self, members: &[&ProcessUsage]) {
         let total: u64 = members.iter().map(|it| it.threads).sum();
         let Some(limit) = self.processes.filter(|&limit| total > limit) else { return };
         let mut by_command = HashMap::<Option<i32>, u64>::new();
@@ -157,7 +157,7 @@ impl Books {
         (self.report)(Controller::Pids, limit);
 
         let deadline = Instant::now() + KILL_DEADLINE;
-        let mut left: Vec<Process> = members.iter().map(|&it| it.clone()).collect();
+        let mut left: Vec<ProcessUsage> = members.iter().map(|&it| it.clone()).collect();
         loop {
             left.retain(|it| it.keeper == Some(keeper) && (it.state != b'Z' || it.threads > 1));
             if left.is_empty() || Instant::now() > deadline {
@@ -184,7 +184,7 @@ struct Throttle {
     last: (Instant, u64),
     /// CPU seconds.
     debt: f64,
-    held: Vec<Process>,
+    held: Vec<ProcessUsage>,
 }
 
 impl Throttle {
@@ -193,7 +193,7 @@ impl Throttle {
         Self { share: percent as f64 / 100.0, most, last: (Instant::now(), 0), debt: 0.0, held: Vec::new() }
     }
 
-    fn apply(&mut self, ticks: u64, members: &[&Process]) {
+    fn apply(&mut self, ticks: u64, members: &[&ProcessUsage]) {
         let (then, before) = std::mem::replace(&mut self.last, (Instant::now(), ticks));
         let (elapsed, tick) = (then.elapsed().as_secs_f64(), SECONDS_PER_TICK);
         // A process that is reaped while we look is missed once, and all its time then comes back.

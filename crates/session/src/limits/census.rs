@@ -17,7 +17,7 @@ static PAGE_SIZE: LazyLock<u64> =
     LazyLock::new(|| rustix::fs::statvfs("/proc").map_or(4096, |it| it.f_bsize));
 
 #[derive(Debug, Clone)]
-pub struct Process {
+pub struct ProcessUsage {
     pub pid: i32,
     pub parent: i32,
     pub group: i32,
@@ -33,10 +33,10 @@ pub struct Process {
 }
 
 pub fn is_possible() -> bool {
-    Process::read(std::process::id().cast_signed()).is_some()
+    ProcessUsage::read(std::process::id().cast_signed()).is_some()
 }
 
-impl Process {
+impl ProcessUsage {
     pub fn read(pid: i32) -> Option<Self> {
         let Stat { state, parent, group, ticks, threads, started, virtual_bytes, resident_pages, .. } =
             Stat::of(pid).ok()?;
@@ -98,16 +98,16 @@ impl Census {
     }
 
     /// Parents come before their children.
-    pub fn take(&mut self) -> Vec<Process> {
+    pub fn take(&mut self) -> Vec<ProcessUsage> {
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let listed: HashMap<i32, u64> = entries
             .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.ino())))
             .collect();
         let roll: HashMap<i32, i32> = self.callers.roll().into_iter().collect();
         self.strangers.retain(|(pid, inode)| listed.get(pid) == Some(inode) && !roll.contains_key(pid));
-        let mut children = HashMap::<i32, Vec<Process>>::new();
+        let mut children = HashMap::<i32, Vec<ProcessUsage>>::new();
         let unknown = listed.iter().filter(|&(&pid, &inode)| !self.strangers.contains(&(pid, inode)));
-        for process in unknown.filter_map(|(&pid, _)| Process::read(pid)) {
+        for process in unknown.filter_map(|(&pid, _)| ProcessUsage::read(pid)) {
             children.entry(process.parent).or_default().push(process);
         }
 
@@ -118,7 +118,11 @@ impl Census {
             for parent in &generation {
                 let keeper = if depth == KEEPER_DEPTH { Some(parent.pid) } else { parent.keeper };
                 next.extend(
-                    children.remove(&parent.pid).into_iter().flatten().map(|it| Process { keeper, ..it }),
+                    children
+                        .remove(&parent.pid)
+                        .into_iter()
+                        .flatten()
+                        .map(|it| ProcessUsage { keeper, ..it }),
                 );
             }
             members.extend(std::mem::replace(&mut generation, next));
@@ -131,7 +135,7 @@ impl Census {
         let strays =
             children.values_mut().flat_map(|all| all.extract_if(.., |it| roll.contains_key(&it.pid)));
         let mut strays: Vec<_> =
-            strays.map(|it| Process { keeper: roll.get(&it.pid).copied(), ..it }).collect();
+            strays.map(|it| ProcessUsage { keeper: roll.get(&it.pid).copied(), ..it }).collect();
         strays.sort_by_key(|it| (it.started, it.pid));
         members.extend(strays);
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::census::Process;
+use super::census::ProcessUsage;
 
 /// With cgroup v2, where the daemon goes to leave its group free for children.
 const OWN_LEAF: &str = "agentsh-daemon";
@@ -110,6 +110,6 @@ fn is_stranger(pid: i32) -> bool {
         return false;
     }
     let has_ended = || pid != 0 && !Path::new(&format!("/proc/{pid}")).exists();
-    let forebears = std::iter::successors(Some(pid), |&pid| Process::read(pid).map(|it| it.parent));
+    let forebears = std::iter::successors(Some(pid), |&pid| ProcessUsage::read(pid).map(|it| it.parent));
     !forebears.take(MAX_GENERATIONS).any(|pid| pid == own) && !has_ended()
 }

@@ -15,7 +15,7 @@ use agentsh_policy::{Limits, Notice};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-pub use self::accountant::{Accountant, Attendance};
+pub use self::accountant::{Accountant, ActiveCommand};
 pub use self::census::Census;
 pub use self::cgroups::{Cgroups, Controller};
 pub use self::output::Allowance;
@@ -107,7 +107,7 @@ impl Limiter {
     }
 
     /// To be held for as long as a command has a process.
-    pub fn attend(&self) -> Option<Attendance> {
+    pub fn attend(&self) -> Option<ActiveCommand> {
         self.accountant.as_ref().map(Accountant::attend)
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use agentsh_landlock::{Site, Version};
+use agentsh_landlock::{SessionPaths, Version};
 use agentsh_policy::{Notice, Policy};
 
 use super::{Mode, gaps};
@@ -19,8 +19,8 @@ pub async fn forecast(config: &Config, policy: &Policy, workspace: &Path) -> Res
     let checks_packages = !policy.packages.written().is_empty();
     let gaps = match (mode, Version::proved()?) {
         (Mode::LandlockOnly, Ok(version)) => {
-            let site = Site { workspace, proxy_port: None, api_ports: &[] };
-            let (_, shortfall) = agentsh_landlock::alone(version, policy, &site)?;
+            let session_paths = SessionPaths { workspace, proxy_port: None, api_ports: &[] };
+            let (_, shortfall) = agentsh_landlock::alone(version, policy, &session_paths)?;
             gaps::of_landlock_only(policy, checks_packages, version, &shortfall)
         }
         _ => gaps::of_minimal(policy, checks_packages),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use agentsh_broker::{Api, BrokerSpec, LivePolicy, Vetter};
-use agentsh_landlock::{Ruleset, Site, Version};
+use agentsh_landlock::{Ruleset, SessionPaths, Version};
 use agentsh_policy::Notice;
 use agentsh_supervisor::{Helpers, Sandbox, SandboxSpec};
 
@@ -14,8 +14,8 @@ use super::{Mode, gaps, sudo};
 use crate::Error;
 use crate::config::Config;
 use crate::limits::Limiter;
-use crate::network::WayOut;
-use crate::workspace::{Mounting, Prepared, Tenant, Workspace, may_mount, start_with_view};
+use crate::network::SessionEgress;
+use crate::workspace::{Mounting, Prepared, SessionFiles, WorkspaceSpec, may_mount, start_with_view};
 
 /// `ptrace` ranks above `landlock`, but enforces the same and is slower.
 const PREFERENCE: [Mode; 5] = [Mode::Full, Mode::Landlock, Mode::Ptrace, Mode::LandlockOnly, Mode::Minimal];
@@ -24,26 +24,26 @@ const PREFERENCE: [Mode; 5] = [Mode::Full, Mode::Landlock, Mode::Ptrace, Mode::L
 static HAS_HAD_BROKERS: AtomicBool = AtomicBool::new(false);
 
 /// What a sandbox is started with, whatever its mode.
-pub struct Terms<'a> {
+pub struct SandboxInputs<'a> {
     pub config: &'a Config,
-    pub tenant: &'a Tenant,
+    pub spec: &'a WorkspaceSpec,
     pub live: &'a LivePolicy,
-    pub way_out: &'a Arc<WayOut>,
+    pub egress: &'a Arc<SessionEgress>,
     pub limiter: &'a Limiter,
     pub api: Arc<dyn Api>,
     pub vetter: Option<Arc<dyn Vetter>>,
 }
 
-pub struct Settled {
+pub struct Negotiated {
     pub mode: Mode,
     pub layers: Vec<&'static str>,
     pub notices: Vec<Notice>,
     // It ends its processes before their overlay goes.
     pub sandbox: Sandbox,
-    pub files: Workspace,
+    pub files: SessionFiles,
 }
 
-enum Miss {
+enum StartFailure {
     NoOverlay(String),
     /// The host lacks something else that the mode needs.
     Lacks(String),
@@ -51,7 +51,7 @@ enum Miss {
     Failed(Error),
 }
 
-impl<E: Into<Error>> From<E> for Miss {
+impl<E: Into<Error>> From<E> for StartFailure {
     fn from(error: E) -> Self {
         match error.into() {
             Error::Sandbox(agentsh_supervisor::Error::Unavailable(cause)) => Self::Lacks(cause),
@@ -67,8 +67,8 @@ pub fn require_whole(notices: &[Notice], config: &Config) -> Result<(), Error> {
     }
 }
 
-impl Terms<'_> {
-    pub fn settle(&self) -> Result<Settled, Error> {
+impl SandboxInputs<'_> {
+    pub fn settle(&self) -> Result<Negotiated, Error> {
         let config = self.config;
         let (needs_overlay, enabled) = (self.needs_overlay(), config.fuse.enabled.map(|flag| flag.0.0));
         let no_overlay =
@@ -111,10 +111,10 @@ impl Terms<'_> {
                     }));
                     return Ok(settled);
                 }
-                (Err(Miss::NoOverlay(cause)), Some(why)) => return Err(no_overlay(why, cause)),
-                (Err(Miss::NoOverlay(cause)), None) => unmounted = Some(cause),
-                (Err(Miss::Lacks(cause)), _) => misses.push((mode, cause)),
-                (Err(Miss::Failed(error)), _) => return Err(error),
+                (Err(StartFailure::NoOverlay(cause)), Some(why)) => return Err(no_overlay(why, cause)),
+                (Err(StartFailure::NoOverlay(cause)), None) => unmounted = Some(cause),
+                (Err(StartFailure::Lacks(cause)), _) => misses.push((mode, cause)),
+                (Err(StartFailure::Failed(error)), _) => return Err(error),
             }
         }
         let reasons =
@@ -127,7 +127,7 @@ impl Terms<'_> {
         let config = self.config;
         let is_asked_for = config.fuse.enabled.is_some_and(|flag| flag.0.0) && !config.fuse.deferred.0.0;
         [
-            (self.tenant.review, "--review"),
+            (self.spec.review, "--review"),
             (config.mode.0 == Some(Mode::Full), "`full` mode"),
             (config.minimum_mode == Mode::Full, "minimum_security_mode"),
             (is_asked_for && !config.allow_degraded, "sandbox.fuse.enabled, without allow_degraded,"),
@@ -156,41 +156,41 @@ impl Terms<'_> {
     }
 
     /// `misses` says why no stronger mode was had.
-    fn attempt(&self, mode: Mode, misses: &str) -> Result<Settled, Miss> {
-        let (config, tenant) = (self.config, self.tenant);
-        let trash = config.fuse.trash(tenant.owner.uid);
-        let has_setuid = tenant.policy.sudo && sudo::can_work(&tenant.owner, mode);
+    fn attempt(&self, mode: Mode, misses: &str) -> Result<Negotiated, StartFailure> {
+        let (config, spec) = (self.config, self.spec);
+        let trash = config.fuse.trash(spec.owner.uid);
+        let has_setuid = spec.policy.sudo && sudo::can_work(&spec.owner, mode);
         // Only Landlock keeps `/proc` from the opens that fanotify takes over, and only under `no_new_privs`
         // can a launcher enter that layer.
         let wants_fanotify =
             !has_setuid && config.uses_fanotify && config.rehearsal.is_none() && Version::proved()?.is_ok();
         let (files, Prepared { helpers, mount, top, shows_trash }) = if mode == Mode::Full {
-            let mounting = Mounting::begin(tenant, &trash, wants_fanotify)
-                .map_err(|cause| Miss::NoOverlay(cause.to_string()))?;
+            let mounting = Mounting::begin(spec, &trash, wants_fanotify)
+                .map_err(|cause| StartFailure::NoOverlay(cause.to_string()))?;
             let (overlay, prepared) =
-                mounting.finish().map_err(|cause| Miss::NoOverlay(cause.to_string()))?;
-            (Workspace::new(config, tenant, Some(overlay))?, prepared)
+                mounting.finish().map_err(|cause| StartFailure::NoOverlay(cause.to_string()))?;
+            (SessionFiles::new(config, spec, Some(overlay))?, prepared)
         } else {
-            let files = Workspace::new(config, tenant, None)?;
+            let files = SessionFiles::new(config, spec, None)?;
             let helpers = if mode == Mode::Landlock {
-                start_with_view(tenant, wants_fanotify)?
+                start_with_view(spec, wants_fanotify)?
             } else {
                 Helpers::start(None)?.0
             };
-            let prepared = files.prepare_plain(tenant, helpers)?;
+            let prepared = files.prepare_plain(spec, helpers)?;
             (files, prepared)
         };
 
         let mut notices = Vec::from_iter(gaps::headline(mode, misses));
         let ruleset = match (mode, Version::proved()?) {
             (Mode::Minimal, _) => {
-                notices.extend(gaps::of_minimal(&tenant.policy, self.vetter.is_some()));
+                notices.extend(gaps::of_minimal(&spec.policy, self.vetter.is_some()));
                 None
             }
             (Mode::LandlockOnly, Ok(version)) => Some(self.stand_alone(version, &mut notices)?),
-            (Mode::LandlockOnly, Err(cause)) => return Err(Miss::Lacks(cause.to_owned())),
+            (Mode::LandlockOnly, Err(cause)) => return Err(StartFailure::Lacks(cause.to_owned())),
             (_, Ok(version)) => {
-                Some(agentsh_landlock::floor(version, &tenant.policy.files, top.as_ref().map(AsFd::as_fd))?)
+                Some(agentsh_landlock::floor(version, &spec.policy.files, top.as_ref().map(AsFd::as_fd))?)
             }
             (_, Err(cause)) => {
                 let text = format!("the brokers enforce every rule, but have no floor under them: {cause}");
@@ -208,7 +208,7 @@ impl Terms<'_> {
             ("landlock", ruleset.is_some()),
             ("fanotify", helpers.has_fanotify()),
             ("fuse", mount.is_some()),
-            ("dlp", !self.way_out.output_secrets().current().is_off()),
+            ("dlp", !self.egress.output_secrets().current().is_off()),
         ];
         let layers = layers.into_iter().filter_map(|(name, is_on)| is_on.then_some(name));
         let spec = SandboxSpec {
@@ -219,30 +219,36 @@ impl Terms<'_> {
             broker: BrokerSpec {
                 vetter: self.vetter.clone(),
                 policy: Arc::clone(self.live),
-                egress: self.way_out.clone(),
-                owner: tenant.owner.clone(),
+                egress: self.egress.clone(),
+                owner: spec.owner.clone(),
                 has_setuid,
                 blocklist: config.blocklist.clone(),
                 batches: Arc::clone(&files.batches),
-                callers: Arc::clone(&tenant.callers),
+                callers: Arc::clone(&spec.callers),
                 mount,
                 shows_trash,
                 api: Arc::clone(&self.api),
             },
         };
         let sandbox = Sandbox::start(helpers, spec)?;
-        Ok(Settled { mode, layers: layers.chain(self.limiter.layers()).collect(), notices, sandbox, files })
+        Ok(Negotiated {
+            mode,
+            layers: layers.chain(self.limiter.layers()).collect(),
+            notices,
+            sandbox,
+            files,
+        })
     }
 
     fn stand_alone(&self, version: Version, notices: &mut Vec<Notice>) -> Result<Ruleset, Error> {
-        let policy = &self.tenant.policy;
-        let site = Site {
-            workspace: &self.tenant.folder,
-            proxy_port: self.way_out.proxy_port().map_err(Error::io("start the session's proxy"))?,
+        let policy = &self.spec.policy;
+        let session_paths = SessionPaths {
+            workspace: &self.spec.folder,
+            proxy_port: self.egress.proxy_port().map_err(Error::io("start the session's proxy"))?,
             api_ports: &api_ports().map_err(Error::io("learn which ports agentsh listens on"))?,
         };
-        crate::home::consult_ledger(policy, self.tenant.owner.uid);
-        let (ruleset, shortfall) = agentsh_landlock::alone(version, policy, &site)?;
+        crate::home::consult_ledger(policy, self.spec.owner.uid);
+        let (ruleset, shortfall) = agentsh_landlock::alone(version, policy, &session_paths)?;
         notices.extend(gaps::of_landlock_only(policy, self.vetter.is_some(), version, &shortfall));
         Ok(ruleset)
     }

@@ -7,10 +7,10 @@ use agentsh_audit::EventKind;
 use agentsh_base::path::path;
 use agentsh_dlp::Scope;
 use agentsh_egress::tls::{CODEX_TRUST_VARIABLE, TRUST_VARIABLES, certificates_in};
-use agentsh_egress::{Agent, AgentConfig, Endpoint, Key, ModelCall, Pins, Rules};
+use agentsh_egress::{Agent, AgentConfig, ModelCall, ModelKey, ModelUrl, Pins, PolicySource};
 use agentsh_policy::environment::{self, Variables};
 
-use super::WayOut;
+use super::SessionEgress;
 use crate::Error;
 use crate::events::Recorder;
 use crate::policies::{as_user, read_text};
@@ -19,9 +19,9 @@ use crate::policies::{as_user, read_text};
 pub struct AgentNetwork {
     /// As the supervisor's `Sender` has it. No two runs in a session may share one.
     pub grant: Arc<str>,
-    pub rules: Rules,
-    pub endpoints: Vec<Endpoint>,
-    pub keys: Vec<Key>,
+    pub rules: PolicySource,
+    pub endpoints: Vec<ModelUrl>,
+    pub keys: Vec<ModelKey>,
     pub ca_files: Vec<PathBuf>,
     pub restores_text: bool,
     pub pins: Pins,
@@ -35,7 +35,7 @@ pub fn ca_files(variables: &Variables, directory: &Path) -> Vec<PathBuf> {
     given.map(|file| directory.join(path(file))).collect()
 }
 
-impl WayOut {
+impl SessionEgress {
     /// The grant holds until the result is dropped. Call this before [`Self::equip`], which then
     /// points the command at the session's certificate authority.
     pub fn attach(&self, network: AgentNetwork, recorder: Recorder) -> Result<Arc<Agent>, Error> {

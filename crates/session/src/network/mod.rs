@@ -1,24 +1,24 @@
 //! Joins a session's socket broker to its resolver and proxy.
 
 pub mod agent;
+mod egress;
+mod flow_recorder;
 mod java;
 mod sources;
-mod traveller;
 mod trust;
-mod way_out;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use agentsh_broker::{Departure, Route};
+use agentsh_broker::{Outgoing, Routing};
 use agentsh_egress::{Egress, EgressConfig, Transport, Upstream};
 use agentsh_packages::registries::Registries;
 use agentsh_supervisor::past_the_shim;
 
+pub use self::egress::SessionEgress;
+use self::flow_recorder::FlowRecorder;
 use self::sources::Operator;
-use self::traveller::Traveller;
-pub use self::way_out::WayOut;
 use crate::config::Config;
 use crate::{Error, places};
 
@@ -29,7 +29,7 @@ pub struct Network {
     registries_file: PathBuf,
     /// A company proxy lies beyond ours.
     is_chained: bool,
-    dlp: agentsh_dlp::Config,
+    dlp: agentsh_dlp::DlpConfig,
     operator: Operator,
     /// Why the company proxy that the environment names is not used.
     pub problem: Option<String>,
@@ -74,12 +74,12 @@ fn transport(is_datagram: bool) -> Transport {
     if is_datagram { Transport::Udp } else { Transport::Tcp }
 }
 
-impl agentsh_broker::Egress for WayOut {
-    fn route(&self, peer: SocketAddr, is_datagram: bool) -> Route {
+impl agentsh_broker::Egress for SessionEgress {
+    fn route(&self, peer: SocketAddr, is_datagram: bool) -> Routing {
         match self.gateway.route(peer, transport(is_datagram)) {
-            agentsh_egress::Route::Judged => Route::Direct,
-            agentsh_egress::Route::Divert | agentsh_egress::Route::Ours => Route::Divert,
-            agentsh_egress::Route::Forbidden => Route::Forbidden,
+            agentsh_egress::Route::Judged => Routing::Direct,
+            agentsh_egress::Route::Divert | agentsh_egress::Route::Ours => Routing::Divert,
+            agentsh_egress::Route::Forbidden => Routing::Forbidden,
         }
     }
 
@@ -87,21 +87,21 @@ impl agentsh_broker::Egress for WayOut {
         self.gateway.dials_first(peer, blocks)
     }
 
-    fn dial(&self, departure: &Departure, blocks: bool) -> agentsh_broker::Dialling {
-        let agent = departure.sender.grant.as_deref().and_then(|grant| self.gateway.agent(grant));
-        let witness = Arc::new(Traveller::new(Arc::clone(&departure.sender), agent));
-        Box::pin(self.gateway.dial((departure.source_port, departure.peer), blocks, witness))
+    fn dial(&self, outgoing: &Outgoing, blocks: bool) -> agentsh_broker::DialFuture {
+        let agent = outgoing.sender.grant.as_deref().and_then(|grant| self.gateway.agent(grant));
+        let observer = Arc::new(FlowRecorder::new(Arc::clone(&outgoing.sender), agent));
+        Box::pin(self.gateway.dial((outgoing.source_port, outgoing.peer), blocks, observer))
     }
 
-    fn divert(&self, departure: Departure) -> std::io::Result<SocketAddr> {
-        let Departure { source_port, peer, is_datagram, ipv6_only, sender } = departure;
+    fn divert(&self, outgoing: Outgoing) -> std::io::Result<SocketAddr> {
+        let Outgoing { source_port, peer, is_datagram, ipv6_only, sender } = outgoing;
         let agent = sender.grant.as_deref().and_then(|grant| self.gateway.agent(grant));
         self.gateway.divert(
             source_port,
             peer,
             transport(is_datagram),
             ipv6_only,
-            Arc::new(Traveller::new(sender, agent)),
+            Arc::new(FlowRecorder::new(sender, agent)),
         )
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use agentsh_base::path::bytes;
 use agentsh_broker::Identity;
 use agentsh_packages::registries::Machine;
-use agentsh_policy::files::{Luckiest, Ops};
+use agentsh_policy::files::{MostPrivileged, Ops};
 use agentsh_policy::network::{Credential, SecretSource, Service};
 use agentsh_policy::{Notice, Origin, Policy};
 use agentsh_supervisor::past_the_shim;
@@ -141,7 +141,7 @@ impl Sources<'_> {
     }
 
     fn permits(&self, path: &Path, op: Ops) -> bool {
-        !self.policy.files.decide(&bytes(path), op, &Luckiest).refuses()
+        !self.policy.files.decide(&bytes(path), op, &MostPrivileged).refuses()
     }
 
     /// By the file's mode, which its owner can change.

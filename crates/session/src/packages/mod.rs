@@ -2,8 +2,8 @@
 //!
 //! The broker's thread only waits here. The work is done on the runtime, with the daemon's own rights.
 
-mod hearing;
-mod memory;
+mod cache;
+mod check;
 mod resolver;
 
 use std::collections::HashMap;
@@ -12,17 +12,17 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use agentsh_broker::{Candidate, LivePolicy, Vetted, Vetter};
-use agentsh_packages::{Checker, Install, Scope};
+use agentsh_packages::{CheckScope, Checker, Install};
 use agentsh_policy::{Decision, Notice, Rule};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use self::hearing::Hearing;
-use self::memory::Memory;
+use self::cache::CheckCache;
+use self::check::InstallCheck;
 use self::resolver::Pass;
 use crate::Error;
 use crate::engine::Engine;
-use crate::session::{Session, Surroundings};
+use crate::session::{DaemonContext, Session};
 
 /// How soon a check notices that its process has gone.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -36,7 +36,7 @@ struct Gate {
     /// The resolvers that are running, by the id of their command. Only the daemon gives out ids, and
     /// a process cannot leave its command, so none can pass for a resolver's.
     resolvers: Mutex<HashMap<String, Arc<Pass>>>,
-    memory: Mutex<Memory>,
+    memory: Mutex<CheckCache>,
 }
 
 /// For when the check itself breaks down, which no setting makes a reason to go on.
@@ -46,7 +46,7 @@ fn broken(why: &str) -> Vetted {
 
 impl Packages {
     pub fn new(
-        around: &Surroundings<'_>,
+        around: &DaemonContext<'_>,
         live: &LivePolicy,
         notices: &mut Vec<Notice>,
     ) -> Result<Self, Error> {
@@ -57,7 +57,7 @@ impl Packages {
             notices.push(Notice { routine: is_preset, ..Notice::warning(text) });
         };
         match policy.packages.written().first() {
-            Some(first) if checker.config.scope() == Scope::None => {
+            Some(first) if checker.config.scope() == CheckScope::None => {
                 idle(&first.rule, "the config turns package checks off, so no package rule applies");
             }
             Some(_) => checker.idle_rules(&policy.packages).into_iter().for_each(|(rule, provider)| {
@@ -76,7 +76,7 @@ impl Packages {
     }
 
     pub fn vetter(&self) -> Option<Arc<dyn Vetter>> {
-        (self.0.checker.config.scope() != Scope::None).then(|| Arc::new(Self(Arc::clone(&self.0))) as _)
+        (self.0.checker.config.scope() != CheckScope::None).then(|| Arc::new(Self(Arc::clone(&self.0))) as _)
     }
 
     /// Called in the runtime's context, before the session's first command.
@@ -139,15 +139,15 @@ impl Vetter for Packages {
             }
             _ => return Vetted::default(),
         };
-        let known = match Memory::recall(&gate.memory, &candidate, &install) {
-            memory::Recalled::Verdict(refusal) => return Vetted { refusal, ..Vetted::default() },
-            memory::Recalled::Packages(known) => known,
+        let known = match CheckCache::recall(&gate.memory, &candidate, &install) {
+            cache::Recalled::Verdict(refusal) => return Vetted { refusal, ..Vetted::default() },
+            cache::Recalled::Packages(known) => known,
         };
         let Some(session) = gate.session.get().and_then(|(session, _)| session.upgrade()) else {
             return broken("The session has ended.");
         };
-        let hearing = Hearing::new(Arc::clone(gate), session, candidate, install, pass.as_deref());
-        let vetted = gate.wait(hearing.hold(known), is_wanted);
+        let install_check = InstallCheck::new(Arc::clone(gate), session, candidate, install, pass.as_deref());
+        let vetted = gate.wait(install_check.hold(known), is_wanted);
         if let Some((pass, rule)) = pass.zip(vetted.refusal.clone()) {
             *pass.refusal.lock() = Some(rule);
         }

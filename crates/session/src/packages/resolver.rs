@@ -9,11 +9,11 @@ use std::time::Duration;
 use agentsh_base::path::bytes;
 use agentsh_broker::{Asking, Candidate, CommandSpec, Observer, Record, Vetted};
 use agentsh_packages::Install;
-use agentsh_packages::resolve::{Job, News, Order};
+use agentsh_packages::resolve::{DaemonMessage, Job, ResolverMessage};
 use agentsh_policy::Rule;
 use agentsh_policy::packages::RESOLVER_ARGUMENT;
 use agentsh_quarantine::Label;
-use agentsh_supervisor::launch::{Report, Spawn};
+use agentsh_supervisor::launch::{KeeperEvent, Spawn};
 use agentsh_supervisor::{Recipients, Running};
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -62,12 +62,12 @@ impl Pass {
 
 /// Its events are the held command's, but its refusals are not for that command's caller, who will
 /// meet the same ones.
-struct Backstage {
+struct QuietObserver {
     recorder: Recorder,
     command: Arc<dyn Observer>,
 }
 
-impl Observer for Backstage {
+impl Observer for QuietObserver {
     fn record(&self, record: Record<'_>) {
         self.recorder.record_described(self.recorder.describe(&record, None));
     }
@@ -86,7 +86,7 @@ impl Observer for Backstage {
 }
 
 /// Dropping it ends its processes.
-pub struct Resolver {
+pub struct ResolverProcess {
     stream: BufReader<tokio::net::UnixStream>,
     unread: Vec<u8>,
     pub pass: Arc<Pass>,
@@ -95,12 +95,12 @@ pub struct Resolver {
     keeper: JoinHandle<()>,
 }
 
-pub enum Heard {
-    News(News),
+pub enum ResolverEvent {
+    News(ResolverMessage),
     Build(Build),
 }
 
-impl Resolver {
+impl ResolverProcess {
     pub async fn start(
         (gate, session): (&Arc<Gate>, &Arc<Session>),
         (candidate, install): (&Candidate, &Install),
@@ -129,7 +129,7 @@ impl Resolver {
             ..Label::default()
         };
         let observer =
-            Arc::new(Backstage { recorder: recorder.clone(), command: Arc::clone(&candidate.observer) });
+            Arc::new(QuietObserver { recorder: recorder.clone(), command: Arc::clone(&candidate.observer) });
         let spec = CommandSpec { nested: true, ..CommandSpec::new(observer, Arc::new(label)) };
         let ((ours, theirs), null) = (UnixStream::pair()?, std::fs::File::create("/dev/null")?);
         ours.set_nonblocking(true)?;
@@ -157,11 +157,13 @@ impl Resolver {
         });
         let mut resolver = Self { stream, unread: Vec::new(), pass, builds, dismissal, keeper };
         let Candidate { program, argv, environment, .. } = candidate.clone();
-        resolver.tell(&Order::Start(Job { install: install.clone(), program, argv, environment })).await?;
+        resolver
+            .tell(&DaemonMessage::Start(Job { install: install.clone(), program, argv, environment }))
+            .await?;
         Ok(resolver)
     }
 
-    pub async fn tell(&mut self, order: &Order) -> io::Result<()> {
+    pub async fn tell(&mut self, order: &DaemonMessage) -> io::Result<()> {
         let mut line = serde_json::to_vec(order)?;
         line.push(b'\n');
         self.stream.write_all(&line).await
@@ -169,16 +171,16 @@ impl Resolver {
 
     pub async fn permit(&mut self, arguments: Vec<String>) -> io::Result<()> {
         *self.pass.announced.lock() = Some(arguments);
-        self.tell(&Order::Proceed).await
+        self.tell(&DaemonMessage::Proceed).await
     }
 
-    pub async fn next(&mut self) -> io::Result<Heard> {
+    pub async fn next(&mut self) -> io::Result<ResolverEvent> {
         let mut limited = (&mut self.stream).take(MAX_NEWS_BYTES - self.unread.len() as u64);
         tokio::select! {
-            Some(build) = self.builds.recv() => Ok(Heard::Build(build)),
+            Some(build) = self.builds.recv() => Ok(ResolverEvent::Build(build)),
             read = limited.read_until(b'\n', &mut self.unread) => {
                 let news = read.map(|_| serde_json::from_slice(&std::mem::take(&mut self.unread)))?;
-                news.map(Heard::News).map_err(|_| io::Error::other("it ended without an answer"))
+                news.map(ResolverEvent::News).map_err(|_| io::Error::other("it ended without an answer"))
             }
         }
     }
@@ -202,8 +204,8 @@ async fn keep(mut running: Running, dismissed: oneshot::Receiver<()>) {
     loop {
         tokio::select! {
             report = running.next() => match report {
-                Ok(Report::Empty) | Err(_) => return,
-                Ok(report) => is_over |= matches!(report, Report::Exited(_)),
+                Ok(KeeperEvent::Empty) | Err(_) => return,
+                Ok(report) => is_over |= matches!(report, KeeperEvent::Exited(_)),
             },
             () = &mut overdue, if !is_over => is_over = true,
             () = tokio::time::sleep(KILL_INTERVAL), if is_over => running.signal(libc::SIGKILL, Recipients::Tree),

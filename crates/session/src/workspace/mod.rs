@@ -24,7 +24,7 @@ pub use self::trash::{list_trash, restore};
 use crate::Error;
 use crate::config::Config;
 
-pub(crate) struct Workspace {
+pub(crate) struct SessionFiles {
     overlay: Option<Arc<Overlay>>,
     trash: Arc<Trash>,
     /// The file broker's. The overlay has its own.
@@ -43,7 +43,7 @@ pub(crate) struct Prepared {
 
 /// The session that a workspace is for.
 #[derive(Clone)]
-pub(crate) struct Tenant {
+pub(crate) struct WorkspaceSpec {
     pub id: String,
     pub owner: Identity,
     pub folder: PathBuf,
@@ -53,39 +53,38 @@ pub(crate) struct Tenant {
     pub review: bool,
 }
 
-impl Workspace {
-    pub fn new(config: &Config, tenant: &Tenant, overlay: Option<Arc<Overlay>>) -> Result<Self, Error> {
-        let example = bytes(&tenant.folder.join("#any"));
-        let rule = tenant.policy.files.decide(&example, Ops::UNLINK, &Anyone);
+impl SessionFiles {
+    pub fn new(config: &Config, spec: &WorkspaceSpec, overlay: Option<Arc<Overlay>>) -> Result<Self, Error> {
+        let example = bytes(&spec.folder.join("#any"));
+        let rule = spec.policy.files.decide(&example, Ops::UNLINK, &Anyone);
         if config.fuse.expects_soft_delete() && rule.permits() && rule.decision != Decision::SoftDelete {
             return Err(Error::Unsupported(format!(
                 "sandbox.fuse.audit.mode is `soft_delete`, but rule {} ({}) deletes for good; give the policy a `soft_delete` rule ahead of it",
                 rule.name, rule.origin
             )));
         }
-        let trash = Trash::new(config.fuse.trash(tenant.owner.uid));
+        let trash = Trash::new(config.fuse.trash(spec.owner.uid));
         let batches = Arc::new(Batches::new(Arc::clone(&trash)));
-        Ok(Self { overlay, trash, batches, holds_changes: tenant.review })
+        Ok(Self { overlay, trash, batches, holds_changes: spec.review })
     }
 
     /// For a session that has no overlay.
-    pub fn prepare_plain(&self, tenant: &Tenant, helpers: Helpers) -> Result<Prepared, Error> {
-        let keeps = tenant.policy.files.has(Decision::SoftDelete);
-        let look = || {
-            (keeps && self.trash.would_lie_in(&tenant.folder)).then(|| tenant.folder.metadata()).transpose()
-        };
-        let inside = crate::policies::as_user(&tenant.owner, look).map_err(Error::io("find the trash"))?;
+    pub fn prepare_plain(&self, spec: &WorkspaceSpec, helpers: Helpers) -> Result<Prepared, Error> {
+        let keeps = spec.policy.files.has(Decision::SoftDelete);
+        let look =
+            || (keeps && self.trash.would_lie_in(&spec.folder)).then(|| spec.folder.metadata()).transpose();
+        let inside = crate::policies::as_user(&spec.owner, look).map_err(Error::io("find the trash"))?;
         let shows_trash = inside.map(|folder| (folder.dev(), folder.ino()));
         Ok(Prepared { helpers, mount: None, top: None, shows_trash })
     }
 
     /// The record of which files are the session's own.
-    pub fn tracker(&self, tenant: &Tenant) -> Tracker {
+    pub fn tracker(&self, spec: &WorkspaceSpec) -> Tracker {
         let folder = self.overlay.as_ref().and_then(|overlay| overlay.held_folder());
         let held =
-            folder.map(|folder| HeldChanges { workspace: bytes(&tenant.folder), folder: folder.to_vec() });
-        let state = agentsh_quarantine::state_dir(tenant.owner.uid, None);
-        Tracker::new(Arc::clone(&tenant.policy), Ledger::new(&state, held))
+            folder.map(|folder| HeldChanges { workspace: bytes(&spec.folder), folder: folder.to_vec() });
+        let state = agentsh_quarantine::state_dir(spec.owner.uid, None);
+        Tracker::new(Arc::clone(&spec.policy), Ledger::new(&state, held))
     }
 
     /// Makes what has been edited outside show inside.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use agentsh_base::path::bytes;
 use agentsh_broker::{Callers, Mount, Process};
-use agentsh_overlay::{Overlay, Requester, Requesters, Review, Spec};
+use agentsh_overlay::{Overlay, Requester, Requesters, ReviewSpec, Spec};
 use agentsh_policy::Rule;
 use agentsh_policy::files::{Actor, FileTarget};
 use agentsh_quarantine::{Label, Settings, state_dir};
@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rustix::fs::{self, Access, Mode, OFlags};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Prepared, Tenant};
+use super::{Prepared, WorkspaceSpec};
 use crate::session::VIRTUAL_ROOT;
 
 /// The kernel's own file systems cannot be served through FUSE.
@@ -44,27 +44,27 @@ pub enum MountError {
     #[error(transparent)]
     Launch(#[from] agentsh_supervisor::Error),
 }
-type Outcome = Result<(Arc<Overlay>, Prepared), MountError>;
+type MountResult = Result<(Arc<Overlay>, Prepared), MountError>;
 
 /// A mount under way, on a thread that can be left behind. That thread undoes what it finishes too late.
 pub struct Mounting {
-    outcome: Receiver<Outcome>,
+    outcome: Receiver<MountResult>,
     thread: Weak<()>,
 }
 
 impl Mounting {
-    pub fn begin(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Result<Self, MountError> {
+    pub fn begin(spec: &WorkspaceSpec, trash: &Settings, wants_fanotify: bool) -> Result<Self, MountError> {
         if STUCK.lock().strong_count() > 0 {
             return Err(MountError::StillHanging);
         }
         let ((sender, outcome), alive) = (channel(), Arc::new(()));
-        let (thread, tenant, trash) = (Arc::downgrade(&alive), tenant.clone(), trash.clone());
-        let work = move || drop((sender.send(mount(&tenant, &trash, wants_fanotify)), alive));
+        let (thread, spec, trash) = (Arc::downgrade(&alive), spec.clone(), trash.clone());
+        let work = move || drop((sender.send(mount(&spec, &trash, wants_fanotify)), alive));
         let spawned = std::thread::Builder::new().name("mount".to_owned()).spawn(work);
         spawned.map(|_| Self { outcome, thread }).map_err(|cause| MountError::Step("start a thread", cause))
     }
 
-    pub fn finish(self) -> Outcome {
+    pub fn finish(self) -> MountResult {
         self.outcome.recv_timeout(DEADLINE).unwrap_or_else(|_| {
             *STUCK.lock() = self.thread;
             Err(MountError::Hung)
@@ -82,23 +82,26 @@ pub fn may_mount() -> bool {
 }
 
 /// `/workspace`, if that hides nothing.
-fn alias(tenant: &Tenant) -> Option<Vec<u8>> {
+fn alias(spec: &WorkspaceSpec) -> Option<Vec<u8>> {
     let alias = Path::new(VIRTUAL_ROOT);
     let is_free = || {
         alias.symlink_metadata().is_ok_and(|it| it.is_dir())
             && alias.read_dir().is_ok_and(|mut it| it.next().is_none())
     };
-    (!tenant.real_paths && !tenant.folder.starts_with(alias) && is_free()).then(|| bytes(alias))
+    (!spec.real_paths && !spec.folder.starts_with(alias) && is_free()).then(|| bytes(alias))
 }
 
 /// Starts the helpers of a `landlock` session with as much of fanotify and `/workspace` as the host allows.
 /// Every rule holds without either.
-pub fn start_with_view(tenant: &Tenant, wants_fanotify: bool) -> Result<Helpers, agentsh_supervisor::Error> {
+pub fn start_with_view(
+    spec: &WorkspaceSpec,
+    wants_fanotify: bool,
+) -> Result<Helpers, agentsh_supervisor::Error> {
     if is_privileged() {
-        let alias = alias(tenant);
-        let may_mark = wants_fanotify && suits_fanotify(&tenant.policy.files, &tenant.folder, &tenant.owner);
+        let alias = alias(spec);
+        let may_mark = wants_fanotify && suits_fanotify(&spec.policy.files, &spec.folder, &spec.owner);
         for marks in [may_mark.then_some(true), alias.is_some().then_some(false)].into_iter().flatten() {
-            let plan = MountPlan { path: bytes(&tenant.folder), alias: alias.clone(), overlay: None, marks };
+            let plan = MountPlan { path: bytes(&spec.folder), alias: alias.clone(), overlay: None, marks };
             if let Ok((helpers, _)) = Helpers::start(Some(plan)) {
                 return Ok(helpers);
             }
@@ -107,53 +110,57 @@ pub fn start_with_view(tenant: &Tenant, wants_fanotify: bool) -> Result<Helpers,
     Ok(Helpers::start(None)?.0)
 }
 
-fn mount(tenant: &Tenant, trash: &Settings, wants_fanotify: bool) -> Outcome {
-    let overlaps = |own: &&str| tenant.folder.starts_with(own) || Path::new(own).starts_with(&tenant.folder);
+fn mount(spec: &WorkspaceSpec, trash: &Settings, wants_fanotify: bool) -> MountResult {
+    let overlaps = |own: &&str| spec.folder.starts_with(own) || Path::new(own).starts_with(&spec.folder);
     if let Some(own) = UNSERVABLE.into_iter().find(overlaps) {
         return Err(MountError::Overlaps(own));
     }
     // A root that stays root may do anything to files, so the kernel is spared asking for their modes.
     let (path, kernel_checks_access) =
-        (bytes(&tenant.folder), tenant.owner.uid != 0 || agentsh_broker::root_can_change_user());
+        (bytes(&spec.folder), spec.owner.uid != 0 || agentsh_broker::root_can_change_user());
     let start = |marks| {
         let overlay = Some(OverlayPlan { is_unprivileged: !is_privileged(), kernel_checks_access });
-        Helpers::start(Some(MountPlan { path: path.clone(), alias: alias(tenant), overlay, marks }))
+        Helpers::start(Some(MountPlan { path: path.clone(), alias: alias(spec), overlay, marks }))
     };
     // With the other mounts marked, a walk through the workspace goes to the overlay alone.
     let marks = wants_fanotify
-        && !tenant.review
+        && !spec.review
         && is_privileged()
-        && suits_fanotify(&tenant.policy.files, &tenant.folder, &tenant.owner);
+        && suits_fanotify(&spec.policy.files, &spec.folder, &spec.owner);
     let started = start(marks).or_else(|error| if marks { start(false) } else { Err(error) });
     let (helpers, device) = started?;
     let (device, root) = device.zip(helpers.root()).ok_or(MountError::NotMounted)?;
-    let owner = tenant.owner.clone();
-    let spec = Spec {
-        folder: tenant.folder.clone(),
-        policy: Arc::clone(&tenant.policy),
+    let owner = spec.owner.clone();
+    let served = Spec {
+        folder: spec.folder.clone(),
+        policy: Arc::clone(&spec.policy),
         requesters: Arc::new(
-            Session::start(&tenant.callers).map_err(|cause| MountError::Step("serve it", cause))?,
+            FuseCallers::start(&spec.callers).map_err(|cause| MountError::Step("serve it", cause))?,
         ),
         trash: trash.clone(),
-        review: tenant
+        review: spec
             .review
-            .then(|| Review { state: state_dir(owner.uid, None), session: tenant.id.clone() }),
+            .then(|| ReviewSpec { state: state_dir(owner.uid, None), session: spec.id.clone() }),
         kernel_checks_access,
         become_user: Box::new(move || Ok(owner.serve_files_as()?)),
     };
     let overlay =
-        Arc::new(Overlay::start(device, spec).map_err(|cause| MountError::Step("serve it", cause))?);
+        Arc::new(Overlay::start(device, served).map_err(|cause| MountError::Step("serve it", cause))?);
     let (stat, top) = fs::openat(root, &path[1..], OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
         .and_then(|top| Ok((fs::fstat(&top)?, top)))
         .map_err(|cause| MountError::Step("use the mount", cause.into()))?;
-    let mount =
-        Mount { stat, path, holds_changes: tenant.review, overlay: Arc::new(Mounted(Arc::clone(&overlay))) };
+    let mount = Mount {
+        stat,
+        path,
+        holds_changes: spec.review,
+        overlay: Arc::new(OverlayHandle(Arc::clone(&overlay))),
+    };
     Ok((overlay, Prepared { helpers, mount: Some(mount), top: Some(top), shows_trash: None }))
 }
 
-struct Mounted(Arc<Overlay>);
+struct OverlayHandle(Arc<Overlay>);
 
-impl agentsh_broker::Overlay for Mounted {
+impl agentsh_broker::OverlayControl for OverlayHandle {
     fn behind(&self, inode: u64) -> Option<OwnedFd> {
         self.0.behind(inode)
     }
@@ -176,7 +183,7 @@ impl agentsh_broker::Overlay for Mounted {
 }
 
 /// What the overlay has to tell, and where to say that it has been told.
-struct Report {
+struct FuseReport {
     thread: i32,
     operation: String,
     path: Vec<u8>,
@@ -186,18 +193,18 @@ struct Report {
     done: SyncSender<()>,
 }
 
-struct Session {
+struct FuseCallers {
     callers: Arc<Callers>,
-    reports: Sender<Report>,
+    reports: Sender<FuseReport>,
 }
 
-impl Session {
+impl FuseCallers {
     /// Recording an event uses descriptors out of sight, to wake the runtime and to get random bytes.
     /// The overlay's threads have a table of their own, so another thread does it for them.
     fn start(callers: &Arc<Callers>) -> std::io::Result<Self> {
         let ((reports, inbox), known) = (channel(), Arc::clone(callers));
         std::thread::Builder::new().name("overlay-events".to_owned()).spawn(move || {
-            for Report { thread, operation, path, to, rule, token, done } in inbox {
+            for FuseReport { thread, operation, path, to, rule, token, done } in inbox {
                 let target = FileTarget { path: &path, to: to.as_deref() };
                 known.identify(thread).report(&operation, target, &rule, token.as_deref());
                 let _ = done.send(());
@@ -207,19 +214,19 @@ impl Session {
     }
 }
 
-impl Requesters for Session {
+impl Requesters for FuseCallers {
     fn identify(&self, thread: i32) -> Box<dyn Requester + '_> {
-        Box::new(Member { process: self.callers.identify(thread), thread, reports: &self.reports })
+        Box::new(FuseCaller { process: self.callers.identify(thread), thread, reports: &self.reports })
     }
 }
 
-struct Member<'a> {
+struct FuseCaller<'a> {
     process: Process<'a>,
     thread: i32,
-    reports: &'a Sender<Report>,
+    reports: &'a Sender<FuseReport>,
 }
 
-impl Actor for Member<'_> {
+impl Actor for FuseCaller<'_> {
     fn program(&self) -> Option<&[u8]> {
         self.process.program()
     }
@@ -229,7 +236,7 @@ impl Actor for Member<'_> {
     }
 }
 
-impl Requester for Member<'_> {
+impl Requester for FuseCaller<'_> {
     fn is_judged(&self) -> bool {
         self.process.is_brokered
     }
@@ -241,7 +248,7 @@ impl Requester for Member<'_> {
     /// It waits, so that the process is still there to be looked at.
     fn report(&self, operation: &str, target: FileTarget<'_>, rule: &Rule, token: Option<&str>) {
         let (done, recorded) = sync_channel(1);
-        let _ = self.reports.send(Report {
+        let _ = self.reports.send(FuseReport {
             thread: self.thread,
             operation: operation.to_owned(),
             path: target.path.to_vec(),

@@ -7,7 +7,7 @@ use agentsh_audit::{Event, EventKind};
 use agentsh_base::path::path;
 use agentsh_base::text::{lossy, printable_name};
 use agentsh_policy::files::{Anyone, Ops};
-use agentsh_quarantine::{Entry, Eviction, Filter, Kind, Missed, Reason, Restore, Summary, short_id};
+use agentsh_quarantine::{Entry, Eviction, Filter, Missed, NodeKind, Reason, Restore, Summary, short_id};
 
 use crate::Error;
 use crate::events::verdict;
@@ -87,8 +87,8 @@ impl Session {
     fn judge_restore(&self, entry: &Entry) -> Result<(), Error> {
         let (files, target) = (&self.policy.files, entry.path.as_slice());
         let mut rule = match entry.kind {
-            Kind::Folder => files.decide(target, Ops::MKDIR, &Anyone),
-            Kind::Symlink => files.symlink(target, &Anyone),
+            NodeKind::Folder => files.decide(target, Ops::MKDIR, &Anyone),
+            NodeKind::Symlink => files.symlink(target, &Anyone),
             _ => files.decide(target, Ops::MKFILE, &Anyone),
         };
         if path(target).symlink_metadata().is_ok_and(|there| !there.is_dir()) {

@@ -15,7 +15,7 @@ use agentsh_policy::Decision;
 use agentsh_policy::files::{Cover, Ops};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags};
 
-use crate::launch::{Order, channel};
+use crate::launch::{LaunchRequest, channel};
 
 const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -23,13 +23,13 @@ const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 type Inode = (u32, u32, u64);
 
 /// When `/` and `/dev` were last changed, and how often the mounts have been.
-type Look = ([(i64, u32); 2], u64);
+type InodeTimes = ([(i64, u32); 2], u64);
 
 pub struct Confiner {
     /// What the newest layer grants. Landlock holds on to these, so their numbers are not used again.
     granted: Vec<Inode>,
     /// How `/` was when its entries were last looked at, unless that was just after a change.
-    seen: Option<Look>,
+    seen: Option<InodeTimes>,
     launcher: Option<UnixStream>,
     /// `/proc/sys`, if no rule is about it. Procfs keeps an inode only while it is held.
     settings: Option<OwnedFd>,
@@ -45,7 +45,7 @@ fn inode(root: BorrowedFd<'_>, name: &[u8]) -> Option<Inode> {
 }
 
 /// `None` if either is so new that another change could have the same time.
-fn look(root: BorrowedFd<'_>, mount_changes: u64) -> Option<Look> {
+fn look(root: BorrowedFd<'_>, mount_changes: u64) -> Option<InodeTimes> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).ok()?.as_secs().cast_signed();
     let changed = |name: &str| {
         let time = fs::statx(root, name, AtFlags::empty(), StatxFlags::CTIME).ok()?.stx_ctime;
@@ -104,12 +104,16 @@ impl Confiner {
         let (layer, (ours, theirs)) = (layer.map_err(io::Error::other)?, UnixStream::pair()?);
         ours.set_write_timeout(launcher.write_timeout()?)?;
         let files = [theirs.as_fd(), layer.as_fd()].into_iter().chain(self.cgroups.iter().map(AsFd::as_fd));
-        channel::send(launcher, &Order::Launcher, &files.collect::<Vec<_>>())?;
+        channel::send(launcher, &LaunchRequest::Launcher, &files.collect::<Vec<_>>())?;
         (self.granted, self.launcher) = (trees.into_iter().map(|(inode, _)| inode).collect(), Some(ours));
         Ok(true)
     }
 
     pub fn order_keeper(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        channel::send(self.launcher.as_ref().ok_or(io::ErrorKind::NotConnected)?, &Order::Keeper, &[socket])
+        channel::send(
+            self.launcher.as_ref().ok_or(io::ErrorKind::NotConnected)?,
+            &LaunchRequest::Keeper,
+            &[socket],
+        )
     }
 }

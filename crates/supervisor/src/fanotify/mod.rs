@@ -31,7 +31,7 @@ pub struct Backend {
     kept: Arc<Kept>,
     mirror: Arc<Mirror>,
     confiner: Mutex<Confiner>,
-    answers: Arc<reader::Answers>,
+    answers: Arc<reader::ReplyPipe>,
     threads: Vec<JoinHandle<()>>,
 }
 

@@ -24,7 +24,7 @@ pub const TABLE: &str = "/proc/self/mountinfo";
 
 /// A line of a mount table.
 #[derive(PartialEq, Eq)]
-pub struct Entry {
+pub struct MountLine {
     id: u64,
     point: Vec<u8>,
     kind: Vec<u8>,
@@ -40,20 +40,20 @@ fn unescape(field: &[u8]) -> Vec<u8> {
     text
 }
 
-pub fn read_table(mut file: &File) -> io::Result<Vec<Entry>> {
+pub fn read_table(mut file: &File) -> io::Result<Vec<MountLine>> {
     let mut text = Vec::with_capacity(8 << 10);
     file.rewind().and_then(|()| file.read_to_end(&mut text))?;
     let parse = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ');
         let (id, point) = (procfs::number(fields.next()?)?, unescape(fields.nth(3)?));
-        Some(Entry { id, point, kind: fields.skip_while(|field| field != b"-").nth(1)?.to_vec() })
+        Some(MountLine { id, point, kind: fields.skip_while(|field| field != b"-").nth(1)?.to_vec() })
     };
     let entries: Option<_> =
         text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()).map(parse).collect();
     entries.ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
-impl Entry {
+impl MountLine {
     fn is_in_proc(&self) -> bool {
         is_within(&self.point, b"/proc")
     }
@@ -78,9 +78,9 @@ impl Entry {
 }
 
 /// A mount that lies over the root is reached by `/..`, and `/dev` must be able to keep its devices.
-pub fn can_be_marked(table: &[Entry]) -> bool {
+pub fn can_be_marked(table: &[MountLine]) -> bool {
     let count = |point: &[u8]| table.iter().filter(|entry| entry.point == point).count();
-    count(b"/") == 1 && count(b"/dev") > 0 && table.iter().all(Entry::can_be_copied)
+    count(b"/") == 1 && count(b"/dev") > 0 && table.iter().all(MountLine::can_be_copied)
 }
 
 fn open_in(root: BorrowedFd<'_>, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
@@ -95,14 +95,14 @@ fn open_in(root: BorrowedFd<'_>, path: &[u8], flags: OFlags) -> Result<OwnedFd> 
 }
 
 /// What a path leads to.
-struct Found {
+struct PathTarget {
     pin: OwnedFd,
     mount: u64,
     inode: (u32, u32, u64),
     is_mount: bool,
 }
 
-fn find(root: BorrowedFd<'_>, path: &[u8]) -> Result<Found> {
+fn find(root: BorrowedFd<'_>, path: &[u8]) -> Result<PathTarget> {
     let pin = open_in(root, path, OFlags::PATH)?;
     let it = fs::statx(
         &pin,
@@ -111,7 +111,12 @@ fn find(root: BorrowedFd<'_>, path: &[u8]) -> Result<Found> {
         StatxFlags::INO | StatxFlags::MNT_ID,
     )?;
     let is_mount = it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
-    Ok(Found { pin, mount: it.stx_mnt_id, inode: (it.stx_dev_major, it.stx_dev_minor, it.stx_ino), is_mount })
+    Ok(PathTarget {
+        pin,
+        mount: it.stx_mnt_id,
+        inode: (it.stx_dev_major, it.stx_dev_minor, it.stx_ino),
+        is_mount,
+    })
 }
 
 /// Marks the mounts of this process's own new namespace, but for those in `overlays`, which judge for
@@ -123,7 +128,7 @@ pub fn mark_all(
     overlays: &[&[u8]],
 ) -> io::Result<Vec<Vec<u8>>> {
     let (entries, mut hidden) = (read_table(table)?, Vec::new());
-    let is_covered = |entry: &&Entry| overlays.iter().any(|overlay| is_within(&entry.point, overlay));
+    let is_covered = |entry: &&MountLine| overlays.iter().any(|overlay| is_within(&entry.point, overlay));
     hidden.extend(overlays.iter().map(|overlay| overlay.to_vec()));
     for entry in entries.iter().filter(|entry| !is_covered(entry)) {
         match find(root, &entry.point) {
@@ -185,8 +190,14 @@ impl Mirror {
         }
     }
 
-    fn copy(&self, point: &[u8], wanted: Option<Found>, ours: &[Entry], group: &Group) -> Result<()> {
-        let look = |it: &Found| (it.inode, it.is_mount);
+    fn copy(
+        &self,
+        point: &[u8],
+        wanted: Option<PathTarget>,
+        ours: &[MountLine],
+        group: &Group,
+    ) -> Result<()> {
+        let look = |it: &PathTarget| (it.inode, it.is_mount);
         let may_uncover = !self.hidden.iter().any(|hidden| is_within(hidden, point));
         let place = loop {
             match find(self.root.as_fd(), point)? {
@@ -201,7 +212,7 @@ impl Mirror {
         };
         let wanted = wanted.filter(|it| it.is_mount || it.inode != place.inode).ok_or(Errno::NOENT)?;
         let source = ours.iter().find(|it| it.id == wanted.mount).ok_or(Errno::NOENT)?;
-        let entry = Entry { id: source.id, point: point.to_vec(), kind: source.kind.clone() };
+        let entry = MountLine { id: source.id, point: point.to_vec(), kind: source.kind.clone() };
         if !entry.can_be_copied() {
             return Err(Errno::NOTSUP);
         }
@@ -262,7 +273,7 @@ mod tests {
 
     use super::*;
 
-    fn table(lines: &[(&str, &str)]) -> Vec<Entry> {
+    fn table(lines: &[(&str, &str)]) -> Vec<MountLine> {
         let mut file = File::from(fs::memfd_create("table", fs::MemfdFlags::CLOEXEC).unwrap());
         for (point, kind) in lines {
             writeln!(file, "7 1 0:1 / {point} rw shared:1 master:2 - {kind} source rw").unwrap();

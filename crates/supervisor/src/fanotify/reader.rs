@@ -15,11 +15,11 @@ use std::thread::JoinHandle;
 
 use agentsh_base::path::parent;
 use agentsh_broker as broker;
-use agentsh_broker::{Kept, Marks, Names, Supervised};
+use agentsh_broker::{Kept, Marks, Supervised, ViewPaths};
 use agentsh_policy::Policy;
 use agentsh_policy::files::Ops;
 use agentsh_sys::Pid;
-use agentsh_sys::fanotify::{Event, Group};
+use agentsh_sys::fanotify::{Group, OpenEvent};
 use agentsh_sys::files::isolate;
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -37,9 +37,9 @@ const STOP: RawFd = -1;
 const FORGET: RawFd = -2;
 
 /// The pipe to the reader. Each message is the number of an event's file, and whether to allow it.
-pub struct Answers(io::PipeWriter);
+pub struct ReplyPipe(io::PipeWriter);
 
-impl Answers {
+impl ReplyPipe {
     fn send(&self, number: RawFd, allows: bool) {
         // If the reader has gone, so has the session.
         let _ = (&self.0).write_all([number, allows.into()].map(i32::to_ne_bytes).as_flattened());
@@ -55,15 +55,15 @@ impl Answers {
     }
 }
 
-impl AsFd for Answers {
+impl AsFd for ReplyPipe {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
 /// Returns the judge, which ends after the reader has.
-pub fn start(session: &Arc<Supervised>, kept: &Kept) -> io::Result<(Arc<Answers>, JoinHandle<()>)> {
-    let (heard, answers) = io::pipe().map(|(heard, answers)| (heard, Arc::new(Answers(answers))))?;
+pub fn start(session: &Arc<Supervised>, kept: &Kept) -> io::Result<(Arc<ReplyPipe>, JoinHandle<()>)> {
+    let (heard, answers) = io::pipe().map(|(heard, answers)| (heard, Arc::new(ReplyPipe(answers))))?;
     let ((ready, started), (questions, asked)) = (channel(), channel());
     let (numbers, marks) = ([kept.group.0.as_raw_fd(), heard.as_raw_fd()], Arc::clone(&kept.marks));
     let (policy, names, owner) = (session.first_policy(), session.names().cloned(), session.owner.clone());
@@ -75,7 +75,7 @@ pub fn start(session: &Arc<Supervised>, kept: &Kept) -> io::Result<(Arc<Answers>
             let (root, own) =
                 (fs::open("/", PIN, Mode::empty())?, fs::open("/proc/thread-self/fd", PIN, Mode::empty())?);
             let (group, waiting, listed) = (Group(group), FxHashMap::default(), FxHashMap::default());
-            Ok(Reader { group, heard, root, own, policy, names, marks, waiting, listed, questions })
+            Ok(EventReader { group, heard, root, own, policy, names, marks, waiting, listed, questions })
         };
         match prepare() {
             Ok(mut reader) => {
@@ -100,7 +100,7 @@ pub fn start(session: &Arc<Supervised>, kept: &Kept) -> io::Result<(Arc<Answers>
     Ok((Arc::clone(&answers), judge.inspect_err(|_| answers.stop())?))
 }
 
-struct Reader {
+struct EventReader {
     group: Group,
     heard: OwnedFd,
     /// The daemon's, on whose mounts an open raises no event.
@@ -108,7 +108,7 @@ struct Reader {
     /// This thread's folder of descriptors in `/proc`.
     own: OwnedFd,
     policy: Arc<Policy>,
-    names: Option<Names>,
+    names: Option<ViewPaths>,
     marks: Arc<Marks>,
     /// The events that the judge has.
     waiting: FxHashMap<RawFd, OwnedFd>,
@@ -118,7 +118,7 @@ struct Reader {
     questions: Sender<(RawFd, Pid)>,
 }
 
-impl Reader {
+impl EventReader {
     fn serve(&mut self) -> Result<()> {
         let daemon = std::process::id().cast_signed();
         loop {
@@ -153,7 +153,7 @@ impl Reader {
         }
     }
 
-    fn take(&mut self, Event { file, process }: Event, is_ours: bool) {
+    fn take(&mut self, OpenEvent { file, process }: OpenEvent, is_ours: bool) {
         let Some((path, kind)) = self.plainly_allowed(&file) else {
             if is_ours {
                 let _ = self.group.answer(file.as_fd(), true);

@@ -8,7 +8,7 @@ use std::path::Path;
 use agentsh_base::path::is_within;
 use agentsh_broker::Identity;
 use agentsh_policy::Decision;
-use agentsh_policy::files::{Cover, FileRules, Luckiest, Ops};
+use agentsh_policy::files::{Cover, FileRules, MostPrivileged, Ops};
 
 const READS: Ops = Ops::OPEN.union(Ops::LIST);
 /// The kernel mounts this folder at its first use, with no mark.
@@ -60,7 +60,7 @@ fn lists_all_of_proc(rules: &FileRules) -> bool {
 /// A command can run nothing from an entry of `/` that is newer than itself.
 fn keeps_the_top_level(rules: &FileRules) -> bool {
     let may_make = |path: &[u8]| {
-        [Ops::MKDIR, Ops::MKFILE].into_iter().any(|op| !rules.decide(path, op, &Luckiest).refuses())
+        [Ops::MKDIR, Ops::MKFILE].into_iter().any(|op| !rules.decide(path, op, &MostPrivileged).refuses())
     };
     let mut tops: Vec<Vec<u8>> = vec![b"/#any".to_vec()];
     for reach in rules.reaches().filter(|it| !it.rule.refuses() && it.ops.intersects(Ops::CREATE)) {

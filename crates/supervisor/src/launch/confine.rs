@@ -37,7 +37,7 @@ pub fn confine(
         // that starts before the filter is not under it.
         std::thread::scope(|scope| {
             let (sender, receiver) = std::sync::mpsc::sync_channel(1);
-            let courier = std::thread::Builder::new().spawn_scoped(scope, move || {
+            let fd_passing = std::thread::Builder::new().spawn_scoped(scope, move || {
                 let outcome: LauncherReport<(_, Option<OwnedFd>)> =
                     receiver.recv().map_err(io::Error::other)?;
                 if let (Some(holder), Ok((_, Some(listener)))) = (holder, &outcome) {
@@ -46,7 +46,7 @@ pub fn confine(
                 report(control, outcome)
             })?;
             sender.send(enter()).map_err(|_| io::Error::other("the courier has gone"))?;
-            courier.join().map_err(|_| io::Error::other("the listener was not sent"))?
+            fd_passing.join().map_err(|_| io::Error::other("the listener was not sent"))?
         })?;
     } else {
         report(control, enter())?;

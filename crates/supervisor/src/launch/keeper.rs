@@ -18,7 +18,7 @@ use rustix::process::{self, DumpableBehavior};
 use rustix::termios::tcsetpgrp;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{Exit, Instruction, Report, Spawn, channel};
+use super::{Exit, Instruction, KeeperEvent, Spawn, channel};
 use crate::announced::announce;
 
 /// With `announces`, the last descriptor of a command is the socket for [`announce`].
@@ -31,7 +31,7 @@ pub fn run(daemon: &UnixStream, announces: bool) -> io::Result<()> {
     process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
     let children = sys::signals::child_events()?;
     // A daemon that has stopped listening is no fault of ours.
-    let report = |report: Report| drop(channel::send(daemon, &report, &[]));
+    let report = |report: KeeperEvent| drop(channel::send(daemon, &report, &[]));
     let _ = channel::send(daemon, &std::process::id(), &[]);
 
     let Ok((Instruction::Spawn(spawn), mut files)) = channel::receive(daemon) else { return Ok(()) };
@@ -40,7 +40,7 @@ pub fn run(daemon: &UnixStream, announces: bool) -> io::Result<()> {
     let started = start(&spawn, files, terminal.as_ref(), judge);
     let mut command = started.as_ref().ok().copied();
     terminal = terminal.filter(|_| command.is_some());
-    report(started.map_or_else(|failure| failure, |pid| Report::Started { pid }));
+    report(started.map_or_else(|failure| failure, |pid| KeeperEvent::Started { pid }));
 
     let mut listening = true;
     loop {
@@ -48,11 +48,11 @@ pub fn run(daemon: &UnixStream, announces: bool) -> io::Result<()> {
         let childless = loop {
             match sys::process::wait(-1, libc::WNOHANG | libc::WUNTRACED | libc::__WALL) {
                 Ok(Some((pid, status, _))) if Some(pid) == command && libc::WIFSTOPPED(status) => {
-                    report(Report::Stopped { signal: libc::WSTOPSIG(status) });
+                    report(KeeperEvent::Stopped { signal: libc::WSTOPSIG(status) });
                 }
                 Ok(Some((pid, status, usage))) if Some(pid) == command => {
                     (command, terminal) = (None, None);
-                    report(Report::Exited(exit(status, &usage)));
+                    report(KeeperEvent::Exited(exit(status, &usage)));
                 }
                 Ok(Some(_)) => {}
                 outcome => break outcome.is_err(),
@@ -65,15 +65,15 @@ pub fn run(daemon: &UnixStream, announces: bool) -> io::Result<()> {
         rustix::io::retry_on_intr(|| poll(&mut watched[..1 + usize::from(listening)], None))?;
         if !watched[1].revents().is_empty() {
             match (channel::receive(daemon), &terminal, command.and_then(process::Pid::from_raw)) {
-                (Ok((Instruction::Seat { foreground }, _)), Some(terminal), Some(group)) => {
+                (Ok((Instruction::SetForeground { foreground }, _)), Some(terminal), Some(group)) => {
                     let _ = tcsetpgrp(terminal, if foreground { group } else { process::getpid() });
-                    report(Report::Seated);
+                    report(KeeperEvent::Foregrounded);
                 }
                 (outcome, ..) => listening = outcome.is_ok(),
             }
         }
     }
-    report(Report::Empty);
+    report(KeeperEvent::Empty);
     // Our id names this command until the daemon has let go of it.
     while channel::receive::<Instruction>(daemon).is_ok() {}
     Ok(())
@@ -96,12 +96,12 @@ fn start(
     files: Vec<OwnedFd>,
     terminal: Option<&OwnedFd>,
     judge: Option<OwnedFd>,
-) -> Result<Pid, Report> {
+) -> Result<Pid, KeeperEvent> {
     let failed = |bad_directory: bool| {
-        move |errno: Errno| Report::NotStarted { bad_directory, errno: errno.raw_os_error() }
+        move |errno: Errno| KeeperEvent::NotStarted { bad_directory, errno: errno.raw_os_error() }
     };
     process::chdir(spawn.directory.as_slice()).map_err(failed(true))?;
-    let outcome = Prepared::new(spawn, files, terminal, judge).and_then(|prepared| {
+    let outcome = ExecPlan::new(spawn, files, terminal, judge).and_then(|prepared| {
         let mut failure = None;
         let pid = sys::process::vfork(&mut || {
             failure = Some(prepared.enter().unwrap_or_else(|errno| errno));
@@ -115,7 +115,7 @@ fn start(
 }
 
 /// All that the child needs, made beforehand so that it only has to make system calls.
-struct Prepared<'a> {
+struct ExecPlan<'a> {
     spawn: &'a Spawn,
     program: CString,
     argv: Strings,
@@ -127,7 +127,7 @@ struct Prepared<'a> {
     judge: Option<UnixStream>,
 }
 
-impl<'a> Prepared<'a> {
+impl<'a> ExecPlan<'a> {
     fn new(
         spawn: &'a Spawn,
         files: Vec<OwnedFd>,

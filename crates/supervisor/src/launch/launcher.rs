@@ -8,7 +8,7 @@ use agentsh_sys as sys;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::confine::confine;
-use super::{Confinement, LauncherReport, Order, channel, keeper, mount};
+use super::{Confinement, LaunchRequest, LauncherReport, channel, keeper, mount};
 
 pub fn run(control: UnixStream, warden: UnixStream) -> io::Result<()> {
     rustix::thread::set_name(c"agentsh-launch")?;
@@ -66,19 +66,19 @@ fn serve(control: UnixStream, announces: bool, is_copy: bool) -> io::Result<()> 
             i32::from(start(&order, files.take().unwrap_or_default(), announces).is_err())
         });
         // Without a keeper the daemon sees one socket close, and the session goes on.
-        if matches!(order, Order::Launcher) {
+        if matches!(order, LaunchRequest::Launcher) {
             forked?;
         }
     }
     Ok(())
 }
 
-fn start(order: &Order, files: Vec<OwnedFd>, announces: bool) -> io::Result<()> {
+fn start(order: &LaunchRequest, files: Vec<OwnedFd>, announces: bool) -> io::Result<()> {
     let mut files = files.into_iter();
     let socket = UnixStream::from(files.next().ok_or(io::ErrorKind::InvalidData)?);
     match order {
-        Order::Keeper => keeper::run(&socket, announces),
-        Order::Launcher => {
+        LaunchRequest::Keeper => keeper::run(&socket, announces),
+        LaunchRequest::Launcher => {
             sys::landlock::restrict_self(files.next().ok_or(io::ErrorKind::InvalidData)?.as_fd())?;
             files.try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;
             serve(socket, announces, true)

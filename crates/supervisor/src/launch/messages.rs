@@ -40,7 +40,7 @@ pub enum Mounted {
 
 /// Each of a confined launcher's later messages. A socket rides along, for the new process to serve.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum LaunchRequest {
     Keeper,
     /// A copy of itself, in the Landlock layer and the cgroups that follow the socket.
     Launcher,
@@ -115,11 +115,11 @@ pub struct Spawn {
     /// The number that each accompanying descriptor gets.
     pub descriptors: Vec<i32>,
     /// If set, one more descriptor follows those: the controlling terminal.
-    pub terminal: Option<Terminal>,
+    pub terminal: Option<TerminalSpec>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Terminal {
+pub struct TerminalSpec {
     /// Otherwise the command stops when it first needs the keyboard, as a background job does.
     pub foreground: bool,
 }
@@ -128,14 +128,14 @@ pub struct Terminal {
 pub enum Instruction {
     Spawn(Box<Spawn>),
     /// Give the command its terminal's keyboard, or take it away.
-    Seat {
+    SetForeground {
         foreground: bool,
     },
 }
 
 /// A keeper's news, in this order. It begins with its own process id.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Report {
+pub enum KeeperEvent {
     Started {
         pid: i32,
     },
@@ -148,7 +148,7 @@ pub enum Report {
         signal: i32,
     },
     /// The command has been moved to the foreground or the background, and may continue.
-    Seated,
+    Foregrounded,
     Exited(Exit),
     /// No process of this command is left.
     Empty,

@@ -18,8 +18,10 @@ mod messages;
 mod mount;
 mod warden;
 
-pub(crate) use messages::{Confined, Confinement, Failure, Instruction, LauncherReport, Mounted, Order};
-pub use messages::{Exit, MountPlan, OverlayPlan, Report, Spawn, Terminal};
+pub(crate) use messages::{
+    Confined, Confinement, Failure, Instruction, LaunchRequest, LauncherReport, Mounted,
+};
+pub use messages::{Exit, KeeperEvent, MountPlan, OverlayPlan, Spawn, TerminalSpec};
 pub use warden::main as helper_main;
 
 /// The first argument with which the daemon starts its own binary as a warden.

@@ -26,7 +26,7 @@ fn step<E: Into<std::io::Error>>(step: &'static str) -> impl Fn(E) -> MountStepE
     move |cause| MountStepError { step, cause: cause.into() }
 }
 
-pub struct Made {
+pub struct Mounts {
     pub mounted: Mounted,
     /// For the daemon.
     pub files: Vec<OwnedFd>,
@@ -35,10 +35,10 @@ pub struct Made {
 }
 
 /// `warden` is a socket whose queue lasts as long as the warden.
-pub fn mount(plan: &MountPlan, warden: &UnixStream) -> Result<Made, MountStepError> {
+pub fn mount(plan: &MountPlan, warden: &UnixStream) -> Result<Mounts, MountStepError> {
     let marking = plan.marks.then(prepare_marks).flatten();
     if marking.is_none() && plan.overlay.is_none() && plan.alias.is_none() {
-        return Ok(Made { mounted: Mounted::Nothing, files: Vec::new(), holder: None });
+        return Ok(Mounts { mounted: Mounted::Nothing, files: Vec::new(), holder: None });
     }
     let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
     let is_unprivileged = plan.overlay.as_ref().is_some_and(|overlay| overlay.is_unprivileged);
@@ -60,7 +60,7 @@ pub fn mount(plan: &MountPlan, warden: &UnixStream) -> Result<Made, MountStepErr
     let root = fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(step("open the root"))?;
     let Some((group, [first, second])) = marking else {
         let mounted = if device.is_some() { Mounted::Overlay } else { Mounted::Alias };
-        return Ok(Made { mounted, files: device.into_iter().chain([root]).collect(), holder: None });
+        return Ok(Mounts { mounted, files: device.into_iter().chain([root]).collect(), holder: None });
     };
     // A closed group allows everything, so it must outlast the session even if the daemon does not.
     channel::send(warden, &(), &[group.as_fd()]).map_err(step("leave the fanotify group with the warden"))?;
@@ -74,7 +74,7 @@ pub fn mount(plan: &MountPlan, warden: &UnixStream) -> Result<Made, MountStepErr
         fanotify::holder::start(&group, namespace.as_fd()).map_err(step("start the group's holder"))?;
     let files = [group.0, namespace.into(), first.into(), second.into(), table.into(), root];
     let files = device.into_iter().chain(files).collect();
-    Ok(Made { mounted: Mounted::Marked { hidden }, files, holder: Some(holder) })
+    Ok(Mounts { mounted: Mounted::Marked { hidden }, files, holder: Some(holder) })
 }
 
 /// A group and the daemon's mount table twice, unless this host or its mounts rule fanotify out.

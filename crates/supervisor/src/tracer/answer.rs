@@ -4,14 +4,14 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use agentsh_broker as broker;
 use agentsh_broker::{Replacement, Reply};
-use agentsh_sys::ptrace::{self, Entry};
+use agentsh_sys::ptrace::{self, SyscallEntry};
 use agentsh_sys::{Pid, arch, procfs, signals};
 use rustix::fs::{self, FileType};
 use rustix::io::{Errno, Result};
 
-use super::courier::identity;
 use super::events::Stop;
-use super::held::{Access, Held, Verdict};
+use super::fd_passing::identity;
+use super::held::{CallVerdict, HeldCall, TraceeAccess};
 use super::stopped::Stopped;
 use super::stops::{Tracer, WAIT_FOR_A_PEER};
 use crate::relaunch::{self};
@@ -28,7 +28,7 @@ pub struct Reopening {
 }
 
 impl Tracer {
-    pub(super) fn answer(&mut self, mut stopped: Stopped, (reply, replacement): Verdict) -> Result<()> {
+    pub(super) fn answer(&mut self, mut stopped: Stopped, (reply, replacement): CallVerdict) -> Result<()> {
         let stops = &mut self.tools.stops;
         match reply {
             Err(errno) => stopped.answer(stops, (-errno.raw_os_error()).into()),
@@ -93,7 +93,7 @@ impl Tracer {
 
     fn send(&mut self, mut stopped: Stopped, file: OwnedFd, close_on_exec: bool) -> Result<()> {
         let stops = &mut self.tools.stops;
-        let given = self.tools.courier.give((&mut stopped, stops), file.as_fd(), close_on_exec);
+        let given = self.tools.fd_passing.give((&mut stopped, stops), file.as_fd(), close_on_exec);
         // Our copy would keep a new program busy, or a FIFO's reader waiting.
         drop(file);
         stopped.answer(stops, given.map_or_else(|errno| (-errno.raw_os_error()).into(), u64::cast_signed))
@@ -149,7 +149,8 @@ impl Tracer {
     }
 
     fn confirm(&self, thread: Pid) -> Result<()> {
-        let entry = Entry { architecture: arch::AUDIT_ARCH, number: libc::SYS_execve, arguments: [0; 6] };
-        broker::confirm_exec(&self.shared.session, &Held::new(thread, entry, Access::None))
+        let entry =
+            SyscallEntry { architecture: arch::AUDIT_ARCH, number: libc::SYS_execve, arguments: [0; 6] };
+        broker::confirm_exec(&self.shared.session, &HeldCall::new(thread, entry, TraceeAccess::None))
     }
 }

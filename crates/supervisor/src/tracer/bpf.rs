@@ -1,30 +1,30 @@
 //! Runs the session's filter on a call. That stands in for a kernel that will not, and tells our own
 //! stops from those that a program's own filter asks for.
 
-use agentsh_sys::ptrace::Entry;
+use agentsh_sys::ptrace::SyscallEntry;
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET,
 };
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum BpfAction {
     Allow,
     Judge,
     Fail(i32),
 }
 
-pub fn run(program: &[u8], call: &Entry) -> Action {
+pub fn run(program: &[u8], call: &SyscallEntry) -> BpfAction {
     let answer = evaluate(program, call).unwrap_or(libc::SECCOMP_RET_KILL_PROCESS);
     match answer & libc::SECCOMP_RET_ACTION_FULL {
-        libc::SECCOMP_RET_ALLOW => Action::Allow,
-        libc::SECCOMP_RET_TRACE => Action::Judge,
-        libc::SECCOMP_RET_ERRNO => Action::Fail((answer & libc::SECCOMP_RET_DATA).cast_signed()),
-        _ => Action::Fail(libc::ENOSYS),
+        libc::SECCOMP_RET_ALLOW => BpfAction::Allow,
+        libc::SECCOMP_RET_TRACE => BpfAction::Judge,
+        libc::SECCOMP_RET_ERRNO => BpfAction::Fail((answer & libc::SECCOMP_RET_DATA).cast_signed()),
+        _ => BpfAction::Fail(libc::ENOSYS),
     }
 }
 
 /// `None` for an instruction that neither we nor libseccomp write.
-fn evaluate(program: &[u8], call: &Entry) -> Option<u32> {
+fn evaluate(program: &[u8], call: &SyscallEntry) -> Option<u32> {
     // The 32-bit words of a `seccomp_data`. No rule looks at the instruction pointer.
     let word = |index: usize| match index {
         0 => Some(call.number as u32),

@@ -9,25 +9,25 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 use agentsh_broker as broker;
 use agentsh_broker::{Call, Replacement, Reply, Supervised};
 use agentsh_sys::memory::Memory;
-use agentsh_sys::ptrace::Entry;
+use agentsh_sys::ptrace::SyscallEntry;
 use agentsh_sys::{Pid, arch};
 use rustix::io::{Errno, Result};
 
 use super::Shared;
-use super::courier::Courier;
+use super::fd_passing::FdPassing;
 use super::stopped::{Stopped, Stops};
 
 /// What the tracer works on a stopped thread with.
-pub struct Tools {
+pub struct TracerState {
     pub stops: Stops,
-    pub courier: Courier,
+    pub fd_passing: FdPassing,
     pub last_umask: u64,
 }
 
 /// A call that has gone to a worker.
-pub struct Job {
+pub struct CallJob {
     pub thread: Pid,
-    pub entry: Entry,
+    pub entry: SyscallEntry,
     /// The thread that has it in hand, or 0.
     pub worker: AtomicI32,
     pub is_gone: AtomicBool,
@@ -37,8 +37,8 @@ pub struct Job {
     pub is_blocking: AtomicBool,
 }
 
-impl Job {
-    pub fn new(thread: Pid, entry: Entry) -> Self {
+impl CallJob {
+    pub fn new(thread: Pid, entry: SyscallEntry) -> Self {
         let (worker, [is_gone, is_interrupted, is_blocking]) = Default::default();
         Self { thread, entry, worker, is_gone, is_interrupted, is_blocking }
     }
@@ -48,54 +48,54 @@ impl Job {
     }
 }
 
-pub enum Access<'a> {
-    Tracer(RefCell<(&'a mut Tools, &'a mut Stopped)>),
-    Worker(&'a Shared, &'a Arc<Job>),
+pub enum TraceeAccess<'a> {
+    Tracer(RefCell<(&'a mut TracerState, &'a mut Stopped)>),
+    Worker(&'a Shared, &'a Arc<CallJob>),
     /// The thread is stopped, but not in a call.
     None,
 }
 
-pub struct Held<'a> {
+pub struct HeldCall<'a> {
     thread: Pid,
-    entry: Entry,
+    entry: SyscallEntry,
     memory: Memory,
-    access: Access<'a>,
+    access: TraceeAccess<'a>,
     replacement: Cell<Option<Replacement>>,
 }
 
 /// The brokers' reply, and what an exec is to start in the end.
-pub type Verdict = (Result<Reply>, Option<Replacement>);
+pub type CallVerdict = (Result<Reply>, Option<Replacement>);
 
-impl<'a> Held<'a> {
-    pub fn new(thread: Pid, entry: Entry, access: Access<'a>) -> Self {
+impl<'a> HeldCall<'a> {
+    pub fn new(thread: Pid, entry: SyscallEntry, access: TraceeAccess<'a>) -> Self {
         Self { thread, entry, memory: Memory::of(thread), access, replacement: Cell::new(None) }
     }
 
-    pub fn judge(self, session: &Supervised) -> Verdict {
+    pub fn judge(self, session: &Supervised) -> CallVerdict {
         (broker::decide(session, &self), self.replacement.take())
     }
 
     /// Runs `work` on the tracer's thread.
     fn drive<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Tools, &mut Stopped) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&mut TracerState, &mut Stopped) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         match &self.access {
-            Access::Tracer(borrowed) => {
+            TraceeAccess::Tracer(borrowed) => {
                 let (tools, stopped) = &mut *borrowed.borrow_mut();
                 work(tools, stopped)
             }
-            Access::Worker(shared, job) => {
+            TraceeAccess::Worker(shared, job) => {
                 let (job, (done, outcome)) = (Arc::clone(job), std::sync::mpsc::sync_channel(1));
                 shared.send(Box::new(move |tracer| drop(done.send(tracer.work_on(&job, work)))));
                 outcome.recv().unwrap_or(Err(Errno::SRCH))
             }
-            Access::None => Err(Errno::NOSYS),
+            TraceeAccess::None => Err(Errno::NOSYS),
         }
     }
 }
 
-impl Call for Held<'_> {
+impl Call for HeldCall<'_> {
     fn thread(&self) -> Pid {
         self.thread
     }
@@ -128,13 +128,13 @@ impl Call for Held<'_> {
     /// No other thread gets a tracee's id until the tracer has heard of its death. Even a fatal signal
     /// reaches a tracee only once its call is over, so one that has long to wait gives up for any.
     fn is_waiting(&self) -> bool {
-        let Access::Worker(_, job) = &self.access else { return true };
+        let TraceeAccess::Worker(_, job) = &self.access else { return true };
         !(job.is_gone.load(SeqCst) || job.is_interrupted.load(SeqCst) && job.is_blocking.load(SeqCst))
     }
 
     fn will_block(&self) -> Result<()> {
         match &self.access {
-            Access::Worker(_, job) if !job.should_give_up() => {
+            TraceeAccess::Worker(_, job) if !job.should_give_up() => {
                 job.is_blocking.store(true, SeqCst);
                 Ok(())
             }
@@ -143,12 +143,12 @@ impl Call for Held<'_> {
     }
 
     fn descriptor(&self, number: RawFd) -> Result<OwnedFd> {
-        self.drive(move |tools, stopped| tools.courier.take((stopped, &mut tools.stops), number))
+        self.drive(move |tools, stopped| tools.fd_passing.take((stopped, &mut tools.stops), number))
     }
 
     fn umask(&self) -> Result<u32> {
         // It cannot be read without being set, and the last one seen is likely to change nothing.
-        self.drive(|Tools { stops, last_umask, .. }, stopped| {
+        self.drive(|TracerState { stops, last_umask, .. }, stopped| {
             let own = stopped.make(stops, libc::SYS_umask, &[*last_umask])?;
             if std::mem::replace(last_umask, own) != own {
                 stopped.make(stops, libc::SYS_umask, &[own])?;
@@ -160,8 +160,8 @@ impl Call for Held<'_> {
     fn replace_descriptor(&self, number: RawFd, file: BorrowedFd<'_>, close_on_exec: bool) -> Result<()> {
         let file = rustix::io::fcntl_dupfd_cloexec(file, 0)?;
         let flags = if close_on_exec { libc::O_CLOEXEC as u64 } else { 0 };
-        self.drive(move |Tools { stops, courier, .. }, stopped| {
-            let given = courier.give((stopped, stops), file.as_fd(), true)?;
+        self.drive(move |TracerState { stops, fd_passing, .. }, stopped| {
+            let given = fd_passing.give((stopped, stops), file.as_fd(), true)?;
             let placed = stopped.make(stops, libc::SYS_dup3, &[given, number as u64, flags]);
             stopped.make(stops, libc::SYS_close, &[given]).and(placed).map(drop)
         })

@@ -7,8 +7,8 @@
 
 mod answer;
 pub(crate) mod bpf;
-mod courier;
 mod events;
+mod fd_passing;
 mod held;
 mod restart;
 mod stopped;
@@ -34,11 +34,11 @@ use crate::launch::Confined;
 
 const TICK: Duration = Duration::from_millis(4);
 
-type Errand = Box<dyn FnOnce(&mut Tracer) + Send>;
+type TracerTask = Box<dyn FnOnce(&mut Tracer) + Send>;
 
 struct Shared {
     session: Arc<Supervised>,
-    errands: Mutex<Vec<Errand>>,
+    tasks: Mutex<Vec<TracerTask>>,
     workers: Workers,
     tracer: AtomicI32,
     /// The tracer is waiting for a stop, or about to.
@@ -60,7 +60,7 @@ impl Backend {
     pub fn start(launcher: Confined, filter: Vec<u8>, session: Arc<Supervised>) -> std::io::Result<Self> {
         let shared = Arc::new(Shared {
             session,
-            errands: Mutex::default(),
+            tasks: Mutex::default(),
             workers: Workers::default(),
             tracer: AtomicI32::default(),
             is_idle: AtomicBool::default(),
@@ -126,8 +126,8 @@ impl Shared {
     }
 
     /// A wake that comes just before the tracer waits is lost, and the watchdog repeats it.
-    fn send(&self, errand: Errand) {
-        self.errands.lock().push(errand);
+    fn send(&self, task: TracerTask) {
+        self.tasks.lock().push(task);
         if self.is_idle.load(SeqCst) {
             sys::signals::wake(self.tracer.load(SeqCst));
         }
@@ -152,9 +152,8 @@ impl Shared {
             self.watchdog_asleep.store(true, SeqCst);
             let progress = self.progress.load(SeqCst);
             let moved = std::mem::replace(&mut seen, progress) != progress;
-            let has_chores = self.wants_ticks.load(SeqCst)
-                || self.stopping.load(SeqCst)
-                || !self.errands.lock().is_empty();
+            let has_chores =
+                self.wants_ticks.load(SeqCst) || self.stopping.load(SeqCst) || !self.tasks.lock().is_empty();
             let is_judging = progress % 2 == 1;
             if if is_judging { !moved } else { has_chores } {
                 sys::signals::wake(self.tracer.load(SeqCst));

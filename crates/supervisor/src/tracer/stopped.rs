@@ -58,7 +58,7 @@ impl Stops {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum StopPoint {
     /// Before the call, with the stop at its start yet to come.
     Filtered,
     Entered,
@@ -71,7 +71,7 @@ pub struct Stopped {
     pub thread: Pid,
     /// As they were when it made its call.
     saved: libc::user_regs_struct,
-    stage: Stage,
+    stage: StopPoint,
     /// Its own signal mask, while it has ours.
     mask: Option<u64>,
     /// Its process was stopped while it worked for us.
@@ -80,7 +80,8 @@ pub struct Stopped {
 
 impl Stopped {
     pub fn new(thread: Pid, saved: libc::user_regs_struct, stops: &Stops) -> Self {
-        let stage = if stops.is_filter_first == Some(true) { Stage::Filtered } else { Stage::Entered };
+        let stage =
+            if stops.is_filter_first == Some(true) { StopPoint::Filtered } else { StopPoint::Entered };
         Self { thread, saved, stage, mask: None, missed_job_stop: false }
     }
 
@@ -90,7 +91,7 @@ impl Stopped {
 
     /// Whether its own call can still run as it stands.
     pub fn is_untouched(&self) -> bool {
-        matches!(self.stage, Stage::Filtered | Stage::Entered)
+        matches!(self.stage, StopPoint::Filtered | StopPoint::Entered)
     }
 
     /// Finds out the order of this host's stops. For the first thread of a process.
@@ -112,12 +113,12 @@ impl Stopped {
     /// Sets a call going. [`Self::outcome`] must follow its next [`Stop::Call`].
     pub fn start(&mut self, stops: &mut Stops, number: i64, arguments: &[u64]) -> Result<()> {
         self.enter(stops, number, arguments)?;
-        self.stage = Stage::Running;
+        self.stage = StopPoint::Running;
         ptrace::resume(self.thread, true, 0)
     }
 
     pub fn outcome(&mut self) -> Result<u64> {
-        self.stage = Stage::Ended;
+        self.stage = StopPoint::Ended;
         match arch::result(&ptrace::registers(self.thread)?) {
             failed @ -4095..0 => Err(Errno::from_raw_os_error(-failed as i32)),
             value => Ok(value.cast_unsigned()),
@@ -144,12 +145,13 @@ impl Stopped {
             // Its own call has to end, so that ours can be entered afresh.
             self.make(stops, libc::SYS_getpid, &[])?;
         }
-        if self.stage == Stage::Ended {
+        if self.stage == StopPoint::Ended {
             // It goes back to its own instruction with no signal to distract it. Should that have been
             // overwritten, whichever call it makes next becomes ours.
             self.set_mask(|_| u64::MAX)?;
             ptrace::set_registers(self.thread, &arch::rewound(self.saved, number, all))?;
-            self.stage = if self.step(stops)? == Stop::Filter { Stage::Filtered } else { Stage::Entered };
+            self.stage =
+                if self.step(stops)? == Stop::Filter { StopPoint::Filtered } else { StopPoint::Entered };
             if ptrace::entry(self.thread)
                 .is_ok_and(|entry| entry.is_some_and(|it| it.architecture != arch::AUDIT_ARCH))
             {
@@ -162,9 +164,9 @@ impl Stopped {
 
     /// After this, its next stop in a call is that call's end.
     pub fn pass_filter(&mut self, stops: &mut Stops) -> Result<()> {
-        if self.stage == Stage::Filtered {
+        if self.stage == StopPoint::Filtered {
             self.step(stops)?;
-            self.stage = Stage::Entered;
+            self.stage = StopPoint::Entered;
         }
         Ok(())
     }
@@ -226,12 +228,12 @@ impl Stopped {
         });
         self.enter(stops, libc::SYS_ppoll, &[])?;
         self.set_mask(|own| own | ignored.unwrap_or(0))?;
-        self.stage = Stage::Running;
+        self.stage = StopPoint::Running;
         ptrace::resume(self.thread, true, 0)
     }
 
     pub fn is_parked(&self) -> bool {
-        self.stage == Stage::Running
+        self.stage == StopPoint::Running
     }
 
     fn unpark(&mut self, stops: &mut Stops) -> Result<()> {

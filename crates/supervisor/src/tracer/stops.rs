@@ -7,16 +7,16 @@ use std::time::Instant;
 
 use agentsh_broker as broker;
 use agentsh_sys::procfs::Stat;
-use agentsh_sys::ptrace::{self, Entry};
+use agentsh_sys::ptrace::{self, SyscallEntry};
 use agentsh_sys::{Pid, arch, signals};
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
 
 use super::answer::Reopening;
-use super::bpf::{self, Action};
-use super::courier::Courier;
+use super::bpf::{self, BpfAction};
 use super::events::Stop;
-use super::held::{Access, Held, Job, Tools, Verdict};
+use super::fd_passing::FdPassing;
+use super::held::{CallJob, CallVerdict, HeldCall, TraceeAccess, TracerState};
 use super::restart::Restarts;
 use super::stopped::{ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, Stopped, Stops};
 use super::{Shared, TICK};
@@ -34,20 +34,20 @@ pub const WAIT_FOR_A_PEER: [i64; 6] = [
 /// A thread whose call a worker has.
 struct Waiting {
     stopped: Stopped,
-    job: Arc<Job>,
+    job: Arc<CallJob>,
     /// From when it should be parked, if ever.
     park_at: Option<Instant>,
 }
 
 pub struct Tracer {
     pub(super) shared: Arc<Shared>,
-    pub(super) tools: Tools,
+    pub(super) tools: TracerState,
     filter: Vec<u8>,
     launcher: Confined,
     waiting: FxHashMap<Pid, Waiting>,
     pub(super) reopening: FxHashMap<Pid, Reopening>,
     /// Every job that has not been concluded, whether or not its thread lives.
-    jobs: Vec<Arc<Job>>,
+    jobs: Vec<Arc<CallJob>>,
     next_tick: Instant,
     restarts: Restarts,
     /// Some process has shared its descriptors with another.
@@ -60,7 +60,7 @@ fn locks_layout(number: i64) -> bool {
 }
 
 /// Those that may wait for a peer or copy a file to the trash, and cannot be begun twice.
-fn may_take_long(entry: &Entry) -> bool {
+fn may_take_long(entry: &SyscallEntry) -> bool {
     const SLOW: [i64; 7] = [
         libc::SYS_connect,
         libc::SYS_sendto,
@@ -84,7 +84,7 @@ impl Tracer {
         let stops = Stops { is_filtered: launcher.is_filtered, ..Stops::default() };
         Self {
             shared,
-            tools: Tools { stops, courier: Courier::default(), last_umask: 0o022 },
+            tools: TracerState { stops, fd_passing: FdPassing::default(), last_umask: 0o022 },
             filter,
             launcher,
             waiting: FxHashMap::default(),
@@ -100,8 +100,8 @@ impl Tracer {
         let shared = Arc::clone(&self.shared);
         let mut is_deserted = false;
         loop {
-            let errands = std::mem::take(&mut *shared.errands.lock());
-            errands.into_iter().for_each(|errand| errand(&mut self));
+            let tasks = std::mem::take(&mut *shared.tasks.lock());
+            tasks.into_iter().for_each(|task| task(&mut self));
             if is_deserted || shared.stopping.load(SeqCst) {
                 if self.jobs.is_empty() {
                     return;
@@ -110,7 +110,7 @@ impl Tracer {
             }
             self.look_after_jobs();
             shared.is_idle.store(true, SeqCst);
-            let event = if shared.errands.lock().is_empty() {
+            let event = if shared.tasks.lock().is_empty() {
                 self.tools.stops.events.next()
             } else {
                 Err(Errno::INTR)
@@ -179,7 +179,7 @@ impl Tracer {
         }
         self.reopening.remove(&thread);
         self.restarts.forget(thread);
-        self.tools.courier.forget(thread);
+        self.tools.fd_passing.forget(thread);
     }
 
     fn at_call(&mut self, thread: Pid, stop: Stop) -> Result<()> {
@@ -190,18 +190,18 @@ impl Tracer {
             // gVisor cannot say, and has no other architecture's calls.
             Err(Errno::IO) if stop == Stop::Filter => {
                 let (number, arguments) = arch::call_of(&ptrace::registers(thread)?);
-                Entry { architecture: arch::AUDIT_ARCH, number, arguments }
+                SyscallEntry { architecture: arch::AUDIT_ARCH, number, arguments }
             }
             Ok(_) => return stops.resume(thread, 0),
             Err(errno) => return Err(errno),
         };
         let action = bpf::run(&self.filter, &entry);
-        if action == Action::Allow && !stops.is_filtered {
+        if action == BpfAction::Allow && !stops.is_filtered {
             return stops.resume(thread, 0);
         }
         if arch::native_number(entry.architecture, entry.number).is_none() {
             // The broker says why.
-            let _ = Held::new(thread, entry, Access::None).judge(&self.shared.session);
+            let _ = HeldCall::new(thread, entry, TraceeAccess::None).judge(&self.shared.session);
             return Err(Errno::NOEXEC);
         }
         let mut stopped = Stopped::new(thread, ptrace::registers(thread)?, stops);
@@ -214,13 +214,13 @@ impl Tracer {
         }
         match action {
             // A filter of the program's own asks for a tracer of its own.
-            Action::Allow => stopped.answer(stops, (-libc::ENOSYS).into()),
-            Action::Fail(error) => stopped.answer(stops, (-error).into()),
-            Action::Judge => self.judge(stopped, entry),
+            BpfAction::Allow => stopped.answer(stops, (-libc::ENOSYS).into()),
+            BpfAction::Fail(error) => stopped.answer(stops, (-error).into()),
+            BpfAction::Judge => self.judge(stopped, entry),
         }
     }
 
-    fn judge(&mut self, mut stopped: Stopped, entry: Entry) -> Result<()> {
+    fn judge(&mut self, mut stopped: Stopped, entry: SyscallEntry) -> Result<()> {
         let (shared, thread) = (&self.shared, stopped.thread);
         if entry.number == libc::SYS_clone
             && entry.arguments[0] & libc::CLONE_NEWUSER as u64 == 0
@@ -233,14 +233,14 @@ impl Tracer {
         if !may_take_long(&entry) && !self.jobs.iter().any(|job| locks_layout(job.entry.number)) {
             shared.progress.fetch_add(1, SeqCst);
             shared.alert_watchdog();
-            let access = Access::Tracer(RefCell::new((&mut self.tools, &mut stopped)));
-            let verdict = Held::new(thread, entry, access).judge(&shared.session);
+            let access = TraceeAccess::Tracer(RefCell::new((&mut self.tools, &mut stopped)));
+            let verdict = HeldCall::new(thread, entry, access).judge(&shared.session);
             shared.progress.fetch_add(1, SeqCst);
             if !matches!(verdict.0, Err(Errno::INTR)) {
                 return self.answer(stopped, verdict);
             }
         }
-        let job = Arc::new(Job::new(thread, entry));
+        let job = Arc::new(CallJob::new(thread, entry));
         if let Err(errno) = shared.delegate(Arc::clone(&job)) {
             return self.answer(stopped, (Err(errno), None));
         }
@@ -272,8 +272,8 @@ impl Tracer {
     /// A worker's errand.
     pub(super) fn work_on<T>(
         &mut self,
-        job: &Arc<Job>,
-        work: impl FnOnce(&mut Tools, &mut Stopped) -> Result<T>,
+        job: &Arc<CallJob>,
+        work: impl FnOnce(&mut TracerState, &mut Stopped) -> Result<T>,
     ) -> Result<T> {
         let waiting =
             self.waiting.get_mut(&job.thread).filter(|it| Arc::ptr_eq(&it.job, job)).ok_or(Errno::SRCH)?;
@@ -282,7 +282,7 @@ impl Tracer {
     }
 
     /// A worker's last errand.
-    pub(super) fn conclude(&mut self, job: &Arc<Job>, verdict: Verdict) {
+    pub(super) fn conclude(&mut self, job: &Arc<CallJob>, verdict: CallVerdict) {
         self.jobs.retain(|other| !Arc::ptr_eq(other, job));
         let Some(Waiting { stopped, .. }) =
             (!job.is_gone.load(SeqCst)).then(|| self.waiting.remove(&job.thread)).flatten()
@@ -317,7 +317,7 @@ impl Waiting {
     }
 }
 
-fn wake(job: &Job) {
+fn wake(job: &CallJob) {
     if let worker @ 1.. = job.worker.load(SeqCst) {
         signals::wake(worker);
     }

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::io::{Errno, Result};
 
 use super::Shared;
-use super::held::{Access, Held, Job};
+use super::held::{CallJob, HeldCall, TraceeAccess};
 
 /// Beyond this many blocked operations, further calls wait for one to end.
 const MAX_WORKERS: usize = 1024;
@@ -17,8 +17,8 @@ const SPARE_WORKERS: usize = 2;
 const WORKER_STACK: usize = 512 << 10;
 
 #[derive(Default)]
-struct Roster {
-    waiting: VecDeque<Arc<Job>>,
+struct JobQueue {
+    waiting: VecDeque<Arc<CallJob>>,
     workers: usize,
     idle: usize,
     is_dismissed: bool,
@@ -26,7 +26,7 @@ struct Roster {
 
 #[derive(Default)]
 pub struct Workers {
-    roster: Mutex<Roster>,
+    roster: Mutex<JobQueue>,
     work: Condvar,
 }
 
@@ -38,7 +38,7 @@ impl Workers {
 }
 
 impl Shared {
-    pub(super) fn delegate(self: &Arc<Self>, job: Arc<Job>) -> Result<()> {
+    pub(super) fn delegate(self: &Arc<Self>, job: Arc<CallJob>) -> Result<()> {
         let mut roster = self.workers.roster.lock();
         if roster.idle <= roster.waiting.len() && roster.workers < MAX_WORKERS {
             let (shared, thread) = (Arc::clone(self), std::thread::Builder::new().name("broker".to_owned()));
@@ -64,7 +64,9 @@ impl Shared {
                 drop(roster);
                 job.worker.store(own, SeqCst);
                 let verdict = loop {
-                    match Held::new(job.thread, job.entry, Access::Worker(self, &job)).judge(&self.session) {
+                    match HeldCall::new(job.thread, job.entry, TraceeAccess::Worker(self, &job))
+                        .judge(&self.session)
+                    {
                         // The wake was meant for an earlier call.
                         (Err(Errno::INTR), _) if !job.should_give_up() => {}
                         verdict => break verdict,

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::learn::Site;
+use crate::learn::HostFacts;
 use crate::learn::names::escape;
-use crate::learn::paths::{Access, Paths};
-use crate::learn::record::Record;
-use crate::learn::yaml::Rule;
+use crate::learn::paths::{AccessKind, Paths};
+use crate::learn::record::Activity;
+use crate::learn::yaml::YamlRule;
 
 /// Tools whose first argument chooses what they do.
 const WITH_SUBCOMMANDS: &str = "apt apt-get aws bundle cargo docker gcloud gem gh git go helm kubectl make npm \
@@ -26,22 +26,28 @@ fn unversioned(name: &str) -> String {
 }
 
 /// The name that it was called by, if that is sure to lead to it. A caller may say anything there.
-pub fn typed<'a>(site: &Site<'_>, program: &'a str, called: &'a str) -> &'a str {
-    if base(called) != base(program) && (site.locate)(called).as_deref() == Some(program) {
+pub fn typed<'a>(facts: &HostFacts<'_>, program: &'a str, called: &'a str) -> &'a str {
+    if base(called) != base(program) && (facts.locate)(called).as_deref() == Some(program) {
         called
     } else {
         program
     }
 }
 
-pub fn rules(record: &Record, paths: &Paths<'_>, site: &Site<'_>, by_subcommand: bool) -> Vec<Rule> {
+pub fn rules(
+    record: &Activity,
+    paths: &Paths<'_>,
+    facts: &HostFacts<'_>,
+    by_subcommand: bool,
+) -> Vec<YamlRule> {
     let mut entries = BTreeMap::<String, BTreeSet<Option<&str>>>::new();
     for (program, calls) in &record.programs {
         // What the session builds gets a new name with each build, so it goes by where it is.
-        let grant = paths.grant(program, Access::Write);
+        let grant = paths.grant(program, AccessKind::Write);
         let is_built = grant.is_in_workspace() || record.files.get(program).is_some_and(|used| used.made);
         for (called, first) in calls {
-            let entry = if is_built { grant.text() } else { unversioned(base(typed(site, program, called))) };
+            let entry =
+                if is_built { grant.text() } else { unversioned(base(typed(facts, program, called))) };
             // A blank would start the arguments.
             let entry = entry
                 .chars()
@@ -59,7 +65,7 @@ pub fn rules(record: &Record, paths: &Paths<'_>, site: &Site<'_>, by_subcommand:
             .filter(|_| by_subcommand && WITH_SUBCOMMANDS.split_ascii_whitespace().any(|tool| tool == entry))
         {
             Some(words) => {
-                let rule = Rule::named(&format!("allow-{entry}")).list("commands", [entry]);
+                let rule = YamlRule::named(&format!("allow-{entry}")).list("commands", [entry]);
                 rules.push(rule.list("args_patterns", [format!("^({})( |$)", words.join("|"))]).allow());
             }
             None => plain.push(entry),
@@ -67,7 +73,7 @@ pub fn rules(record: &Record, paths: &Paths<'_>, site: &Site<'_>, by_subcommand:
     }
     if !plain.is_empty() {
         plain.sort_by_key(|entry| entry.contains('/'));
-        rules.insert(0, Rule::named("allow-programs").list("commands", plain).allow());
+        rules.insert(0, YamlRule::named("allow-programs").list("commands", plain).allow());
     }
     rules
 }

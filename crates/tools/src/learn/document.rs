@@ -2,15 +2,15 @@
 
 use agentsh_base::text::{plural, printable};
 
-use crate::learn::paths::{Grant, Grants, Paths, WORKSPACE, braced};
-use crate::learn::record::Record;
-use crate::learn::yaml::{Rule, comment, scalar, section};
-use crate::learn::{Error, Options, Site, commands, names, network};
+use crate::learn::paths::{PathGrant, PathGrants, Paths, WORKSPACE, braced};
+use crate::learn::record::Activity;
+use crate::learn::yaml::{YamlRule, comment, scalar, section};
+use crate::learn::{Error, HostFacts, LearnOptions, commands, names, network};
 
 const MAX_COMMAND_CHARS: usize = 160;
 const MAX_REFUSALS: usize = 1000;
 
-fn origin(record: &Record) -> String {
+fn origin(record: &Activity) -> String {
     let mut command: String = record.first_command.chars().take(MAX_COMMAND_CHARS).collect();
     command.extend((command.len() < record.first_command.len()).then_some('…'));
     let source = match record.commands {
@@ -26,21 +26,22 @@ fn origin(record: &Record) -> String {
     comment("", &source) + &comment("", caveat)
 }
 
-fn file_rules(grants: &Grants) -> Vec<Rule> {
+fn file_rules(grants: &PathGrants) -> Vec<YamlRule> {
     let mut rules = Vec::new();
-    let writes = |wanted: fn(&Grant) -> bool| braced(grants.writes.iter().filter(|grant| wanted(grant)));
-    let changed = writes(Grant::is_in_workspace);
+    let writes = |wanted: fn(&PathGrant) -> bool| braced(grants.writes.iter().filter(|grant| wanted(grant)));
+    let changed = writes(PathGrant::is_in_workspace);
     if !changed.is_empty() {
-        let rule = Rule::named("soft-delete-workspace").because("What is deleted here goes to the trash.");
+        let rule =
+            YamlRule::named("soft-delete-workspace").because("What is deleted here goes to the trash.");
         rules.push(rule.list("paths", &changed).word("decision", "soft_delete"));
     }
     let granted = [
         ("allow-changes", writes(|grant| !grant.is_device()), [].as_slice()),
-        ("allow-devices", writes(Grant::is_device), &["read", "write"]),
+        ("allow-devices", writes(PathGrant::is_device), &["read", "write"]),
         ("allow-reads", braced(grants.reads.iter()), &["read"]),
     ];
     for (name, patterns, operations) in granted.into_iter().filter(|(_, patterns, _)| !patterns.is_empty()) {
-        let rule = Rule::named(name);
+        let rule = YamlRule::named(name);
         let has_wildcards =
             name == "allow-changes" && patterns.iter().any(|it| it.replace("**", "").contains(['*', '?']));
         let rule = if has_wildcards {
@@ -53,16 +54,16 @@ fn file_rules(grants: &Grants) -> Vec<Rule> {
     rules
 }
 
-fn socket_rules(record: &Record, paths: &Paths<'_>) -> Vec<Rule> {
+fn socket_rules(record: &Activity, paths: &Paths<'_>) -> Vec<YamlRule> {
     let spell =
         |name: &String| if name.starts_with('/') { paths.exactly(name).text() } else { names::escape(name) };
-    let rule = Rule::named("allow-sockets").list("paths", record.sockets.iter().map(spell));
+    let rule = YamlRule::named("allow-sockets").list("paths", record.sockets.iter().map(spell));
     Vec::from_iter(
         (!record.sockets.is_empty()).then(|| rule.list("operations", ["connect", "sendto"]).allow()),
     )
 }
 
-fn refusals(record: &Record) -> String {
+fn refusals(record: &Activity) -> String {
     let mut text = format!("\n{}", comment("", "Refused in that session, and so not allowed here:"));
     text.extend(record.refused().take(MAX_REFUSALS).map(|line| format!("#   {line}\n")));
     let left = record.refused().len().saturating_sub(MAX_REFUSALS);
@@ -71,18 +72,18 @@ fn refusals(record: &Record) -> String {
 }
 
 /// The text of a policy that allows what `record` holds.
-pub fn write(record: &Record, site: &Site<'_>, options: &Options) -> Result<String, Error> {
+pub fn write(record: &Activity, facts: &HostFacts<'_>, options: &LearnOptions) -> Result<String, Error> {
     if record.overflowed {
         return Err(Error::TooLarge);
     }
     if record.workspace.is_empty() {
         return Err(Error::NoStart);
     }
-    let paths = Paths::new(record, site.temporary.as_deref());
+    let paths = Paths::new(record, facts.temporary.as_deref());
     let mut grants = paths.grants(options.threshold);
     let mut extends = Vec::new();
     // That part grants the whole workspace, and keeps the files that steer an agent as they are.
-    if !record.is_complete || grants.writes.contains(&Grant::tree(&[WORKSPACE.to_owned()])) {
+    if !record.is_complete || grants.writes.contains(&PathGrant::tree(&[WORKSPACE.to_owned()])) {
         extends.push("parts/workspace");
         grants.writes.retain(|grant| !grant.is_in_workspace());
         grants.reads.retain(|grant| !grant.is_in_workspace());
@@ -102,9 +103,9 @@ pub fn write(record: &Record, site: &Site<'_>, options: &Options) -> Result<Stri
         if extends.is_empty() { String::new() } else { format!("extends: [{}]\n", extends.join(", ")) },
         format!("defaults: {defaults}\n"),
         section("file_rules", file_rules(&grants)),
-        section("network_rules", network::rules(record, site)),
+        section("network_rules", network::rules(record, facts)),
         section("unix_socket_rules", socket_rules(record, &paths)),
-        section("command_rules", commands::rules(record, &paths, site, options.arg_patterns)),
+        section("command_rules", commands::rules(record, &paths, facts, options.arg_patterns)),
         if options.include_blocked && !record.refused.is_empty() { refusals(record) } else { String::new() },
     ];
     Ok(parts.concat())

@@ -14,25 +14,25 @@ mod yaml;
 
 pub use check::unmet;
 pub use document::write;
-pub use record::{MAX_ENTRIES, Record};
+pub use record::{Activity, MAX_ENTRIES};
 
 /// What the learner needs to know about the machine.
-pub struct Site<'a> {
+pub struct HostFacts<'a> {
     /// The session's `TMPDIR`, if it had one.
     pub temporary: Option<String>,
-    pub registries: Vec<Registry>,
+    pub registries: Vec<RegistryHost>,
     /// The file that a command name or an absolute path leads to.
     pub locate: &'a dyn Fn(&str) -> Option<String>,
 }
 
 /// A host that `registries:` stands for.
-pub struct Registry {
+pub struct RegistryHost {
     pub ecosystem: &'static str,
     pub host: String,
     pub port: u16,
 }
 
-pub struct Options {
+pub struct LearnOptions {
     pub name: String,
     /// A folder is granted whole once this many of its entries would be listed.
     pub threshold: usize,

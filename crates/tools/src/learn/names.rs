@@ -39,14 +39,14 @@ fn starting_with(start: &str) -> String {
 
 /// What is known of a name that the session made.
 #[derive(Clone, Copy)]
-pub struct Made {
+pub struct MadeName {
     /// It was gone again by the end.
     pub is_fleeting: bool,
     /// It is directly in a temporary folder.
     pub is_in_temp: bool,
 }
 
-impl Made {
+impl MadeName {
     fn is_random(self, word: &str) -> bool {
         let digits = word.bytes().filter(u8::is_ascii_digit).count();
         let is_jumbled =
@@ -103,7 +103,7 @@ impl Made {
     }
 }
 
-pub fn spell(name: &str, made: Option<Made>) -> String {
+pub fn spell(name: &str, made: Option<MadeName>) -> String {
     let family = FAMILIES.into_iter().find(|start| name.starts_with(start)).map(starting_with);
     family.or_else(|| made?.generalise(name)).unwrap_or_else(|| escape(name))
 }

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agentsh_policy::network::is_internal;
 
-use crate::learn::Site;
+use crate::learn::HostFacts;
 use crate::learn::names::escape;
-use crate::learn::record::{Peer, Record};
-use crate::learn::yaml::Rule;
+use crate::learn::record::{Activity, Contact};
+use crate::learn::yaml::YamlRule;
 
 /// Where the kernel's range for a listener on port 0 starts.
 const EPHEMERAL: u16 = 32768;
@@ -16,18 +16,18 @@ const EPHEMERAL: u16 = 32768;
 const DNS: u16 = 53;
 
 /// Without those whose address a resolver only ranked.
-pub fn reached(record: &Record) -> impl Iterator<Item = &Peer> {
+pub fn reached(record: &Activity) -> impl Iterator<Item = &Contact> {
     let named: BTreeSet<u16> = record.peers.iter().filter(|it| it.name.is_some()).map(|it| it.port).collect();
     let is_ranking =
-        move |it: &Peer| it.is_probe && (matches!(it.port, 0 | u16::MAX) || named.contains(&it.port));
+        move |it: &Contact| it.is_probe && (matches!(it.port, 0 | u16::MAX) || named.contains(&it.port));
     record.peers.iter().filter(move |peer| !is_ranking(peer))
 }
 
-fn ecosystem(site: &Site<'_>, peer: &Peer) -> Option<&'static str> {
+fn ecosystem(facts: &HostFacts<'_>, peer: &Contact) -> Option<&'static str> {
     let host = peer.name.clone().or(peer.address.map(|address| address.to_string()))?;
     let is_local = peer.address.is_some_and(|address| address.is_loopback());
     let is_host = |listed: &str| listed == host || (is_local && listed == "localhost");
-    site.registries.iter().find(|it| it.port == peer.port && is_host(&it.host)).map(|it| it.ecosystem)
+    facts.registries.iter().find(|it| it.port == peer.port && is_host(&it.host)).map(|it| it.ecosystem)
 }
 
 /// Whether a look-up of `name` works without a rule of its own.
@@ -37,12 +37,12 @@ fn is_implied(name: &str, reached: &BTreeSet<&str>) -> bool {
     name == "localhost" || stems.any(|stem| reached.contains(stem))
 }
 
-pub fn rules(record: &Record, site: &Site<'_>) -> Vec<Rule> {
+pub fn rules(record: &Activity, facts: &HostFacts<'_>) -> Vec<YamlRule> {
     let mut ecosystems = BTreeSet::new();
     // For each name or address: the private addresses behind that name, and its ports.
     let mut hosts = BTreeMap::<(&str, String), (BTreeSet<String>, BTreeSet<u16>)>::new();
     for peer in reached(record) {
-        let (kind, host, port) = match (ecosystem(site, peer), &peer.name, peer.address) {
+        let (kind, host, port) = match (ecosystem(facts, peer), &peer.name, peer.address) {
             (Some(ecosystem), ..) => {
                 ecosystems.insert(ecosystem);
                 continue;
@@ -71,12 +71,12 @@ pub fn rules(record: &Record, site: &Site<'_>) -> Vec<Rule> {
     }
     let mut rules = Vec::new();
     if !ecosystems.is_empty() {
-        rules.push(Rule::named("allow-registries").list("registries", ecosystems).allow());
+        rules.push(YamlRule::named("allow-registries").list("registries", ecosystems).allow());
     }
     let mut counts = BTreeMap::<&str, usize>::new();
     for ((kind, (private, ports)), hosts) in alike {
         let count = counts.entry(kind).and_modify(|count| *count += 1).or_insert(1);
-        let rule = Rule::named(&if *count == 1 { kind.to_owned() } else { format!("{kind}-{count}") });
+        let rule = YamlRule::named(&if *count == 1 { kind.to_owned() } else { format!("{kind}-{count}") });
         let rule = match kind {
             "allow-lookups" => {
                 rule.because("These were only looked up, and port 53 allows no more.").list("domains", hosts)

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use agentsh_base::path::within_str;
 use agentsh_policy::files::Ops;
 
-use crate::learn::names::{self, Made};
-use crate::learn::record::{Record, Use};
+use crate::learn::names::{self, MadeName};
+use crate::learn::record::{Activity, Use};
 
 pub const WORKSPACE: &str = "/workspace";
 const HOME: &str = "~";
@@ -28,19 +28,19 @@ fn is_among(list: &str, word: &str) -> bool {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub enum AccessKind {
     Read,
     Write,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Grant {
+pub struct PathGrant {
     /// Where it starts, which is empty for the root, and then a pattern for each name.
     pub steps: Vec<String>,
     pub is_tree: bool,
 }
 
-impl Grant {
+impl PathGrant {
     pub fn tree(steps: &[String]) -> Self {
         Self { steps: steps.to_vec(), is_tree: true }
     }
@@ -74,33 +74,33 @@ fn is_shared(steps: &[String]) -> bool {
 }
 
 /// Whether this folder is all one tool's, so that another run will use other parts of it.
-fn is_unit(steps: &[String], access: Access) -> bool {
+fn is_unit(steps: &[String], access: AccessKind) -> bool {
     let words: Vec<&str> = steps.iter().map(String::as_str).collect();
     let above = &steps[..steps.len() - 1];
     match (words.as_slice(), access) {
         (
             ["", "usr"] | ["", "opt", _] | ["", "nix", "store"] | ["", "proc", "self"] | ["", "sys", _, _],
-            Access::Read,
+            AccessKind::Read,
         ) => true,
-        ([WORKSPACE, .., last], Access::Write) => is_among(OUTPUT, last),
+        ([WORKSPACE, .., last], AccessKind::Write) => is_among(OUTPUT, last),
         ([HOME, first, ..], _) => first.starts_with('.') && is_shared(above) && !is_shared(steps),
         _ => is_temp(above),
     }
 }
 
 pub struct Paths<'a> {
-    record: &'a Record,
+    record: &'a Activity,
     /// The longest first.
     anchors: Vec<(&'static str, &'a str)>,
 }
 
-pub struct Grants {
-    pub reads: BTreeSet<Grant>,
-    pub writes: BTreeSet<Grant>,
+pub struct PathGrants {
+    pub reads: BTreeSet<PathGrant>,
+    pub writes: BTreeSet<PathGrant>,
 }
 
 impl<'a> Paths<'a> {
-    pub fn new(record: &'a Record, temporary: Option<&'a str>) -> Self {
+    pub fn new(record: &'a Activity, temporary: Option<&'a str>) -> Self {
         let temporary = temporary.filter(|folder| !TEMP.contains(folder)).unwrap_or_default();
         let mut anchors =
             vec![(WORKSPACE, record.workspace.as_str()), (HOME, &record.home), (TMPDIR, temporary)];
@@ -116,56 +116,56 @@ impl<'a> Paths<'a> {
     }
 
     /// The one pattern for `path`, before crowded folders are collapsed.
-    pub fn grant(&self, path: &str, access: Access) -> Grant {
+    pub fn grant(&self, path: &str, access: AccessKind) -> PathGrant {
         let (anchor, rest) = self.split(path);
         let (mut steps, mut end) = (vec![anchor.to_owned()], path.len() - rest.len());
-        if anchor == WORKSPACE && access == Access::Read {
-            return Grant::tree(&steps);
+        if anchor == WORKSPACE && access == AccessKind::Read {
+            return PathGrant::tree(&steps);
         }
         for name in rest.split('/').skip(1) {
             end += 1 + name.len();
-            if name == "__pycache__" && access == Access::Write {
+            if name == "__pycache__" && access == AccessKind::Write {
                 steps.truncate(if anchor == WORKSPACE { 1 } else { 4 });
-                return Grant::tree(&[steps, vec!["**".to_owned(), name.to_owned()]].concat());
+                return PathGrant::tree(&[steps, vec!["**".to_owned(), name.to_owned()]].concat());
             }
             let used =
                 path.get(..end).and_then(|above| self.record.files.get(above)).copied().unwrap_or_default();
             steps.push(step(&steps, name, used));
             // To have listed a folder is not to have read what is in it.
-            let is_entered = end < path.len() || (used.is_folder && access == Access::Write);
-            let is_new = used.made && access == Access::Write && !is_shared(&steps);
+            let is_entered = end < path.len() || (used.is_folder && access == AccessKind::Write);
+            let is_new = used.made && access == AccessKind::Write && !is_shared(&steps);
             if is_entered && (is_new || is_unit(&steps, access)) {
-                return Grant::tree(&steps);
+                return PathGrant::tree(&steps);
             }
         }
-        Grant { steps, is_tree: false }
+        PathGrant { steps, is_tree: false }
     }
 
-    pub fn grants(&self, threshold: usize) -> Grants {
-        let all = |access: Access, ops: Ops| {
+    pub fn grants(&self, threshold: usize) -> PathGrants {
+        let all = |access: AccessKind, ops: Ops| {
             let used = self.record.files.iter().filter(|(_, used)| used.ops.intersects(ops));
             used.map(|(path, _)| self.grant(path, access)).collect::<BTreeSet<_>>()
         };
-        let writes = collapse(all(Access::Write, !Ops::READ), threshold);
-        let is_written = |grant: &Grant| is_covered(grant, &writes) || writes.contains(grant);
-        let reads = all(Access::Read, Ops::READ).into_iter().filter(|grant| !is_written(grant)).collect();
+        let writes = collapse(all(AccessKind::Write, !Ops::READ), threshold);
+        let is_written = |grant: &PathGrant| is_covered(grant, &writes) || writes.contains(grant);
+        let reads = all(AccessKind::Read, Ops::READ).into_iter().filter(|grant| !is_written(grant)).collect();
         let mut reads = collapse(reads, threshold);
         // A session is told that it may write in a folder if any rule that grants names that folder.
         for (path, _) in self.record.files.iter().filter(|(_, used)| used.asked) {
             let folder = self.exactly(path);
             let is_named = reads.iter().chain(&writes).any(|it| it.steps.starts_with(&folder.steps));
-            if !is_named && !is_written(&self.grant(path, Access::Write)) {
+            if !is_named && !is_written(&self.grant(path, AccessKind::Write)) {
                 reads.insert(folder);
             }
         }
-        Grants { reads, writes }
+        PathGrants { reads, writes }
     }
 
-    pub fn exactly(&self, path: &str) -> Grant {
+    pub fn exactly(&self, path: &str) -> PathGrant {
         let (anchor, rest) = self.split(path);
         let mut steps = vec![anchor.to_owned()];
         rest.split('/').skip(1).for_each(|name| steps.push(step(&steps, name, Use::default())));
-        Grant { steps, is_tree: false }
+        PathGrant { steps, is_tree: false }
     }
 }
 
@@ -177,21 +177,22 @@ fn step(above: &[String], name: &str, used: Use) -> String {
         }
         // Spelled plainly, it would mean the session's workspace, which is somewhere else.
         [root] if root.is_empty() && name == "workspace" => return "workspac[e]".to_owned(),
-        _ => {
-            names::spell(name, used.made.then(|| Made { is_fleeting: used.gone, is_in_temp: is_temp(above) }))
-        }
+        _ => names::spell(
+            name,
+            used.made.then(|| MadeName { is_fleeting: used.gone, is_in_temp: is_temp(above) }),
+        ),
     };
     if used.ops.contains(Ops::SYMLINK) { names::for_a_symlink(pattern) } else { pattern }
 }
 
 /// Whether another of `grants` covers this one.
-fn is_covered(grant: &Grant, grants: &BTreeSet<Grant>) -> bool {
-    let trees = (1..=grant.steps.len()).map(|depth| Grant::tree(&grant.steps[..depth]));
+fn is_covered(grant: &PathGrant, grants: &BTreeSet<PathGrant>) -> bool {
+    let trees = (1..=grant.steps.len()).map(|depth| PathGrant::tree(&grant.steps[..depth]));
     trees.filter(|tree| tree != grant).any(|tree| grants.contains(&tree))
 }
 
 /// Replaces the entries of each crowded folder by that folder, from the deepest up.
-fn collapse(mut grants: BTreeSet<Grant>, threshold: usize) -> BTreeSet<Grant> {
+fn collapse(mut grants: BTreeSet<PathGrant>, threshold: usize) -> BTreeSet<PathGrant> {
     let deepest = grants.iter().map(|grant| grant.steps.len()).max().unwrap_or(0);
     for depth in (1..deepest).rev() {
         let mut counts = BTreeMap::<&[String], usize>::new();
@@ -206,8 +207,8 @@ fn collapse(mut grants: BTreeSet<Grant>, threshold: usize) -> BTreeSet<Grant> {
             [only] if only == WORKSPACE => count / 2 >= threshold,
             _ => *count >= threshold && !is_shared(folder),
         };
-        let crowded: Vec<Grant> =
-            counts.into_iter().filter(is_crowded).map(|(folder, _)| Grant::tree(folder)).collect();
+        let crowded: Vec<PathGrant> =
+            counts.into_iter().filter(is_crowded).map(|(folder, _)| PathGrant::tree(folder)).collect();
         if !crowded.is_empty() || depth == deepest - 1 {
             grants.extend(crowded);
             grants = uncovered(&grants);
@@ -216,12 +217,12 @@ fn collapse(mut grants: BTreeSet<Grant>, threshold: usize) -> BTreeSet<Grant> {
     grants
 }
 
-fn uncovered(grants: &BTreeSet<Grant>) -> BTreeSet<Grant> {
+fn uncovered(grants: &BTreeSet<PathGrant>) -> BTreeSet<PathGrant> {
     grants.iter().filter(|grant| !is_covered(grant, grants)).cloned().collect()
 }
 
 /// The patterns, with those that differ only in their last name in braces.
-pub fn braced<'g>(grants: impl Iterator<Item = &'g Grant>) -> Vec<String> {
+pub fn braced<'g>(grants: impl Iterator<Item = &'g PathGrant>) -> Vec<String> {
     const ROOM: usize = 80;
     let (mut lines, mut siblings) = (Vec::new(), BTreeMap::<_, Vec<Vec<&str>>>::new());
     for grant in grants {

@@ -33,7 +33,7 @@ impl Default for Use {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Peer {
+pub(crate) struct Contact {
     pub name: Option<String>,
     pub address: Option<IpAddr>,
     pub port: u16,
@@ -42,7 +42,7 @@ pub(crate) struct Peer {
 }
 
 #[derive(Debug, Default)]
-pub struct Record {
+pub struct Activity {
     pub(crate) session: String,
     pub(crate) workspace: String,
     pub(crate) home: String,
@@ -52,14 +52,14 @@ pub struct Record {
     pub(crate) files: BTreeMap<String, Use>,
     /// For each program file, the names it was called by, each with a first argument.
     pub(crate) programs: BTreeMap<String, BTreeSet<(String, Option<String>)>>,
-    pub(crate) peers: BTreeSet<Peer>,
+    pub(crate) peers: BTreeSet<Contact>,
     pub(crate) lookups: BTreeSet<String>,
     pub(crate) sockets: BTreeSet<String>,
     pub(crate) refused: BTreeSet<String>,
     pub(crate) overflowed: bool,
 }
 
-impl Record {
+impl Activity {
     /// Whether every use of a file was recorded, as only `policy learn` has it.
     pub fn is_complete(&self) -> bool {
         self.is_complete
@@ -139,7 +139,7 @@ impl Record {
         let name = Some(event.domain.clone()).filter(|name| !name.is_empty());
         let port = event.remote.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
         if let Some(port) = port.filter(|_| name.is_some() || address.is_some()) {
-            self.peers.insert(Peer { name, address, port, is_probe: event.is_probe() });
+            self.peers.insert(Contact { name, address, port, is_probe: event.is_probe() });
         }
     }
 

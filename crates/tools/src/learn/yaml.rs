@@ -31,9 +31,9 @@ fn wrap<'a>(words: impl Iterator<Item = &'a str>, between: &str, width: usize) -
     lines
 }
 
-pub struct Rule(String);
+pub struct YamlRule(String);
 
-impl Rule {
+impl YamlRule {
     pub fn named(name: &str) -> Self {
         Self(format!("  - name: {}\n", scalar(name)))
     }
@@ -72,7 +72,7 @@ impl Rule {
     }
 }
 
-pub fn section(title: &str, rules: Vec<Rule>) -> String {
+pub fn section(title: &str, rules: Vec<YamlRule>) -> String {
     let rules: Vec<String> = rules.into_iter().map(|rule| rule.0).collect();
     if rules.is_empty() { String::new() } else { format!("\n{title}:\n{}", rules.join("\n")) }
 }

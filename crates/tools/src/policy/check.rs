@@ -2,7 +2,7 @@
 
 use agentsh_policy::Notice;
 
-use crate::policy::diagnostic::{Diagnostic, Label, Level};
+use crate::policy::diagnostic::{Annotation, Diagnostic, Gravity};
 use crate::policy::sections::{self, Effort};
 use crate::policy::shadows::Shadows;
 use crate::policy::{Opened, expectations, risks};
@@ -28,7 +28,7 @@ pub fn check(opened: &Opened<'_>, notices: &[Notice], allow_degraded: bool) -> V
     if shadows.effort.is_spent() {
         let message =
             "this policy has too many rules to compare each with each; the later ones were not checked";
-        found.push(Diagnostic::new(Level::Warning, "incomplete", message));
+        found.push(Diagnostic::new(Gravity::Warning, "incomplete", message));
     }
     // A secret that a shadowed rule leaves open has been reported with its cause.
     let shown: Vec<String> = found.iter().flat_map(|it| it.examples.clone()).chain(intended).collect();
@@ -61,17 +61,17 @@ fn of_notice(opened: &Opened<'_>, notice: &Notice, allow_degraded: bool) -> Diag
     // One that is about a place starts with it.
     let placed = opened.files.iter().find_map(|file| {
         let (line, text) = notice.text.strip_prefix(&file.label)?.strip_prefix(':')?.split_once(": ")?;
-        Some((Label::at_line(file, line.parse().ok()?, ""), text))
+        Some((Annotation::at_line(file, line.parse().ok()?, ""), text))
     });
     let text = placed.as_ref().map_or(notice.text.as_str(), |(_, text)| text);
     let diagnostic = match (notice.degrades, allow_degraded) {
         (true, false) => Diagnostic::new(
-            Level::Error,
+            Gravity::Error,
             "unenforced",
             format!("{text}, and sandbox.allow_degraded is false"),
         ),
-        (true, true) => Diagnostic::new(Level::Warning, "unenforced", text),
-        (false, _) => Diagnostic::new(Level::Warning, "notice", text),
+        (true, true) => Diagnostic::new(Gravity::Warning, "unenforced", text),
+        (false, _) => Diagnostic::new(Gravity::Warning, "notice", text),
     };
     placed.into_iter().fold(diagnostic, |diagnostic, (label, _)| diagnostic.at(label))
 }

@@ -5,11 +5,11 @@ use agentsh_policy::{LoadError, Origin};
 use annotate_snippets::{AnnotationKind, Group, Renderer, Snippet};
 use serde::Serialize;
 
-use crate::policy::outline::{self, Node, Outline};
+use crate::policy::outline::{self, Outline, YamlNode};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Level {
+pub enum Gravity {
     Error,
     Warning,
     Note,
@@ -17,18 +17,18 @@ pub enum Level {
 
 #[derive(Debug, Serialize)]
 pub struct Diagnostic {
-    pub level: Level,
+    pub level: Gravity,
     pub code: &'static str,
     pub message: String,
     /// The first is where to look.
-    pub labels: Vec<Label>,
+    pub labels: Vec<Annotation>,
     /// Operations that show it. The policy has been asked about each.
     pub examples: Vec<String>,
     pub help: Option<String>,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Label {
+pub struct Annotation {
     pub file: String,
     pub line: u64,
     /// From 1, in characters.
@@ -39,7 +39,7 @@ pub struct Label {
     pub text: String,
 }
 
-impl Label {
+impl Annotation {
     /// All of one line.
     fn on_line(file: &str, lines: &[String], line: u64, text: String) -> Self {
         let source = lines.get(line.saturating_sub(1) as usize).cloned().unwrap_or_default();
@@ -53,7 +53,7 @@ impl Label {
     }
 
     /// A value, or a rule by its name.
-    pub(crate) fn at(file: &Outline, node: &Node, text: impl Into<String>) -> Self {
+    pub(crate) fn at(file: &Outline, node: &YamlNode, text: impl Into<String>) -> Self {
         let node = node.get("name").unwrap_or(node);
         let whole = Self::at_line(file, node.line, text);
         let rest: String = whole.source.chars().skip(node.column.saturating_sub(1) as usize).collect();
@@ -70,24 +70,24 @@ impl Label {
 }
 
 impl Diagnostic {
-    pub fn new(level: Level, code: &'static str, message: impl Into<String>) -> Self {
+    pub fn new(level: Gravity, code: &'static str, message: impl Into<String>) -> Self {
         Self { level, code, message: message.into(), labels: Vec::new(), examples: Vec::new(), help: None }
     }
 
     /// `text` is that of the file which the error names.
     pub fn of_error(error: &LoadError, text: &[u8]) -> Self {
-        let Some(line) = error.line else { return Self::new(Level::Error, "invalid", error.to_string()) };
+        let Some(line) = error.line else { return Self::new(Gravity::Error, "invalid", error.to_string()) };
         let lines = outline::lines(text);
-        let label = Label::on_line(&error.file, &lines, line, String::new());
+        let label = Annotation::on_line(&error.file, &lines, line, String::new());
         // It comes with text that is pasted from a web page, and looks like any other space.
         let help =
             lines.iter().position(|line| line.contains(":\u{a0}") || line.starts_with('\u{a0}')).map(|at| {
                 format!("line {} has a no-break space (U+00A0), which YAML does not take for a space", at + 1)
             });
-        Self { help, ..Self::new(Level::Error, "invalid", &error.cause).at(label) }
+        Self { help, ..Self::new(Gravity::Error, "invalid", &error.cause).at(label) }
     }
 
-    pub(crate) fn at(mut self, label: Label) -> Self {
+    pub(crate) fn at(mut self, label: Annotation) -> Self {
         if !self.labels.contains(&label) {
             self.labels.push(label);
         }
@@ -101,9 +101,9 @@ impl Diagnostic {
     pub fn render(&self, in_colour: bool) -> String {
         use annotate_snippets::Level as Shown;
         let level = match self.level {
-            Level::Error => Shown::ERROR,
-            Level::Warning => Shown::WARNING,
-            Level::Note => Shown::NOTE,
+            Gravity::Error => Shown::ERROR,
+            Gravity::Warning => Shown::WARNING,
+            Gravity::Note => Shown::NOTE,
         };
         let mut group = Group::with_title(level.primary_title(replace_active(&self.message)).id(self.code));
         let mut shown: Vec<(&str, u64)> = Vec::new();

@@ -7,9 +7,9 @@ use agentsh_policy::{Decision, Rule};
 use serde::Serialize;
 
 use crate::policy::Opened;
-use crate::policy::outline::{Content, Node};
+use crate::policy::outline::{NodeValue, YamlNode};
 use crate::policy::risks::SECRET_VARIABLES;
-use crate::policy::sections::{self, Analysis, Effort, Section, Written, distinct};
+use crate::policy::sections::{self, Analysis, Effort, RuleText, Section, distinct};
 
 const MAX_EXAMPLES: usize = 5;
 /// What is compared as it is written, since it is not, or not only, a matter of allowing and denying.
@@ -28,7 +28,7 @@ const SETTINGS: [&str; 11] = [
 ];
 
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Side {
+pub struct DiffSide {
     pub decision: &'static str,
     pub rule: String,
     pub source: String,
@@ -36,32 +36,32 @@ pub struct Side {
 
 /// What used to go to one rule, and now goes to another that decides otherwise.
 #[derive(Debug, Serialize)]
-pub struct Change {
+pub struct RuleChange {
     pub section: &'static str,
     /// `allowed`, `denied`, or `changed` from one way of allowing or refusing to another.
     pub effect: &'static str,
-    pub before: Side,
-    pub after: Side,
+    pub before: DiffSide,
+    pub after: DiffSide,
     pub examples: Vec<String>,
 }
 
 #[derive(Debug, Default, Serialize)]
 pub struct Differences {
-    pub changes: Vec<Change>,
+    pub changes: Vec<RuleChange>,
     /// Other top-level keys that say something else.
     pub settings: Vec<&'static str>,
     /// False if there were too many rules to try them all.
     pub complete: bool,
 }
 
-struct Comparison<'a> {
+struct PolicyPair<'a> {
     old: &'a Opened<'a>,
     new: &'a Opened<'a>,
     effort: Effort,
-    changes: Vec<Change>,
+    changes: Vec<RuleChange>,
 }
 
-impl Comparison<'_> {
+impl PolicyPair<'_> {
     /// The example is kept if the change has fewer than `most`.
     fn note(
         &mut self,
@@ -70,7 +70,7 @@ impl Comparison<'_> {
         most: usize,
         example: impl FnOnce() -> String,
     ) {
-        let side = |rule: &Rule| Side {
+        let side = |rule: &Rule| DiffSide {
             decision: rule.decision.as_str(),
             rule: rule.name.clone(),
             source: rule.origin.to_string(),
@@ -86,7 +86,7 @@ impl Comparison<'_> {
             .iter()
             .position(|it| (it.section, &it.before, &it.after) == (section, &before, &after));
         let at = known.unwrap_or_else(|| {
-            self.changes.push(Change { section, effect, before, after, examples: Vec::new() });
+            self.changes.push(RuleChange { section, effect, before, after, examples: Vec::new() });
             self.changes.len() - 1
         });
         let examples = &mut self.changes[at].examples;
@@ -131,19 +131,19 @@ impl Comparison<'_> {
 }
 
 /// One of `rule`'s keys, as it is written.
-fn written<'a, S: Section>(rules: &[Written<'a, S>], rule: &Rule, key: &str) -> Option<&'a Node> {
+fn written<'a, S: Section>(rules: &[RuleText<'a, S>], rule: &Rule, key: &str) -> Option<&'a YamlNode> {
     rules.iter().find(|it| it.became(rule))?.node.get(key)
 }
 
-impl Analysis for Comparison<'_> {
+impl Analysis for PolicyPair<'_> {
     fn run<S: Section>(&mut self, section: &S) {
         let (old, new) = (self.old, self.new);
-        let (before, after) = (Written::all(section, old), Written::all(section, new));
+        let (before, after) = (RuleText::all(section, old), RuleText::all(section, new));
         if before.iter().chain(&after).any(|rule| rule.decision.is_none()) {
             return;
         }
         // Rules that are the same and in the same place can only differ through one that is not.
-        let is_same = |(one, other): &(&Written<'_, S>, &Written<'_, S>)| one.node == other.node;
+        let is_same = |(one, other): &(&RuleText<'_, S>, &RuleText<'_, S>)| one.node == other.node;
         let head = before.iter().zip(&after).take_while(is_same).count();
         let tail = before[head..].iter().rev().zip(after[head..].iter().rev()).take_while(is_same).count();
         let changed = || before[head..before.len() - tail].iter().chain(&after[head..after.len() - tail]);
@@ -151,9 +151,9 @@ impl Analysis for Comparison<'_> {
 
         // A rule with no selector has examples of everything, and so tries the defaults.
         let everything = |key: &str| {
-            (key.to_owned(), Node { line: 0, column: 0, content: Content::Text("**".to_owned()) })
+            (key.to_owned(), YamlNode { line: 0, column: 0, content: NodeValue::Text("**".to_owned()) })
         };
-        let open = Node { line: 0, column: 0, content: Content::Map(vec![everything("paths")]) };
+        let open = YamlNode { line: 0, column: 0, content: NodeValue::Map(vec![everything("paths")]) };
         let open_entries = section.entries(&open);
         let manners = distinct(
             section.manners(&open).into_iter().chain(changed().flat_map(|rule| section.manners(rule.node))),
@@ -206,7 +206,7 @@ impl Analysis for Comparison<'_> {
 }
 
 pub fn compare(old: &Opened<'_>, new: &Opened<'_>) -> Differences {
-    let mut comparison = Comparison { old, new, effort: Effort::new(), changes: Vec::new() };
+    let mut comparison = PolicyPair { old, new, effort: Effort::new(), changes: Vec::new() };
     sections::each(&[old, new], &mut comparison);
     comparison.compare_variables();
     comparison.compare_tools();

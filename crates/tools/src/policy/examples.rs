@@ -3,7 +3,7 @@
 //! Each wildcard is filled in several unlike ways, so that other patterns cover all of a pattern's
 //! examples only when they cover the pattern. The first example is the one to show.
 
-use agentsh_policy::glob::{Token, Wildcard};
+use agentsh_policy::glob::{GlobToken, Wildcard};
 use agentsh_policy::paths::{PathPattern, Segment};
 use regex_syntax::hir::{Class, Hir, HirKind};
 
@@ -17,11 +17,11 @@ const FILLINGS: [&[u8]; 4] = [b"x", b"", b"some.long-name", b".Z_7"];
 const FOLDERS: [&[u8]; 4] = [b"", b"/x", b"/x/x", b"/.Z_7/a/very/long/way/down/the/tree/of/folders"];
 
 /// A pattern for one name.
-pub type Name = Vec<Token>;
+pub type NameShape = Vec<GlobToken>;
 /// A pattern for a path, where `None` is `**`.
-pub type Path = Vec<Option<Name>>;
+pub type Path = Vec<Option<NameShape>>;
 
-pub fn names(pattern: &str) -> Vec<Name> {
+pub fn names(pattern: &str) -> Vec<NameShape> {
     Wildcard::parse_all(pattern)
         .unwrap_or_default()
         .iter()
@@ -29,8 +29,8 @@ pub fn names(pattern: &str) -> Vec<Name> {
         .collect()
 }
 
-pub fn exactly(name: &[u8]) -> Name {
-    name.iter().map(|&byte| Token::Byte(byte)).collect()
+pub fn exactly(name: &[u8]) -> NameShape {
+    name.iter().map(|&byte| GlobToken::Byte(byte)).collect()
 }
 
 pub fn path(pattern: &PathPattern) -> Path {
@@ -67,14 +67,14 @@ fn printable() -> impl Iterator<Item = u8> {
     (b'x'..=b'z').chain(b'a'..b'x').chain(b'!'..b'a').chain(b'{'..=b'~').filter(|&byte| byte != b'/')
 }
 
-pub fn of_name(name: &[Token]) -> Vec<Vec<u8>> {
-    let byte = |token: &Token| if let Token::Byte(byte) = token { Some(*byte) } else { None };
+pub fn of_name(name: &[GlobToken]) -> Vec<Vec<u8>> {
+    let byte = |token: &GlobToken| if let GlobToken::Byte(byte) = token { Some(*byte) } else { None };
     if let Some(only) = name.iter().map(byte).collect() {
         return vec![only];
     }
-    let fillings = |token: &Token| match token {
-        Token::Byte(byte) => vec![vec![*byte]],
-        Token::AnyRun => FILLINGS.map(<[u8]>::to_vec).into(),
+    let fillings = |token: &GlobToken| match token {
+        GlobToken::Byte(byte) => vec![vec![*byte]],
+        GlobToken::AnyRun => FILLINGS.map(<[u8]>::to_vec).into(),
         _ => printable().filter(|&byte| token.accepts(byte)).map(|byte| vec![byte]).collect(),
     };
     let mut examples = joined(&name.iter().map(fillings).collect::<Vec<_>>());
@@ -82,8 +82,8 @@ pub fn of_name(name: &[Token]) -> Vec<Vec<u8>> {
     examples
 }
 
-pub fn of_path(path: &[Option<Name>]) -> Vec<Vec<u8>> {
-    let step = |(index, step): (usize, &Option<Name>)| match step {
+pub fn of_path(path: &[Option<NameShape>]) -> Vec<Vec<u8>> {
+    let step = |(index, step): (usize, &Option<NameShape>)| match step {
         Some(name) => of_name(name).iter().map(|name| [b"/", name.as_slice()].concat()).collect(),
         None => {
             let mut folders = FOLDERS.map(<[u8]>::to_vec);
@@ -104,7 +104,7 @@ pub trait Piece: Clone + PartialEq {
     fn and(&self, other: &Self) -> Vec<Self>;
 }
 
-impl Piece for Token {
+impl Piece for GlobToken {
     fn is_run(&self) -> bool {
         *self == Self::AnyRun
     }
@@ -122,7 +122,7 @@ impl Piece for Token {
     }
 }
 
-impl Piece for Option<Name> {
+impl Piece for Option<NameShape> {
     fn is_run(&self) -> bool {
         self.is_none()
     }

@@ -24,12 +24,12 @@ pub struct Case {
     question: Question,
 }
 
-pub struct Outcome {
+pub struct TestOutcome {
     pub case: Case,
     pub answer: Answer,
 }
 
-impl Outcome {
+impl TestOutcome {
     pub fn passed(&self) -> bool {
         let verdict = &self.answer.verdict;
         verdict.meets(self.case.expected)
@@ -124,9 +124,9 @@ pub(crate) fn intended(opened: &Opened<'_>) -> Result<Vec<String>, LoadError> {
     Ok(cases(opened)?.into_iter().filter(|case| case.expected.permits()).map(|case| case.meaning).collect())
 }
 
-pub fn run(opened: &Opened<'_>, oracle: Oracle<'_>) -> Result<Vec<Outcome>, LoadError> {
+pub fn run(opened: &Opened<'_>, oracle: Oracle<'_>) -> Result<Vec<TestOutcome>, LoadError> {
     let ask = |case: Case| match oracle(&opened.policy, &case.question) {
-        Ok(answer) => Ok(Outcome { case, answer }),
+        Ok(answer) => Ok(TestOutcome { case, answer }),
         Err(cause) => Err(LoadError::new(
             &case.origin.file,
             case.origin.line,

@@ -4,8 +4,8 @@ use agentsh_base::text::replace_active;
 use agentsh_policy::network::{Authority, Host};
 use agentsh_policy::{LoadError, Source};
 
-use crate::policy::diagnostic::{Diagnostic, Label, Level};
-use crate::policy::outline::{Content, Node, Outline};
+use crate::policy::diagnostic::{Annotation, Diagnostic, Gravity};
+use crate::policy::outline::{NodeValue, Outline, YamlNode};
 use crate::policy::text::{list, literal, scalar};
 
 const KEYS: [&str; 5] = ["defaults", "rules", "network_allowlist", "tool_allowlist", "sandbox_mounts"];
@@ -35,18 +35,18 @@ struct Importer<'a> {
 }
 
 impl Importer<'_> {
-    fn leave(&mut self, node: &Node, what: &str, why: &str) {
+    fn leave(&mut self, node: &YamlNode, what: &str, why: &str) {
         let diagnostic =
-            Diagnostic::new(Level::Warning, "no-equivalent", format!("{what} has no equivalent here"));
-        self.parts.left_out.push(diagnostic.at(Label::at(self.file, node, "")).helped(why));
+            Diagnostic::new(Gravity::Warning, "no-equivalent", format!("{what} has no equivalent here"));
+        self.parts.left_out.push(diagnostic.at(Annotation::at(self.file, node, "")).helped(why));
     }
 
-    fn error(&self, node: &Node, cause: String) -> LoadError {
+    fn error(&self, node: &YamlNode, cause: String) -> LoadError {
         LoadError::new(&self.file.label, Some(node.line), cause)
     }
 
     /// `node` times `unit`, rounded up.
-    fn amount(&self, key: &str, node: &Node, unit: f64) -> Result<u32, LoadError> {
+    fn amount(&self, key: &str, node: &YamlNode, unit: f64) -> Result<u32, LoadError> {
         let number = node.text().and_then(|text| text.trim().parse::<f64>().ok());
         // 1.1 times 100 is a hair above 110.
         let amount =
@@ -60,17 +60,17 @@ impl Importer<'_> {
     fn mapping<'n>(
         &self,
         key: &str,
-        node: &'n Node,
-    ) -> Result<impl Iterator<Item = &'n (String, Node)> + use<'n>, LoadError> {
+        node: &'n YamlNode,
+    ) -> Result<impl Iterator<Item = &'n (String, YamlNode)> + use<'n>, LoadError> {
         match node.content {
-            Content::Map(_) | Content::Nothing => {
-                Ok(node.pairs().iter().filter(|(_, value)| value.content != Content::Nothing))
+            NodeValue::Map(_) | NodeValue::Nothing => {
+                Ok(node.pairs().iter().filter(|(_, value)| value.content != NodeValue::Nothing))
             }
             _ => Err(self.error(node, format!("`{key}` must be a mapping"))),
         }
     }
 
-    fn defaults(&mut self, defaults: &Node) -> Result<(), LoadError> {
+    fn defaults(&mut self, defaults: &YamlNode) -> Result<(), LoadError> {
         for (key, node) in self.mapping("defaults", defaults)? {
             let word = node.text().unwrap_or_default().trim().to_ascii_lowercase();
             match (key.as_str(), word.as_str()) {
@@ -100,7 +100,7 @@ impl Importer<'_> {
         Ok(())
     }
 
-    fn host(&mut self, node: &Node) {
+    fn host(&mut self, node: &YamlNode) {
         let text = node.text().unwrap_or_default().trim();
         let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
         let (wild, rest) = rest.strip_prefix("*.").map_or(("", rest), |rest| ("*.", rest));
@@ -131,7 +131,7 @@ impl Importer<'_> {
         self.parts.network.push(format!("{{name: {name}, {selectors}, decision: allow}}"));
     }
 
-    fn mounts(&mut self, mounts: &Node) -> Result<(), LoadError> {
+    fn mounts(&mut self, mounts: &YamlNode) -> Result<(), LoadError> {
         for (key, node) in self.mapping("sandbox_mounts", mounts)? {
             let folder =
                 node.text().filter(|path| path.starts_with('/') && !path.split('/').any(|name| name == ".."));
@@ -181,7 +181,7 @@ pub fn import(source: &Source) -> Result<Imported, LoadError> {
     Ok(write(root, importer.parts))
 }
 
-fn write(root: &Node, Parts { limits, network_is_open, network, files, left_out }: Parts) -> Imported {
+fn write(root: &YamlNode, Parts { limits, network_is_open, network, files, left_out }: Parts) -> Imported {
     let mut policy = "# Converted from an Agent Governance Toolkit policy.\n".to_owned();
     for part in &left_out {
         policy += &format!("# Not enforced: {}.\n", replace_active(&part.message));

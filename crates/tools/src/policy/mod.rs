@@ -19,7 +19,7 @@ pub mod text;
 
 use std::sync::Arc;
 
-use agentsh_policy::{Context, LoadError, Policy, Reading, Source};
+use agentsh_policy::{Context, LoadError, Policy, SdkReading, Source};
 
 use crate::policy::outline::Outline;
 
@@ -27,13 +27,13 @@ use crate::policy::outline::Outline;
 pub struct Opened<'a> {
     pub policy: Arc<Policy>,
     pub context: &'a Context<'a>,
-    pub reading: Reading,
+    pub reading: SdkReading,
     /// In the order of [`Policy::sources`].
     files: Vec<Outline>,
 }
 
 impl<'a> Opened<'a> {
-    pub fn new(source: Source, context: &'a Context<'a>, reading: Reading) -> Result<Self, LoadError> {
+    pub fn new(source: Source, context: &'a Context<'a>, reading: SdkReading) -> Result<Self, LoadError> {
         let policy = Policy::compile_as(source, context, reading)?;
         let files = policy.sources().iter().map(Outline::of).collect::<Result<_, _>>()?;
         Ok(Self { policy: Arc::new(policy), context, reading, files })

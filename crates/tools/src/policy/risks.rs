@@ -8,8 +8,10 @@ use agentsh_policy::question::STAND_INS;
 use agentsh_policy::sockets::SocketOps;
 
 use crate::policy::Opened;
-use crate::policy::diagnostic::{Diagnostic, Label, Level};
-use crate::policy::sections::{Destination, Files, Network, Passage, Section, Signals, Sockets};
+use crate::policy::diagnostic::{Annotation, Diagnostic, Gravity};
+use crate::policy::sections::{
+    FileSection, NetSection, SampleHost, SampleTraffic, Section, Signals, Sockets,
+};
 use crate::policy::text::expand;
 
 const SECRETS: [&str; 7] = [
@@ -63,7 +65,7 @@ impl<'a> Risks<'a> {
     /// One diagnostic for each rule that allows some of these.
     fn report(
         &self,
-        (level, harm, help): (Level, &str, &str),
+        (level, harm, help): (Gravity, &str, &str),
         mut allowed: Vec<(&Rule, String)>,
     ) -> Vec<Diagnostic> {
         let mut found = Vec::new();
@@ -73,12 +75,12 @@ impl<'a> Risks<'a> {
             let Some(file) = self.opened.file(&rule.origin.file) else { continue };
             let text = format!("allows: {}", examples.join(", "));
             let (subject, label) = match rule.origin.line {
-                Some(line) => (format!("rule `{}`", rule.name), Label::at_line(file, line, text)),
+                Some(line) => (format!("rule `{}`", rule.name), Annotation::at_line(file, line, text)),
                 None => {
                     let root = &file.root;
                     (
                         "the default".to_owned(),
-                        Label::at_line(
+                        Annotation::at_line(
                             file,
                             root.get("defaults").or(root.get("name")).unwrap_or(root).line,
                             text,
@@ -97,42 +99,46 @@ impl<'a> Risks<'a> {
 
 pub fn find(opened: &Opened<'_>, intended: &[String]) -> Vec<Diagnostic> {
     let (context, risks) = (opened.context, Risks { opened, intended });
-    let (files, network) = (Files::new(context, &[]), Network::new(&[]));
+    let (files, network) = (FileSection::new(context, &[]), NetSection::new(&[]));
     let touch = |(op, path): (Ops, &str)| {
         let path = expand(path.as_bytes(), context);
         // A rule with `changes` refuses those that matter.
-        let is_guarded = !opened.policy.files.decide(&path, op, &Unjudged(&Files::touch(op))).permits();
-        risks.allowed(&files, &path, &Files::touch(op)).filter(|_| !is_guarded)
+        let is_guarded = !opened.policy.files.decide(&path, op, &Unjudged(&FileSection::touch(op))).permits();
+        risks.allowed(&files, &path, &FileSection::touch(op)).filter(|_| !is_guarded)
     };
     let reach = |name: Option<&str>, address: Ipv4Addr, port| {
-        let to = Destination { name: name.map(str::to_owned), address: address.into() };
-        Vec::from_iter(risks.allowed(&network, &to, &Passage { port, request: None }))
+        let to = SampleHost { name: name.map(str::to_owned), address: address.into() };
+        Vec::from_iter(risks.allowed(&network, &to, &SampleTraffic { port, request: None }))
     };
     let connect = |path: &str| risks.allowed(&Sockets(context), &path.into(), &SocketOps::CONNECT);
     let (outsider, kill) = Signals::outsider();
     let all = [
         (
-            (Level::Warning, "read secrets", GUARDS),
+            (Gravity::Warning, "read secrets", GUARDS),
             SECRETS.into_iter().filter_map(|path| touch((Ops::OPEN, path))).collect(),
         ),
         (
-            (Level::Warning, "change what runs outside it", GUARDS),
+            (Gravity::Warning, "change what runs outside it", GUARDS),
             RUN_LATER.into_iter().filter_map(touch).collect(),
         ),
         (
-            (Level::Warning, "fetch the machine's cloud credentials", "deny 169.254.0.0/16 ahead of it"),
+            (Gravity::Warning, "fetch the machine's cloud credentials", "deny 169.254.0.0/16 ahead of it"),
             reach(None, METADATA, 80),
         ),
         (
-            (Level::Note, "reach any host", "whatever a session can read, it can send anywhere"),
+            (Gravity::Note, "reach any host", "whatever a session can read, it can send anywhere"),
             reach(Some("example.com"), STAND_INS[0], 443),
         ),
         (
-            (Level::Warning, "command a system service", "what it starts that way runs under no rule"),
+            (Gravity::Warning, "command a system service", "what it starts that way runs under no rule"),
             CONTROL_SOCKETS.into_iter().filter_map(connect).collect(),
         ),
         (
-            (Level::Warning, "end its user's other processes", "give it a `target`, such as {type: session}"),
+            (
+                Gravity::Warning,
+                "end its user's other processes",
+                "give it a `target`, such as {type: session}",
+            ),
             Vec::from_iter(risks.allowed(&Signals::new(&[]), &outsider, &kill)),
         ),
     ];
@@ -159,9 +165,9 @@ pub fn in_environment(opened: &Opened<'_>) -> Vec<Diagnostic> {
             let hidden: Vec<_> =
                 wildcards.iter().filter_map(|it| it.literal()).filter(|name| !passes(name)).collect();
             if !swept.is_empty() {
-                let label = Label::at(file, node, format!("passes: {}", swept.join(", ")));
+                let label = Annotation::at(file, node, format!("passes: {}", swept.join(", ")));
                 let risky = Diagnostic::new(
-                    Level::Warning,
+                    Gravity::Warning,
                     "risky",
                     format!("`{text}` passes secrets to every command"),
                 );
@@ -171,8 +177,8 @@ pub fn in_environment(opened: &Opened<'_>) -> Vec<Diagnostic> {
                     ..risky.at(label).helped("name the variables that commands need")
                 });
             } else if let Some(name) = hidden.first().map(|name| agentsh_base::text::lossy(name)) {
-                let dead = Diagnostic::new(Level::Warning, "dead-rule", format!("{name} stays hidden"));
-                let dead = dead.at(Label::at(file, node, "another list hides it"));
+                let dead = Diagnostic::new(Gravity::Warning, "dead-rule", format!("{name} stays hidden"));
+                let dead = dead.at(Annotation::at(file, node, "another list hides it"));
                 let help = "`deny` wins over `allow`, also across `extends`; only `except` in the nearest policy overrides it";
                 found.push(Diagnostic { examples: vec![format!("variable {name}")], ..dead.helped(help) });
             }

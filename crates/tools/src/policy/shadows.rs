@@ -7,9 +7,9 @@
 use agentsh_policy::{Decision, Policy, Rule};
 
 use crate::policy::Opened;
-use crate::policy::diagnostic::{Diagnostic, Label, Level};
-use crate::policy::outline::Node;
-use crate::policy::sections::{Analysis, Effort, Section, Written, distinct};
+use crate::policy::diagnostic::{Annotation, Diagnostic, Gravity};
+use crate::policy::outline::YamlNode;
+use crate::policy::sections::{Analysis, Effort, RuleText, Section, distinct};
 
 /// More would bury the first.
 const MAX_LABELLED: usize = 6;
@@ -24,13 +24,13 @@ pub struct Shadows<'a> {
 }
 
 /// An operation that one entry of a rule matches, and another rule decides.
-struct Loss<'a> {
+struct Shadowed<'a> {
     rule: usize,
-    entry: &'a Node,
+    entry: &'a YamlNode,
     example: String,
     winner: &'a Rule,
     /// The winner as it is written, unless it is one of agentsh's own, and its entry if that is known.
-    by: Option<(usize, &'a Node)>,
+    by: Option<(usize, &'a YamlNode)>,
 }
 
 fn strictness(decision: Decision) -> u8 {
@@ -56,7 +56,7 @@ fn does(decision: Decision) -> &'static str {
 struct Survey<'a, S: Section> {
     section: &'a S,
     policy: &'a Policy,
-    rules: &'a [Written<'a, S>],
+    rules: &'a [RuleText<'a, S>],
     effort: &'a Effort,
 }
 
@@ -74,15 +74,15 @@ impl<'a, S: Section> Survey<'a, S> {
     fn eclipse(
         &self,
         index: usize,
-        (entry, shapes): &(&'a Node, Vec<S::Shape>),
+        (entry, shapes): &(&'a YamlNode, Vec<S::Shape>),
         manners: &[S::Manner],
-    ) -> Option<Vec<Loss<'a>>> {
+    ) -> Option<Vec<Shadowed<'a>>> {
         let (section, rule) = (self.section, &self.rules[index]);
         let holes =
             self.rules[..index].iter().flat_map(|earlier| &earlier.holes).take_while(|_| self.effort.spend());
         let in_holes =
             holes.flat_map(|hole| shapes.iter().flat_map(move |shape| section.shared(shape, hole)));
-        let mut losses: Vec<Loss<'a>> = Vec::new();
+        let mut losses: Vec<Shadowed<'a>> = Vec::new();
         for subject in shapes.iter().flat_map(|shape| section.instances(shape)).chain(in_holes) {
             for manner in manners.iter().filter(|manner| self.matches(index, &subject, manner)) {
                 let winner =
@@ -98,7 +98,7 @@ impl<'a, S: Section> Survey<'a, S> {
                         .iter()
                         .position(|it| it.became(winner))
                         .map(|at| (at, self.rules[at].node));
-                    losses.push(Loss {
+                    losses.push(Shadowed {
                         rule: index,
                         entry,
                         example: section.show(&subject, manner),
@@ -151,37 +151,42 @@ impl<'a, S: Section> Survey<'a, S> {
     fn cuts(
         &self,
         index: usize,
-        (entry, shapes): &(&'a Node, Vec<S::Shape>),
+        (entry, shapes): &(&'a YamlNode, Vec<S::Shape>),
         manners: &[S::Manner],
         is_users: &dyn Fn(usize) -> bool,
-    ) -> Vec<Loss<'a>> {
+    ) -> Vec<Shadowed<'a>> {
         let wanted = self.rules[index].decision.map_or(0, strictness);
         let grants = self.rules[..index].iter().enumerate().take_while(|_| wanted > 0 && self.effort.spend());
         let grants =
             grants.filter(|(_, it)| it.decision.is_some_and(|decision| strictness(decision) < wanted));
         let grants = grants.filter(|&(earlier, _)| is_users(index) || is_users(earlier));
-        let first_cut = |(earlier, grant): (usize, &'a Written<'a, S>)| {
+        let first_cut = |(earlier, grant): (usize, &'a RuleText<'a, S>)| {
             let mut wides =
                 grant.entries.iter().flat_map(|(node, wides)| wides.iter().map(move |wide| (*node, wide)));
             wides.find_map(|(node, wide)| {
                 let (example, winner) = self.cut((index, shapes), (earlier, wide), manners)?;
-                Some(Loss { rule: index, entry, example, winner, by: Some((earlier, node)) })
+                Some(Shadowed { rule: index, entry, example, winner, by: Some((earlier, node)) })
             })
         };
         grants.filter_map(first_cut).collect()
     }
 
-    fn labelled(&self, mut diagnostic: Diagnostic, losses: &[&Loss<'a>], grant_first: bool) -> Diagnostic {
+    fn labelled(
+        &self,
+        mut diagnostic: Diagnostic,
+        losses: &[&Shadowed<'a>],
+        grant_first: bool,
+    ) -> Diagnostic {
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        for Loss { rule, entry, example, winner, by } in losses.iter().take(MAX_LABELLED) {
+        for Shadowed { rule, entry, example, winner, by } in losses.iter().take(MAX_LABELLED) {
             let verb = if self.rules[*rule].decision.is_some() { does(winner.decision) } else { "takes" };
-            ours.push(Label::at(
+            ours.push(Annotation::at(
                 self.rules[*rule].file,
                 entry,
                 format!("`{}` {verb}: {example}", winner.name),
             ));
             theirs.extend(by.map(|(at, node)| {
-                Label::at(self.rules[at].file, node, format!("`{}` comes first", winner.name))
+                Annotation::at(self.rules[at].file, node, format!("`{}` comes first", winner.name))
             }));
         }
         diagnostic.examples = distinct(losses.iter().map(|loss| loss.example.clone()));
@@ -190,16 +195,16 @@ impl<'a, S: Section> Survey<'a, S> {
     }
 
     /// The entries of one rule that never decide, each with its losses.
-    fn report_dead(&self, index: usize, dead: &[Vec<Loss<'a>>]) -> Option<Diagnostic> {
+    fn report_dead(&self, index: usize, dead: &[Vec<Shadowed<'a>>]) -> Option<Diagnostic> {
         let rule = &self.rules[index];
-        let differs = |loss: &&Loss<'_>| {
+        let differs = |loss: &&Shadowed<'_>| {
             Some(loss.winner.decision) != rule.decision || rule.node.get("redirect_to").is_some()
         };
-        let differing: Vec<&Loss<'a>> =
+        let differing: Vec<&Shadowed<'a>> =
             dead.iter().filter_map(|losses| losses.iter().find(differs)).collect();
         let is_whole = dead.len() == rule.entries.len();
         // Examples can show that one regular expression covers another, but cannot prove it.
-        let is_proven = |(at, _): (usize, &Node)| {
+        let is_proven = |(at, _): (usize, &YamlNode)| {
             let winner = self.rules[at].node;
             EXPRESSION_KEYS.iter().all(|key| winner.get(key).is_none_or(|it| Some(it) == rule.node.get(key)))
         };
@@ -212,7 +217,11 @@ impl<'a, S: Section> Survey<'a, S> {
         if differing.is_empty() {
             let message = format!("rule `{name}` {never}: earlier rules decide the same");
             let first = dead.first().filter(|_| is_whole)?.first()?;
-            return Some(self.labelled(Diagnostic::new(Level::Note, "redundant", message), &[first], false));
+            return Some(self.labelled(
+                Diagnostic::new(Gravity::Note, "redundant", message),
+                &[first],
+                false,
+            ));
         }
         let message = if is_whole {
             format!("rule `{name}` {never}")
@@ -227,13 +236,13 @@ impl<'a, S: Section> Survey<'a, S> {
                 .to_owned(),
         };
         Some(self.labelled(
-            Diagnostic::new(Level::Warning, "dead-rule", message).helped(help),
+            Diagnostic::new(Gravity::Warning, "dead-rule", message).helped(help),
             &differing,
             false,
         ))
     }
 
-    fn report_cuts(&self, losses: &[&Loss<'a>], at_grant: bool) -> Option<Diagnostic> {
+    fn report_cuts(&self, losses: &[&Shadowed<'a>], at_grant: bool) -> Option<Diagnostic> {
         let first = losses.first()?;
         let (name, grant) = (&self.rules[first.rule].name, &first.winner.name);
         let (message, mend) = if at_grant {
@@ -248,7 +257,7 @@ impl<'a, S: Section> Survey<'a, S> {
             "the first matching rule wins; {mend}, or say in `tests:` that the example is to be allowed"
         );
         Some(self.labelled(
-            Diagnostic::new(Level::Warning, "shadowed", message).helped(help),
+            Diagnostic::new(Gravity::Warning, "shadowed", message).helped(help),
             losses,
             at_grant,
         ))
@@ -257,17 +266,18 @@ impl<'a, S: Section> Survey<'a, S> {
 
 impl Analysis for Shadows<'_> {
     fn run<S: Section>(&mut self, section: &S) {
-        let (policy, rules) = (&*self.opened.policy, Written::all(section, self.opened));
+        let (policy, rules) = (&*self.opened.policy, RuleText::all(section, self.opened));
         let survey = Survey { section, policy, rules: &rules, effort: &self.effort };
         let is_extended = |label: &str| self.opened.own_files().skip(1).any(|file| file.label == label);
         // What a preset does to itself is nothing that the user can mend.
         let is_users =
             |index: usize| !rules[index].file.built_in || rules[index].file.label == policy.source().label;
-        let mut opened_up: Vec<Loss<'_>> = Vec::new();
+        let mut opened_up: Vec<Shadowed<'_>> = Vec::new();
         for (index, rule) in rules.iter().enumerate().take_while(|_| !self.effort.is_spent()) {
             let manners = section.manners(rule.node);
-            let is_elsewhere =
-                |loss: &Loss<'_>| loss.winner.origin.file != rule.file.label && is_extended(&rule.file.label);
+            let is_elsewhere = |loss: &Shadowed<'_>| {
+                loss.winner.origin.file != rule.file.label && is_extended(&rule.file.label)
+            };
             let (mut dead, mut cut) = (Vec::new(), Vec::new());
             for entry in &rule.entries {
                 let eclipse = is_users(index).then(|| survey.eclipse(index, entry, &manners)).flatten();
@@ -284,11 +294,11 @@ impl Analysis for Shadows<'_> {
             self.found.extend(survey.report_dead(index, &dead));
             self.found.extend(survey.report_cuts(&cut.iter().collect::<Vec<_>>(), false));
         }
-        let grant_of = |loss: &Loss<'_>| loss.by.map(|(grant, _)| grant);
+        let grant_of = |loss: &Shadowed<'_>| loss.by.map(|(grant, _)| grant);
         for grant in
             distinct(opened_up.iter().filter_map(grant_of)).into_iter().filter(|&grant| is_users(grant))
         {
-            let mut losses: Vec<&Loss<'_>> =
+            let mut losses: Vec<&Shadowed<'_>> =
                 opened_up.iter().filter(|loss| grant_of(loss) == Some(grant)).collect();
             losses.dedup_by_key(|loss| loss.rule);
             self.found.extend(survey.report_cuts(&losses, true));

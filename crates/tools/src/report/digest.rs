@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use agentsh_audit::{Change, Changed, Event, EventKind};
+use agentsh_audit::{ChangeKind, Changed, Event, EventKind};
 use agentsh_base::text::printable;
 use serde::{Deserialize, Serialize};
 
 use crate::report::row::{Clock, Outcome, Row, number, rule_of, times};
 use crate::report::usage::is_model_call;
 use crate::report::words::target;
-use crate::report::{FORMAT_VERSION, Report, Session, Summary, Usage, parent_of, timeline};
+use crate::report::{FORMAT_VERSION, Report, SessionRow, Totals, UsageRow, parent_of, timeline};
 
 /// What one rule refused, or would have.
 #[derive(Debug, Serialize)]
@@ -21,18 +21,18 @@ pub struct Denials {
     pub message: String,
     pub count: usize,
     /// The most frequent first.
-    pub targets: Vec<Target>,
+    pub targets: Vec<TargetRow>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Target {
+pub struct TargetRow {
     pub operation: String,
     pub target: String,
     pub count: usize,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Host {
+pub struct HostRow {
     pub host: String,
     pub ports: BTreeSet<u16>,
     /// Connections and requests that went ahead.
@@ -45,7 +45,7 @@ pub struct Host {
 
 /// A push to one ref, or the offer or call of an MCP tool.
 #[derive(Debug, Serialize)]
-pub struct Action {
+pub struct ActionRow {
     pub operation: String,
     pub target: String,
     pub outcome: Outcome,
@@ -54,7 +54,7 @@ pub struct Action {
 }
 
 #[derive(Debug, Serialize)]
-pub struct File {
+pub struct FileRow {
     pub path: String,
     pub change: String,
     /// More than 1 for a folder whose files are not listed one by one.
@@ -62,7 +62,7 @@ pub struct File {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Kept {
+pub struct TrashRow {
     pub path: String,
     pub operation: String,
     pub token: String,
@@ -99,10 +99,10 @@ impl Report {
         let (denials, hosts, changed) = (denials(chosen.iter().copied()), hosts(&chosen), changed(&chosen));
         let (quarantined, redactions) = (quarantined(&chosen), redactions(&chosen));
         let total = |outcome| denials.iter().filter(|it| it.outcome == outcome).map(|it| it.count).sum();
-        let summary = Summary {
+        let summary = Totals {
             commands: commands.len(),
             steps: commands.iter().flat_map(|it| &it.steps).filter(|it| !it.is_routine).count(),
-            usage: Usage::of(chosen.iter().copied()),
+            usage: UsageRow::of(chosen.iter().copied()),
             failed: commands.iter().filter(|it| it.exit_code.is_some_and(|code| code != 0)).count(),
             programs: chosen.iter().filter(|it| it.kind == EventKind::Execve && !it.is_refusal()).count(),
             denied: total(Outcome::Denied),
@@ -131,13 +131,13 @@ impl Report {
     }
 }
 
-fn session(events: &[Event], clock: Clock) -> Session {
-    let Some((first, last)) = events.first().zip(events.last()) else { return Session::default() };
+fn session(events: &[Event], clock: Clock) -> SessionRow {
+    let Some((first, last)) = events.first().zip(events.last()) else { return SessionRow::default() };
     let created = events.iter().find(|event| event.kind == EventKind::SessionCreated);
     let field = |name| printable(created.map_or("", |event| event.field(name)));
     let latest =
         events.iter().rfind(|it| matches!(it.kind, EventKind::SessionCreated | EventKind::SessionDestroyed));
-    Session {
+    SessionRow {
         id: printable(&first.session_id),
         policy: field("policy"),
         mode: field("mode"),
@@ -160,9 +160,9 @@ pub fn denials<'a>(events: impl Iterator<Item = &'a Event>) -> Vec<Denials> {
     }
     let mut all = Vec::new();
     for ((outcome, rule, source), (message, targets)) in by_rule {
-        let mut targets: Vec<Target> = targets
+        let mut targets: Vec<TargetRow> = targets
             .into_iter()
-            .map(|((target, operation), count)| Target { operation: printable(operation), target, count })
+            .map(|((target, operation), count)| TargetRow { operation: printable(operation), target, count })
             .collect();
         targets.sort_by_key(|it| Reverse(it.count));
         let message = printable(&message.split_whitespace().collect::<Vec<_>>().join(" "));
@@ -180,8 +180,8 @@ pub fn denials<'a>(events: impl Iterator<Item = &'a Event>) -> Vec<Denials> {
     all
 }
 
-pub(crate) fn hosts(events: &[&Event]) -> Vec<Host> {
-    let mut hosts = BTreeMap::<&str, Host>::new();
+pub(crate) fn hosts(events: &[&Event]) -> Vec<HostRow> {
+    let mut hosts = BTreeMap::<&str, HostRow>::new();
     for event in events.iter().filter(|event| !event.is_probe()) {
         let is_lookup = match event.kind {
             EventKind::DnsQuery => true,
@@ -191,7 +191,8 @@ pub(crate) fn hosts(events: &[&Event]) -> Vec<Host> {
         let peer = event.remote.rsplit_once(':').filter(|_| !is_lookup);
         let name =
             if event.domain.is_empty() { peer.map_or("", |(address, _)| address) } else { &event.domain };
-        let host = hosts.entry(name).or_insert_with(|| Host { host: printable(name), ..Host::default() });
+        let host =
+            hosts.entry(name).or_insert_with(|| HostRow { host: printable(name), ..HostRow::default() });
         host.ports.extend(peer.and_then(|(_, port)| port.parse::<u16>().ok()));
         host.rules.insert(rule_of(event));
         host.would_deny += usize::from(event.is_waived()) * times(event);
@@ -203,45 +204,48 @@ pub(crate) fn hosts(events: &[&Event]) -> Vec<Host> {
     }
     // A filter may have left out the connection that carried a call.
     for event in events.iter().filter(|it| is_model_call(it) && !it.domain.is_empty()) {
-        let host = || Host { host: printable(&event.domain), reached: 1, ..Host::default() };
+        let host = || HostRow { host: printable(&event.domain), reached: 1, ..HostRow::default() };
         hosts.entry(&event.domain).or_insert_with(host);
     }
-    let mut hosts: Vec<Host> = hosts.into_values().collect();
+    let mut hosts: Vec<HostRow> = hosts.into_values().collect();
     hosts.sort_by_key(|it| Reverse((it.denied + it.would_deny > 0, it.reached)));
     hosts
 }
 
 /// What the commands' changes come to, one after the other.
-pub(crate) fn changed(events: &[&Event]) -> Vec<File> {
-    let mut by_path = BTreeMap::<String, Change>::new();
+pub(crate) fn changed(events: &[&Event]) -> Vec<FileRow> {
+    let mut by_path = BTreeMap::<String, ChangeKind>::new();
     let lists =
         events.iter().filter(|it| it.kind == EventKind::FilesChanged).filter_map(|it| it.fields.get("files"));
     for Changed { path, change } in lists.flat_map(|list| Vec::deserialize(list).unwrap_or_default()) {
         let sum = match (by_path.remove(&path), change) {
-            (Some(Change::Created), Change::Deleted) => continue,
-            (Some(Change::Beneath(before)), Change::Beneath(more)) => {
-                Change::Beneath(before.saturating_add(more))
+            (Some(ChangeKind::Created), ChangeKind::Deleted) => continue,
+            (Some(ChangeKind::Beneath(before)), ChangeKind::Beneath(more)) => {
+                ChangeKind::Beneath(before.saturating_add(more))
             }
-            (Some(kept @ (Change::Created | Change::Beneath(_))), Change::Modified | Change::Written) => kept,
-            (Some(Change::Deleted), Change::Created) => Change::Modified,
+            (
+                Some(kept @ (ChangeKind::Created | ChangeKind::Beneath(_))),
+                ChangeKind::Modified | ChangeKind::Written,
+            ) => kept,
+            (Some(ChangeKind::Deleted), ChangeKind::Created) => ChangeKind::Modified,
             _ => change,
         };
         by_path.insert(path, sum);
     }
-    let describe = |(path, change): (String, Change)| {
+    let describe = |(path, change): (String, ChangeKind)| {
         let (change, count, slash) = match change {
-            Change::Created => ("created".to_owned(), 1, ""),
-            Change::Modified => ("modified".to_owned(), 1, ""),
-            Change::Written => ("written".to_owned(), 1, ""),
-            Change::Deleted => ("deleted".to_owned(), 1, ""),
-            Change::Beneath(count) => (format!("{count} changes"), count, "/"),
+            ChangeKind::Created => ("created".to_owned(), 1, ""),
+            ChangeKind::Modified => ("modified".to_owned(), 1, ""),
+            ChangeKind::Written => ("written".to_owned(), 1, ""),
+            ChangeKind::Deleted => ("deleted".to_owned(), 1, ""),
+            ChangeKind::Beneath(count) => (format!("{count} changes"), count, "/"),
         };
-        File { path: printable(&path) + slash, change, count }
+        FileRow { path: printable(&path) + slash, change, count }
     };
     by_path.into_iter().map(describe).collect()
 }
 
-fn actions(events: &[&Event]) -> Vec<Action> {
+fn actions(events: &[&Event]) -> Vec<ActionRow> {
     let mut counts = BTreeMap::<_, usize>::new();
     for event in events
         .iter()
@@ -251,12 +255,12 @@ fn actions(events: &[&Event]) -> Vec<Action> {
         *counts.entry(key).or_default() += times(event);
     }
     let describe =
-        |((outcome, operation, target, rule), count)| Action { operation, target, outcome, rule, count };
+        |((outcome, operation, target, rule), count)| ActionRow { operation, target, outcome, rule, count };
     counts.into_iter().map(describe).collect()
 }
 
-fn quarantined(events: &[&Event]) -> Vec<Kept> {
-    let describe = |event: &&Event| Kept {
+fn quarantined(events: &[&Event]) -> Vec<TrashRow> {
+    let describe = |event: &&Event| TrashRow {
         path: printable(&event.path),
         operation: printable(&event.operation),
         token: printable(event.field("trash_token")),

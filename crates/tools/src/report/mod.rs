@@ -13,12 +13,12 @@ mod timeline;
 mod usage;
 mod words;
 
-pub use digest::{Action, Denials, File, Host, Kept, Redaction, Target, denials};
-pub use outline::Level;
+pub use digest::{ActionRow, Denials, FileRow, HostRow, Redaction, TargetRow, TrashRow, denials};
+pub use outline::Verbosity;
 pub use row::{Outcome, Row};
 use serde::Serialize;
-pub use timeline::{Command, Process, Step, parent_of};
-pub use usage::Usage;
+pub use timeline::{CommandRow, ProcessRow, StepRow, parent_of};
+pub use usage::UsageRow;
 pub use words::target;
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -26,23 +26,23 @@ pub const FORMAT_VERSION: u32 = 1;
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub format_version: u32,
-    pub session: Session,
-    pub summary: Summary,
+    pub session: SessionRow,
+    pub summary: Totals,
     /// What the report lacks, and why.
     pub warnings: Vec<String>,
-    pub commands: Vec<Command>,
+    pub commands: Vec<CommandRow>,
     pub denials: Vec<Denials>,
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<HostRow>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub actions: Vec<Action>,
-    pub changed: Vec<File>,
-    pub quarantined: Vec<Kept>,
+    pub actions: Vec<ActionRow>,
+    pub changed: Vec<FileRow>,
+    pub quarantined: Vec<TrashRow>,
     pub redactions: Vec<Redaction>,
     pub events: Vec<Row>,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Session {
+pub struct SessionRow {
     pub id: String,
     pub policy: String,
     pub mode: String,
@@ -56,7 +56,7 @@ pub struct Session {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Summary {
+pub struct Totals {
     pub commands: usize,
     pub steps: usize,
     pub failed: usize,
@@ -68,15 +68,15 @@ pub struct Summary {
     pub quarantined: usize,
     pub redacted: u64,
     pub events: usize,
-    pub usage: Usage,
+    pub usage: UsageRow,
 }
 
 impl Report {
-    pub fn text(&self, level: Level) -> String {
+    pub fn text(&self, level: Verbosity) -> String {
         plain::text(&outline::of(self, level))
     }
 
-    pub fn markdown(&self, level: Level) -> String {
+    pub fn markdown(&self, level: Verbosity) -> String {
         plain::markdown(&outline::of(self, level))
     }
 

@@ -3,7 +3,7 @@
 use agentsh_base::text::plural;
 
 use crate::report::words::duration;
-use crate::report::{Command, Outcome, Process, Report, Step, Usage};
+use crate::report::{CommandRow, Outcome, ProcessRow, Report, StepRow, UsageRow};
 
 /// What a summary keeps of each list, of each rule's targets, of each tree and of each line.
 const ROWS: usize = 20;
@@ -15,7 +15,7 @@ const WIDTH: usize = 100;
 const MAX_INDENT: usize = 24;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Level {
+pub enum Verbosity {
     Summary,
     /// Every row at full length, and every event.
     Detailed,
@@ -43,14 +43,14 @@ fn joined(items: impl IntoIterator<Item: ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-struct Outline {
-    level: Level,
+struct ReportText {
+    level: Verbosity,
     blocks: Vec<Block>,
 }
 
-impl Outline {
+impl ReportText {
     fn limit(&self, in_summary: usize) -> usize {
-        if self.level == Level::Summary { in_summary } else { usize::MAX }
+        if self.level == Verbosity::Summary { in_summary } else { usize::MAX }
     }
 
     fn clip(&self, text: &str) -> String {
@@ -124,7 +124,7 @@ impl Outline {
     }
 
     /// A command's or a step's first line.
-    fn headline(&self, command: &Command, label: &str, ending: Option<String>) -> String {
+    fn headline(&self, command: &CommandRow, label: &str, ending: Option<String>) -> String {
         let mut facts = Vec::from_iter(ending);
         facts.extend(command.duration_ms.map(duration).into_iter().chain(command.notes.iter().cloned()));
         facts.extend((command.denied > 0).then(|| format!("{} denied", command.denied)));
@@ -132,10 +132,10 @@ impl Outline {
         format!("+{}  {label}{}  [{}]", duration(command.at_ms), self.clip(&command.line), joined(facts))
     }
 
-    fn tree(&self, processes: &[Process]) -> Vec<String> {
-        let is_notable = |it: &Process| it.denied > 0 || it.outcome != Outcome::Allowed;
+    fn tree(&self, processes: &[ProcessRow]) -> Vec<String> {
+        let is_notable = |it: &ProcessRow| it.denied > 0 || it.outcome != Outcome::Allowed;
         let shown = with_forebears(processes, self.limit(PROCESSES), is_notable);
-        let describe = |process: &&Process| {
+        let describe = |process: &&ProcessRow| {
             let remark = match (process.outcome, process.denied) {
                 (Outcome::Allowed, 0) => String::new(),
                 (Outcome::Allowed, count) => format!("  [{count} denied]"),
@@ -150,7 +150,7 @@ impl Outline {
     }
 
     /// What a step was refused, changed and reached.
-    fn effects(&self, work: &Command) -> Vec<String> {
+    fn effects(&self, work: &CommandRow) -> Vec<String> {
         let denials = work.denials.iter().flat_map(|rule| {
             let (outcome, name) = (rule.outcome.name(), &rule.rule);
             rule.targets
@@ -168,14 +168,14 @@ impl Outline {
         lines
     }
 
-    fn steps(&self, command: &Command) -> Vec<String> {
-        let is_detailed = self.level == Level::Detailed;
-        let listed: Vec<&Step> = command.steps.iter().filter(|it| is_detailed || !it.is_routine).collect();
-        let is_notable = |it: &&Step| !it.work.denials.is_empty() || !it.work.changed.is_empty();
+    fn steps(&self, command: &CommandRow) -> Vec<String> {
+        let is_detailed = self.level == Verbosity::Detailed;
+        let listed: Vec<&StepRow> = command.steps.iter().filter(|it| is_detailed || !it.is_routine).collect();
+        let is_notable = |it: &&StepRow| !it.work.denials.is_empty() || !it.work.changed.is_empty();
         let shown = choose(&listed, self.limit(STEPS), is_notable);
-        let tokens = |usage: &Usage| (!usage.is_empty()).then(|| format!("· {}", usage.describe()));
+        let tokens = |usage: &UsageRow| (!usage.is_empty()).then(|| format!("· {}", usage.describe()));
         let mut lines = Vec::new();
-        for Step { number, kind, usage_before, work, .. } in shown.iter().map(|it| **it) {
+        for StepRow { number, kind, usage_before, work, .. } in shown.iter().map(|it| **it) {
             lines.extend(tokens(usage_before));
             let ending = work.duration_ms.is_none().then(|| "no end recorded".to_owned());
             lines.push(self.headline(work, &format!("step {number} ({kind})  "), ending));
@@ -191,9 +191,10 @@ impl Outline {
         lines.iter().map(|line| format!("  {line}")).collect()
     }
 
-    fn timeline(&mut self, commands: &[Command]) {
-        let is_notable =
-            |it: &Command| it.denied + it.would_deny > 0 || it.exit_code != Some(0) || !it.steps.is_empty();
+    fn timeline(&mut self, commands: &[CommandRow]) {
+        let is_notable = |it: &CommandRow| {
+            it.denied + it.would_deny > 0 || it.exit_code != Some(0) || !it.steps.is_empty()
+        };
         let mut lines = Vec::new();
         for command in choose(commands, self.limit(ROWS), is_notable) {
             let ending =
@@ -220,7 +221,11 @@ fn choose<T>(items: &[T], limit: usize, is_notable: impl Fn(&T) -> bool) -> Vec<
 }
 
 /// As [`choose`], with the programs above each, so that none seems to be another's child.
-fn with_forebears(tree: &[Process], limit: usize, is_notable: impl Fn(&Process) -> bool) -> Vec<&Process> {
+fn with_forebears(
+    tree: &[ProcessRow],
+    limit: usize,
+    is_notable: impl Fn(&ProcessRow) -> bool,
+) -> Vec<&ProcessRow> {
     let (chosen, mut shown, mut wanted_below) = (places(tree, limit, is_notable), Vec::new(), 0);
     for (place, process) in tree.iter().enumerate().rev() {
         if process.level < wanted_below || chosen.binary_search(&place).is_ok() {
@@ -232,8 +237,8 @@ fn with_forebears(tree: &[Process], limit: usize, is_notable: impl Fn(&Process) 
     shown
 }
 
-pub fn of(report: &Report, level: Level) -> Vec<Block> {
-    let mut outline = Outline { level, blocks: Vec::new() };
+pub fn of(report: &Report, level: Verbosity) -> Vec<Block> {
+    let mut outline = ReportText { level, blocks: Vec::new() };
     outline.summary(report);
     if outline.heading("Timeline", &report.commands) {
         outline.timeline(&report.commands);
@@ -290,7 +295,7 @@ pub fn of(report: &Report, level: Level) -> Vec<Block> {
             vec![ours(it.count), outline.theirs(&it.kind), outline.theirs(&it.stream)]
         });
     }
-    if level == Level::Detailed && outline.heading("Events", &report.events) {
+    if level == Verbosity::Detailed && outline.heading("Events", &report.events) {
         outline.table(&["At", "Type", "Outcome", "Rule", "Target"], &report.events, 0, |outline, it| {
             let [kind, rule, target] = [&it.kind, &it.rule, &it.target].map(|text| outline.theirs(text));
             let times = if it.times > 1 { format!(", {} times", it.times) } else { String::new() };

@@ -6,16 +6,16 @@ use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::printable;
 use serde::Serialize;
 
-use crate::report::digest::{self, Denials, File, Host};
+use crate::report::digest::{self, Denials, FileRow, HostRow};
 use crate::report::row::{Clock, Outcome, number, rule_of, times};
-use crate::report::usage::{Usage, is_model_call};
+use crate::report::usage::{UsageRow, is_model_call};
 use crate::report::words::target;
 
 /// The report's own list of denials has them all.
 const MAX_TARGETS: usize = 20;
 
 #[derive(Debug, Default, Serialize)]
-pub struct Command {
+pub struct CommandRow {
     pub id: String,
     pub line: String,
     pub at_ms: u64,
@@ -28,37 +28,37 @@ pub struct Command {
     pub denied: usize,
     pub would_deny: usize,
     /// Each comes after its parent, and before its parent's next child.
-    pub processes: Vec<Process>,
+    pub processes: Vec<ProcessRow>,
     pub denials: Vec<Denials>,
-    pub changed: Vec<File>,
-    pub hosts: Vec<Host>,
+    pub changed: Vec<FileRow>,
+    pub hosts: Vec<HostRow>,
     pub quarantined: usize,
-    #[serde(skip_serializing_if = "Usage::is_empty")]
-    pub usage: Usage,
+    #[serde(skip_serializing_if = "UsageRow::is_empty")]
+    pub usage: UsageRow,
     /// The model calls that came after its last step.
-    #[serde(skip_serializing_if = "Usage::is_empty")]
-    pub usage_after: Usage,
+    #[serde(skip_serializing_if = "UsageRow::is_empty")]
+    pub usage_after: UsageRow,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub steps: Vec<Step>,
+    pub steps: Vec<StepRow>,
 }
 
 /// An agent's tool call or own edits, a program that it started for itself, or a shell's job.
 #[derive(Debug, Serialize)]
-pub struct Step {
+pub struct StepRow {
     pub number: u64,
     /// `tool`, `agent`, `helper` or `job`.
     pub kind: String,
     /// The agent or a helper was refused nothing, changed nothing and reached no host.
     pub is_routine: bool,
     /// The model calls since the step before it that was neither routine nor a helper.
-    #[serde(skip_serializing_if = "Usage::is_empty")]
-    pub usage_before: Usage,
+    #[serde(skip_serializing_if = "UsageRow::is_empty")]
+    pub usage_before: UsageRow,
     #[serde(flatten)]
-    pub work: Command,
+    pub work: CommandRow,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Process {
+pub struct ProcessRow {
     /// How many programs stand above it in the tree.
     pub level: usize,
     pub pid: Option<i32>,
@@ -74,7 +74,7 @@ pub struct Process {
 /// One command's programs, in the order they started.
 #[derive(Default)]
 struct Forest {
-    nodes: Vec<(Option<usize>, Process)>,
+    nodes: Vec<(Option<usize>, ProcessRow)>,
     /// For each process, the node of what it runs now, and the process above it.
     running: HashMap<i32, (usize, Option<i32>)>,
 }
@@ -93,7 +93,7 @@ impl Forest {
         let at_ms = clock.at(event);
         self.nodes.push((
             parent,
-            Process { level: 0, pid: event.pid, at_ms, program, line, outcome, rule, denied: 0 },
+            ProcessRow { level: 0, pid: event.pid, at_ms, program, line, outcome, rule, denied: 0 },
         ));
     }
 
@@ -104,7 +104,7 @@ impl Forest {
     }
 
     /// Without recursion, since a session chooses how deep its tree is.
-    fn depth_first(self) -> Vec<Process> {
+    fn depth_first(self) -> Vec<ProcessRow> {
         let (mut children, mut pending) = (vec![Vec::new(); self.nodes.len()], Vec::new());
         for (node, (parent, _)) in self.nodes.iter().enumerate().rev() {
             match *parent {
@@ -115,7 +115,7 @@ impl Forest {
         let mut waiting: Vec<_> = self.nodes.into_iter().map(|(_, process)| Some(process)).collect();
         let mut ordered = Vec::new();
         while let Some((node, level)) = pending.pop() {
-            ordered.extend(waiting[node].take().map(|process| Process { level, ..process }));
+            ordered.extend(waiting[node].take().map(|process| ProcessRow { level, ..process }));
             pending.extend(children[node].iter().map(|&child| (child, level + 1)));
         }
         ordered
@@ -137,9 +137,10 @@ pub fn parent_of(id: &str) -> &str {
 }
 
 /// What a command's or a step's own events come to.
-fn describe(id: &str, events: &[&Event], at_ms: u64, clock: Clock) -> Command {
+fn describe(id: &str, events: &[&Event], at_ms: u64, clock: Clock) -> CommandRow {
     let (id, line) = (printable(id), "(its start is not in the log)".to_owned());
-    let (mut command, mut forest) = (Command { id, line, at_ms, ..Command::default() }, Forest::default());
+    let (mut command, mut forest) =
+        (CommandRow { id, line, at_ms, ..CommandRow::default() }, Forest::default());
     for &event in events {
         let is_denied = event.is_refusal() && !event.is_probe();
         command.denied += usize::from(is_denied) * times(event);
@@ -163,11 +164,11 @@ fn describe(id: &str, events: &[&Event], at_ms: u64, clock: Clock) -> Command {
     let mut denials = digest::denials(events.iter().copied());
     denials.iter_mut().for_each(|rule| rule.targets.truncate(MAX_TARGETS));
     let (changed, hosts) = (digest::changed(events), digest::hosts(events));
-    Command { processes: forest.depth_first(), denials, changed, hosts, ..command }
+    CommandRow { processes: forest.depth_first(), denials, changed, hosts, ..command }
 }
 
 /// `events` are one command's and its steps', and not none.
-fn with_steps(id: &str, events: &[&Event], clock: Clock) -> Command {
+fn with_steps(id: &str, events: &[&Event], clock: Clock) -> CommandRow {
     let (mut own, mut steps) = (Vec::new(), BTreeMap::<u64, Vec<&Event>>::new());
     for &event in events {
         match split(&event.command_id).1 {
@@ -181,13 +182,14 @@ fn with_steps(id: &str, events: &[&Event], clock: Clock) -> Command {
         let kind = printable(framing.map_or("", |event| event.field("kind")));
         let is_idle = work.denials.is_empty() && work.changed.is_empty() && work.hosts.is_empty();
         let is_routine = is_idle && work.quarantined == 0 && matches!(kind.as_str(), "helper" | "agent");
-        Step { number, kind, is_routine, usage_before: Usage::default(), work }
+        StepRow { number, kind, is_routine, usage_before: UsageRow::default(), work }
     };
     let mut command = describe(id, &own, clock.at(events[0]), clock);
     command.steps = steps.into_iter().map(step).collect();
-    let mut since_step = Usage::default();
+    let mut since_step = UsageRow::default();
     let listed = command.steps.iter_mut().filter(|step| !step.is_routine && step.kind != "helper");
-    let mut awaited: HashMap<u64, &mut Usage> = listed.map(|it| (it.number, &mut it.usage_before)).collect();
+    let mut awaited: HashMap<u64, &mut UsageRow> =
+        listed.map(|it| (it.number, &mut it.usage_before)).collect();
     for &event in events {
         if let Some(usage_before) = split(&event.command_id).1.and_then(|number| awaited.remove(&number)) {
             *usage_before = std::mem::take(&mut since_step);
@@ -198,11 +200,11 @@ fn with_steps(id: &str, events: &[&Event], clock: Clock) -> Command {
     }
     command.denied += command.steps.iter().map(|step| step.work.denied).sum::<usize>();
     command.would_deny += command.steps.iter().map(|step| step.work.would_deny).sum::<usize>();
-    Command { usage: Usage::of(events.iter().copied()), usage_after: since_step, ..command }
+    CommandRow { usage: UsageRow::of(events.iter().copied()), usage_after: since_step, ..command }
 }
 
 /// The commands, and the place of each among them by its id.
-pub(crate) fn of<'a>(events: &[&'a Event], clock: Clock) -> (Vec<Command>, HashMap<&'a str, usize>) {
+pub(crate) fn of<'a>(events: &[&'a Event], clock: Clock) -> (Vec<CommandRow>, HashMap<&'a str, usize>) {
     let (mut commands, mut places) = (Vec::<(&str, Vec<&Event>)>::new(), HashMap::new());
     for &event in events.iter().filter(|event| !event.command_id.is_empty()) {
         let id = parent_of(&event.command_id);

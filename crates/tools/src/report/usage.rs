@@ -10,7 +10,7 @@ use crate::report::row::{number, times};
 use crate::report::words::grouped;
 
 #[derive(Debug, Default, Serialize)]
-pub struct Usage {
+pub struct UsageRow {
     pub calls: usize,
     pub models: BTreeSet<String>,
     pub input_tokens: u64,
@@ -21,7 +21,7 @@ pub(crate) fn is_model_call(event: &Event) -> bool {
     event.kind == EventKind::ModelCall
 }
 
-impl Usage {
+impl UsageRow {
     pub(crate) fn of<'a>(events: impl IntoIterator<Item = &'a Event>) -> Self {
         let mut usage = Self::default();
         events.into_iter().filter(|event| is_model_call(event)).for_each(|event| usage.add(event));

@@ -20,7 +20,7 @@ pub fn target(event: &Event) -> String {
         } + cut;
     }
     if crate::report::usage::is_model_call(event) {
-        let usage = crate::report::Usage::of([event]);
+        let usage = crate::report::UsageRow::of([event]);
         return printable(&format!("{} at {}, {}", event.field("model"), event.domain, usage.describe()));
     }
     if !event.argv.is_empty() {

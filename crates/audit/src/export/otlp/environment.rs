@@ -48,7 +48,7 @@ pub fn names_endpoint() -> bool {
     Variable::option("ENDPOINT").is_some()
 }
 
-type Step = fn(&mut OtlpSettings, &Variable) -> Result<(), Error>;
+type Setter = fn(&mut OtlpSettings, &Variable) -> Result<(), Error>;
 
 fn endpoint(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Error> {
     if settings.endpoint.url.is_none() {
@@ -102,7 +102,7 @@ fn resource(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Erro
 /// Returns what is wrong with the variables that it has passed over. Other programs share them, so
 /// none is a reason to stop.
 pub fn apply(settings: &mut OtlpSettings) -> Vec<Error> {
-    let steps: [(_, Step); 8] = [
+    let steps: [(_, Setter); 8] = [
         (Variable::option("ENDPOINT"), endpoint),
         (Variable::option("HEADERS"), headers),
         (Variable::option("TIMEOUT"), timeout),

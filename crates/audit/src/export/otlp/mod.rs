@@ -13,11 +13,11 @@ use ureq::http::StatusCode;
 
 pub use self::environment::HEADER_VARIABLES;
 use self::wire::{KeyValue, LogRecord, Request, Resource, ResourceLogs, Response, Scope, ScopeLogs, Status};
-use super::http::{Answer, Protocol};
+use super::http::{SinkProtocol, SinkReply};
 use super::provenance::Provenance;
-use super::settings::{Endpoint, OtlpSettings};
+use super::settings::{OtlpSettings, SinkEndpoint};
 use super::{Error, unhex};
-use crate::{Event, Stored};
+use crate::{Event, StoredEvent};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const HOLD: Duration = Duration::from_secs(60);
@@ -43,7 +43,7 @@ impl Otlp {
         settings: &OtlpSettings,
         provenance: &Provenance,
         warnings: &mut Vec<String>,
-    ) -> Result<Option<(Self, Endpoint)>, Error> {
+    ) -> Result<Option<(Self, SinkEndpoint)>, Error> {
         let mut settings = settings.clone();
         if settings.use_environment {
             warnings.extend(
@@ -83,14 +83,14 @@ impl Otlp {
     }
 }
 
-impl Protocol for Otlp {
+impl SinkProtocol for Otlp {
     const NAME: &'static str = "otlp";
 
     fn content_type(&self) -> &'static str {
         if self.encoding == Encoding::Json { "application/json" } else { "application/x-protobuf" }
     }
 
-    fn encode(&self, events: &[Stored]) -> Vec<u8> {
+    fn encode(&self, events: &[StoredEvent]) -> Vec<u8> {
         let scope = Scope { name: "agentsh.audit".to_owned(), version: VERSION.to_owned() };
         let scope_logs = vec![ScopeLogs { scope, log_records: events.iter().map(record).collect() }];
         let request =
@@ -101,28 +101,28 @@ impl Protocol for Otlp {
         }
     }
 
-    fn judge(&self, status: StatusCode, reply: &[u8], sent: u64) -> Answer {
+    fn judge(&self, status: StatusCode, reply: &[u8], sent: u64) -> SinkReply {
         let refused = |count, why: String| {
             let why: String = why.chars().take(MAX_REASON_CHARS).collect();
-            Answer::Refused(count, format!("the collector refused them (HTTP {}): {why}", status.as_u16()))
+            SinkReply::Refused(count, format!("the collector refused them (HTTP {}): {why}", status.as_u16()))
         };
         match status.as_u16() {
             200..300 => {
                 let partial = self.decode::<Response>(reply).partial_success.unwrap_or_default();
                 match u64::try_from(partial.rejected_log_records) {
                     Ok(count @ 1..) => refused(count.min(sent), partial.error_message),
-                    _ => Answer::Taken,
+                    _ => SinkReply::Taken,
                 }
             }
             400 => refused(sent, self.decode::<Status>(reply).message),
-            429 | 502..=504 => Answer::Retry,
+            429 | 502..=504 => SinkReply::Retry,
             // OTLP would have us drop these. An expired token or a wrong path must not cost audit events.
-            _ => Answer::Hold(HOLD),
+            _ => SinkReply::Hold(HOLD),
         }
     }
 }
 
-fn record(stored: &Stored) -> LogRecord {
+fn record(stored: &StoredEvent) -> LogRecord {
     let event: Event = serde_json::from_str(&stored.json).unwrap_or_default();
     let time = humantime::parse_rfc3339(&event.timestamp).ok();
     let nanos =

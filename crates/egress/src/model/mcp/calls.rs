@@ -7,31 +7,32 @@ use agentsh_policy::mcp::ToolName;
 use bytes::Bytes;
 use hyper::HeaderMap;
 
-use super::{Judge, model_name};
+use super::{ToolJudge, model_name};
 use crate::model::content::MAX_BODY;
 use crate::model::frames::Frames;
-use crate::model::json::{self, Edit, Json, Node};
-use crate::proxy::body::Filter;
-use crate::witness::Action;
+use crate::model::json::{self, Edit, Json, JsonNode};
+use crate::observer::AppAction;
+use crate::proxy::body::BodyFilter;
 
 /// No agent has a tool of this name.
 const REFUSED: &str = "refused_by_agentsh";
 
 pub struct Calls {
-    judge: Judge,
+    judge: ToolJudge,
     frames: Frames,
     /// The ids of the calls that have been logged, since some APIs give a call in several events.
     logged: HashSet<Vec<u8>>,
 }
 
 /// Every object of an event that has the `name` of a tool which the agent is to run.
-fn calls_in(event: Node<'_>) -> Vec<Node<'_>> {
+fn calls_in(event: JsonNode<'_>) -> Vec<JsonNode<'_>> {
     let response = event.get("response").or(event);
     let blocks = event.get("message").or(event).get("content").children().chain([event.get("content_block")]);
     let items = response.get("output").children().chain([event.get("item")]);
-    let is_call =
-        |it: &Node<'_>| matches!(&*it.get("type").text(), "tool_use" | "function_call" | "custom_tool_call");
-    let mut calls: Vec<Node<'_>> = blocks.chain(items).filter(is_call).collect();
+    let is_call = |it: &JsonNode<'_>| {
+        matches!(&*it.get("type").text(), "tool_use" | "function_call" | "custom_tool_call")
+    };
+    let mut calls: Vec<JsonNode<'_>> = blocks.chain(items).filter(is_call).collect();
     for message in event.get("choices").children().map(|it| it.get("message").or(it.get("delta"))) {
         calls.extend(message.get("tool_calls").children().map(|it| it.get("function").or(it.get("custom"))));
         calls.push(message.get("function_call"));
@@ -43,11 +44,11 @@ fn calls_in(event: Node<'_>) -> Vec<Node<'_>> {
 }
 
 impl Calls {
-    pub fn new(judge: Judge) -> Self {
+    pub fn new(judge: ToolJudge) -> Self {
         Self { judge, frames: Frames::default(), logged: HashSet::new() }
     }
 
-    fn edits(&mut self, call: Node<'_>) -> Vec<Edit> {
+    fn edits(&mut self, call: JsonNode<'_>) -> Vec<Edit> {
         let (name_node, namespace) = (call.get("name"), call.get("namespace"));
         let model_name = model_name(&namespace.text(), name_node.text().trim());
         let Some(name) = ToolName::from_model(&model_name) else {
@@ -55,7 +56,7 @@ impl Calls {
         };
         let (rule, id) = (self.judge.judge_call(&model_name, &name), call.get("call_id").raw());
         if id.is_empty() || self.logged.insert(id.to_vec()) {
-            self.judge.log(Action::CALL, &name, &rule);
+            self.judge.log(AppAction::CALL, &name, &rule);
         }
         let nodes = [name_node, namespace].into_iter().filter(|node| rule.refuses() && node.is_string());
         nodes.map(|node| node.set(REFUSED)).collect()
@@ -76,7 +77,7 @@ impl Calls {
     }
 }
 
-impl Filter for Calls {
+impl BodyFilter for Calls {
     fn push(&mut self, input: &mut Bytes, output: &mut Vec<u8>) -> io::Result<()> {
         self.frames.push(&std::mem::take(input));
         while let Some(frame) = self.frames.next() {

@@ -5,9 +5,9 @@
 use agentsh_policy::mcp::{Definition, ToolName};
 use serde_json::json;
 
-use super::Judge;
-use crate::model::json::{Edit, Node, escape};
-use crate::witness::Action;
+use super::ToolJudge;
+use crate::model::json::{Edit, JsonNode, escape};
+use crate::observer::AppAction;
 
 const GUARD: &str = include_str!("guard.js");
 const BEGIN: &str = "/*agentsh*/";
@@ -17,12 +17,12 @@ const REPORT: &str = "agentsh-mcp-report ";
 /// Begins each tool's part in the description of `exec`.
 const HEADING: &str = "\n### `";
 
-fn is_exec(node: Node<'_>, kind: &str) -> bool {
+fn is_exec(node: JsonNode<'_>, kind: &str) -> bool {
     node.get("type").text() == kind && node.get("name").text() == "exec"
 }
 
-impl Judge {
-    pub(super) fn guard_script(&self, call: Node<'_>) -> Option<Edit> {
+impl ToolJudge {
+    pub(super) fn guard_script(&self, call: JsonNode<'_>) -> Option<Edit> {
         let (input, rules) = (call.get("input"), self.rules());
         let script = Some(input.text()).filter(|it| self.has_code_mode && !it.is_empty())?;
         if !is_exec(call, "custom_tool_call") {
@@ -49,7 +49,7 @@ impl Judge {
     }
 
     /// Takes the refused tools out of the description of `exec`.
-    pub(super) fn clean_description(&mut self, tool: Node<'_>) -> Option<Edit> {
+    pub(super) fn clean_description(&mut self, tool: JsonNode<'_>) -> Option<Edit> {
         let node = tool.get("description");
         let text = Some(node.text()).filter(|text| is_exec(tool, "custom") && text.contains("`tools`"))?;
         self.has_code_mode = true;
@@ -59,7 +59,7 @@ impl Judge {
     }
 
     /// Takes the guard out of an earlier script, and its reports out of an earlier result.
-    pub(super) fn clean_item(&self, item: Node<'_>, edits: &mut Vec<Edit>) {
+    pub(super) fn clean_item(&self, item: JsonNode<'_>, edits: &mut Vec<Edit>) {
         let (input, output) = (item.get("input"), item.get("output"));
         if is_exec(item, "custom_tool_call")
             && let Some((options, rest)) = input.text().split_once(BEGIN)
@@ -89,7 +89,7 @@ impl Judge {
             _ => self.judge_definition(model_name, &name, hash),
         };
         if what == "call" {
-            self.log(Action::CALL, &name, &rule);
+            self.log(AppAction::CALL, &name, &rule);
         }
     }
 }

@@ -19,11 +19,11 @@ use parking_lot::Mutex;
 pub use self::calls::Calls;
 use self::pins::Pins;
 use crate::agent::Agent;
+use crate::observer::{AppAction, FlowObserver};
 use crate::recent::Recent;
-use crate::witness::{Action, Witness};
 
 /// What one run of an agent remembers of its tools.
-pub struct Memory {
+pub struct ToolHistory {
     /// Whether each definition is the pinned one, by the tool's name and the definition's hash.
     pinned: Mutex<Recent<(String, String), bool>>,
     /// What has been logged, since every request repeats it.
@@ -33,7 +33,7 @@ pub struct Memory {
     nonce: String,
 }
 
-impl Default for Memory {
+impl Default for ToolHistory {
     fn default() -> Self {
         let hasher = RandomState::new();
         let nonce = format!("{:016x}", hasher.hash_one("nonce"));
@@ -42,22 +42,22 @@ impl Default for Memory {
 }
 
 /// Judges the tools of one request, and then the calls in its reply.
-pub struct Judge {
+pub struct ToolJudge {
     agent: Arc<Agent>,
     policy: Arc<Policy>,
-    witness: Arc<dyn Witness>,
+    observer: Arc<dyn FlowObserver>,
     /// The verdict on each MCP tool that the request offers, by the model's name for it.
     offered: HashMap<String, Rule>,
     /// The agent runs scripts that call its tools.
     has_code_mode: bool,
 }
 
-impl Judge {
+impl ToolJudge {
     /// `None` if there are no rules.
-    pub fn new(agent: &Arc<Agent>, witness: &Arc<dyn Witness>) -> Option<Self> {
+    pub fn new(agent: &Arc<Agent>, observer: &Arc<dyn FlowObserver>) -> Option<Self> {
         let policy = Some((agent.config.rules)()).filter(|policy| !policy.mcp.is_empty())?;
-        let (agent, witness) = (Arc::clone(agent), Arc::clone(witness));
-        Some(Self { agent, policy, witness, offered: HashMap::new(), has_code_mode: false })
+        let (agent, observer) = (Arc::clone(agent), Arc::clone(observer));
+        Some(Self { agent, policy, observer, offered: HashMap::new(), has_code_mode: false })
     }
 
     fn rules(&self) -> &McpRules {
@@ -77,7 +77,7 @@ impl Judge {
     }
 
     fn log(&self, operation: &'static str, name: &ToolName, rule: &Rule) {
-        self.witness.record_action(Action { operation, target: &name.to_string(), rule });
+        self.observer.record_action(AppAction { operation, target: &name.to_string(), rule });
     }
 
     /// The verdict on a tool whose definition has this hash. It is logged once for the run.
@@ -98,7 +98,7 @@ impl Judge {
             }
         }
         if rule.decision != Decision::Allow && self.is_new((model_name, hash)) {
-            self.log(Action::OFFER, name, &rule);
+            self.log(AppAction::OFFER, name, &rule);
         }
         rule
     }

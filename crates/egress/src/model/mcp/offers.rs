@@ -4,20 +4,20 @@ use agentsh_policy::mcp::{Definition, ToolName};
 use agentsh_policy::{Decision, Rule};
 
 use super::pins::sha256;
-use super::{Judge, model_name};
-use crate::model::json::{Edit, Node, escape};
-use crate::witness::Action;
+use super::{ToolJudge, model_name};
+use crate::model::json::{Edit, JsonNode, escape};
+use crate::observer::AppAction;
 
 /// The keys under which the APIs have a tool's schema.
 const SCHEMAS: [&str; 4] = ["input_schema", "parameters", "parametersJsonSchema", "parameters_json_schema"];
 
 /// Removes those of an array's values for which `is_refused`. True if that leaves it empty.
 fn remove<'a>(
-    array: Node<'a>,
+    array: JsonNode<'a>,
     edits: &mut Vec<Edit>,
-    mut is_refused: impl FnMut(Node<'a>, &mut Vec<Edit>) -> bool,
+    mut is_refused: impl FnMut(JsonNode<'a>, &mut Vec<Edit>) -> bool,
 ) -> bool {
-    let values: Vec<Node<'a>> = array.children().filter(|_| array.is_array()).collect();
+    let values: Vec<JsonNode<'a>> = array.children().filter(|_| array.is_array()).collect();
     let mut has_kept = false;
     for (index, value) in values.iter().enumerate() {
         let mut inner = Vec::new();
@@ -35,7 +35,7 @@ fn remove<'a>(
 }
 
 /// Without white space, and with each string in one spelling.
-fn compact(node: Node<'_>, output: &mut String) {
+fn compact(node: JsonNode<'_>, output: &mut String) {
     let (open, close) = match node.raw().first() {
         None => return output.push_str("null"),
         Some(b'"') => return output.extend(["\"", &escape(&node.text()), "\""]),
@@ -51,7 +51,7 @@ fn compact(node: Node<'_>, output: &mut String) {
     output.push(close);
 }
 
-fn content_hash(name: &ToolName, tool: Node<'_>) -> String {
+fn content_hash(name: &ToolName, tool: JsonNode<'_>) -> String {
     let (name, description) = (escape(&name.tool), escape(&tool.get("description").text()));
     let mut text = format!(r#"{{"name":"{name}","description":"{description}","inputSchema":"#);
     compact(SCHEMAS.iter().fold(tool.get(SCHEMAS[0]), |found, key| found.or(tool.get(key))), &mut text);
@@ -59,9 +59,9 @@ fn content_hash(name: &ToolName, tool: Node<'_>) -> String {
     sha256(text.as_bytes())
 }
 
-impl Judge {
+impl ToolJudge {
     /// What to change in a request before it is masked.
-    pub fn request(&mut self, root: Node<'_>) -> Vec<Edit> {
+    pub fn request(&mut self, root: JsonNode<'_>) -> Vec<Edit> {
         let (root, mut edits) =
             (root.get("request").or(root.get("generateContentRequest")).or(root), Vec::new());
         remove(root.get("mcp_servers"), &mut edits, |server, _| self.refuses_remote(server.get("name")));
@@ -84,7 +84,7 @@ impl Judge {
     }
 
     /// True if no tool is left.
-    fn filter(&mut self, list: Node<'_>, namespace: &str, edits: &mut Vec<Edit>) -> bool {
+    fn filter(&mut self, list: JsonNode<'_>, namespace: &str, edits: &mut Vec<Edit>) -> bool {
         remove(list, edits, |entry, edits| {
             let declarations = entry.get("functionDeclarations").or(entry.get("function_declarations"));
             match &*entry.get("type").text() {
@@ -101,7 +101,7 @@ impl Judge {
         })
     }
 
-    fn refuses_tool(&mut self, tool: Node<'_>, namespace: &str, edits: &mut Vec<Edit>) -> bool {
+    fn refuses_tool(&mut self, tool: JsonNode<'_>, namespace: &str, edits: &mut Vec<Edit>) -> bool {
         let model_name = model_name(namespace, &tool.get("name").text());
         let Some(name) = ToolName::from_model(&model_name) else {
             edits.extend(self.clean_description(tool));
@@ -115,11 +115,11 @@ impl Judge {
     }
 
     /// The provider itself connects to this server, so no call to it passes the gateway.
-    fn refuses_remote(&self, server: Node<'_>) -> bool {
+    fn refuses_remote(&self, server: JsonNode<'_>) -> bool {
         let name = ToolName::new(&server.text(), "*");
         let rule = self.rules().decide_server(&name.server);
         if rule.decision != Decision::Allow && self.is_new(&name.server) {
-            self.log(Action::OFFER, &name, rule);
+            self.log(AppAction::OFFER, &name, rule);
         }
         rule.refuses()
     }
@@ -130,7 +130,7 @@ impl Judge {
     }
 
     /// Claude Code lists, one a line, the tools whose definitions the model can ask for.
-    fn without_names(&self, node: Node<'_>) -> Option<Edit> {
+    fn without_names(&self, node: JsonNode<'_>) -> Option<Edit> {
         let text = Some(node.text())
             .filter(|text| text.contains("deferred tools") && text.contains("ToolSearch"))?;
         let is_refused = |line: &str| !line.contains(' ') && self.refuses_name(line.trim_end());
@@ -139,7 +139,7 @@ impl Judge {
     }
 
     /// The API rejects a reference to a tool that it was not given, and text beside a reference.
-    fn without_references(&self, content: Node<'_>, edits: &mut Vec<Edit>) {
+    fn without_references(&self, content: JsonNode<'_>, edits: &mut Vec<Edit>) {
         let (mut own, mut refusal) = (Vec::new(), None::<&Rule>);
         let is_emptied = remove(content, &mut own, |block, _| {
             let rule = self.offered.get(&*block.get("tool_name").text()).filter(|rule| rule.refuses());

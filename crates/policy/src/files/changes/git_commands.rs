@@ -3,8 +3,8 @@
 use agentsh_base::path::components;
 use rustc_hash::FxHashSet;
 
-use super::git_config::{Entry, entries};
-use super::{MAX_JUDGED_BYTES, Surroundings, quoted};
+use super::git_config::{GitSetting, entries};
+use super::{FileAccess, MAX_JUDGED_BYTES, quoted};
 
 /// A key of any section, git's own or a tool's, whose name ends like this names a program.
 const PROGRAM_ENDINGS: [&str; 9] =
@@ -69,7 +69,7 @@ pub fn first_new(
     path: &[u8],
     (old, new): (&[u8], &[u8]),
     users: &[Vec<u8>],
-    around: &dyn Surroundings,
+    around: &dyn FileAccess,
 ) -> Option<String> {
     let mut found = match entries(new) {
         Ok(found) => found,
@@ -96,7 +96,7 @@ pub fn first_new(
 }
 
 /// A relative path would lead to the session's own files. Hooks have guards of their own.
-fn means_the_same_anywhere(entry: &Entry) -> bool {
+fn means_the_same_anywhere(entry: &GitSetting) -> bool {
     let value = String::from_utf8_lossy(entry.value.as_deref().unwrap_or_default());
     let is_absolute = |word: &str| word.trim_start_matches(['!', '"', '\'']).starts_with(['/', '~']);
     match entry.parts() {
@@ -107,7 +107,7 @@ fn means_the_same_anywhere(entry: &Entry) -> bool {
     }
 }
 
-fn runs_code(entry: &Entry, path: &[u8], around: &dyn Surroundings) -> bool {
+fn runs_code(entry: &GitSetting, path: &[u8], around: &dyn FileAccess) -> bool {
     let (section, subsection, name) = entry.parts();
     let lower = |text: &[u8]| String::from_utf8_lossy(text).to_ascii_lowercase();
     let (section, name) = (lower(section), lower(name));

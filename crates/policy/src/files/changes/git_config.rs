@@ -10,14 +10,14 @@ const MAX_BYTES: usize = 4 << 20;
 const MAX_KEY_BYTES: usize = 32 << 20;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Entry {
+pub struct GitSetting {
     /// All but a subsection is in lower case.
     pub key: Vec<u8>,
     /// `None` for a key that stands alone, which means true.
     pub value: Option<Vec<u8>>,
 }
 
-impl Entry {
+impl GitSetting {
     /// The section, the subsection and the name.
     pub fn parts(&self) -> (&[u8], Option<&[u8]>, &[u8]) {
         let is_dot = |byte: &u8| *byte == b'.';
@@ -28,7 +28,7 @@ impl Entry {
     }
 }
 
-struct Reader<'a> {
+struct GitLexer<'a> {
     rest: &'a [u8],
     last: u8,
 }
@@ -47,7 +47,7 @@ fn until_nul(mut text: Vec<u8>) -> Vec<u8> {
     text
 }
 
-impl Reader<'_> {
+impl GitLexer<'_> {
     /// The end of the file reads as the end of a line.
     fn next(&mut self) -> u8 {
         (self.last, self.rest) = match self.rest {
@@ -91,7 +91,7 @@ impl Reader<'_> {
     }
 
     /// The entry whose first letter has just been read.
-    fn entry(&mut self, section: &[u8]) -> Option<Entry> {
+    fn entry(&mut self, section: &[u8]) -> Option<GitSetting> {
         let mut name = Vec::new();
         while is_in_name(self.last) {
             name.push(self.last.to_ascii_lowercase());
@@ -105,7 +105,7 @@ impl Reader<'_> {
             b'=' => Some(until_nul(self.value()?)),
             _ => return None,
         };
-        Some(Entry { key: until_nul([section, &name].concat()), value })
+        Some(GitSetting { key: until_nul([section, &name].concat()), value })
     }
 
     fn value(&mut self) -> Option<Vec<u8>> {
@@ -138,19 +138,19 @@ impl Reader<'_> {
     }
 }
 
-pub fn entries(text: &[u8]) -> Result<Vec<Entry>, ValueError> {
+pub fn entries(text: &[u8]) -> Result<Vec<GitSetting>, ValueError> {
     let too_large = || ValueError::Constraint("it is too large for a git config");
     if text.len() > MAX_BYTES {
         return Err(too_large());
     }
-    let mut reader = Reader { rest: text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text), last: b'\n' };
+    let mut reader = GitLexer { rest: text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text), last: b'\n' };
     let (mut entries, mut section, mut room) = (Vec::new(), Vec::new(), MAX_KEY_BYTES);
     while !reader.rest.is_empty() {
         let read = match reader.next() {
             byte if is_space(byte) => Some(()),
             b'[' => reader.section().map(|name| section = name),
             byte if byte.is_ascii_alphabetic() => {
-                room = room.checked_sub(section.len() + size_of::<Entry>()).ok_or_else(too_large)?;
+                room = room.checked_sub(section.len() + size_of::<GitSetting>()).ok_or_else(too_large)?;
                 reader.entry(&section).map(|entry| entries.push(entry))
             }
             _ => None,
@@ -188,7 +188,7 @@ mod tests {
         fn finds_all_that_git_does(
             text in r#"\u{feff}?(\[[aB](\.[cD]|[ \t]"([eF.\]\x00]|\\.){0,3}")?\][ \r]?\n?([gH]-?( ?= ?([i#;"\x00]|j k|\\[nt"\\]|\\\r?\n|"l; "){0,4})? ?\r?\n|[#;].{0,3}\n){0,3}){1,3}"#,
         ) {
-            let spell = |entry: super::Entry| {
+            let spell = |entry: super::GitSetting| {
                 let value = entry.value.map(|value| [b"\n", &value[..]].concat());
                 [entry.key, value.unwrap_or_default(), vec![0]].concat()
             };

@@ -12,18 +12,18 @@ use crate::yaml::{Word, Words};
 use crate::{ValueError, keywords};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Format {
+pub(crate) enum KeySyntax {
     Json,
     Toml,
     Git,
 }
 
-keywords!(Format, "format", [("json", Self::Json), ("toml", Self::Toml), ("git", Self::Git)]);
+keywords!(KeySyntax, "format", [("json", Self::Json), ("toml", Self::Toml), ("git", Self::Git)]);
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct WrittenKeys {
-    format: Word<Format>,
+    format: Word<KeySyntax>,
     #[serde(default)]
     keys: Words<String>,
     #[serde(default)]
@@ -31,14 +31,14 @@ pub(crate) struct WrittenKeys {
 }
 
 /// The choices for one name of a key.
-type Name = Vec<Wildcard>;
+type KeyPart = Vec<Wildcard>;
 
 #[derive(Debug)]
 pub(in crate::files) struct Keys {
-    format: Format,
+    format: KeySyntax,
     /// One with no names stands for the whole file.
-    keys: Vec<Vec<Name>>,
-    exceptions: Vec<Vec<Name>>,
+    keys: Vec<Vec<KeyPart>>,
+    exceptions: Vec<Vec<KeyPart>>,
 }
 
 impl Keys {
@@ -46,7 +46,7 @@ impl Keys {
         let format = written.format.0;
         let compile = |list: &Words<String>| -> Result<Vec<_>, ValueError> {
             let one = |key: &String| {
-                let text = if format == Format::Git { key.to_ascii_lowercase() } else { key.clone() };
+                let text = if format == KeySyntax::Git { key.to_ascii_lowercase() } else { key.clone() };
                 names(&text).map_err(ValueError::within("key", key))
             };
             list.values().map(one).collect()
@@ -77,12 +77,12 @@ impl Keys {
     }
 }
 
-fn slices(keys: &[Vec<Name>]) -> Vec<&[Name]> {
+fn slices(keys: &[Vec<KeyPart>]) -> Vec<&[KeyPart]> {
     keys.iter().map(Vec::as_slice).collect()
 }
 
 /// Splits at each dot that has no backslash before it.
-fn names(key: &str) -> Result<Vec<Name>, ValueError> {
+fn names(key: &str) -> Result<Vec<KeyPart>, ValueError> {
     let mut is_escaped = false;
     let is_separator = |letter: char| {
         let separates = letter == '.' && !is_escaped;
@@ -96,7 +96,7 @@ fn names(key: &str) -> Result<Vec<Name>, ValueError> {
     key.split(is_separator).map(compile).collect()
 }
 
-impl Format {
+impl KeySyntax {
     fn parse(self, bytes: &[u8]) -> Result<Value, ValueError> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         match self {
@@ -183,8 +183,8 @@ fn child_names(value: &Value) -> Vec<String> {
 }
 
 /// What is left of each key beneath `name`. One that has ended covers all beneath it.
-fn beneath<'k>(keys: &[&'k [Name]], name: &str) -> Vec<&'k [Name]> {
-    let rest = |key: &&'k [Name]| match key.split_first() {
+fn beneath<'k>(keys: &[&'k [KeyPart]], name: &str) -> Vec<&'k [KeyPart]> {
+    let rest = |key: &&'k [KeyPart]| match key.split_first() {
         None => Some(*key),
         Some((first, rest)) => first.iter().any(|it| it.matches(name.as_bytes())).then_some(rest),
     };
@@ -192,8 +192,13 @@ fn beneath<'k>(keys: &[&'k [Name]], name: &str) -> Vec<&'k [Name]> {
 }
 
 /// The names of the first key that differs, innermost first.
-fn differing(old: &Value, new: &Value, keys: &[&[Name]], exceptions: &[&[Name]]) -> Option<Vec<String>> {
-    let has_ended = |keys: &[&[Name]]| keys.iter().any(|key| key.is_empty());
+fn differing(
+    old: &Value,
+    new: &Value,
+    keys: &[&[KeyPart]],
+    exceptions: &[&[KeyPart]],
+) -> Option<Vec<String>> {
+    let has_ended = |keys: &[&[KeyPart]]| keys.iter().any(|key| key.is_empty());
     if keys.is_empty() || has_ended(exceptions) || (is_empty(old) && is_empty(new)) || old == new {
         return None;
     }

@@ -31,7 +31,7 @@ pub(super) const CHANGING: Ops = Ops::MODIFY
 pub const MAX_JUDGED_BYTES: usize = 32 << 20;
 
 /// What a guard may ask about files other than the one that changes.
-pub trait Surroundings {
+pub trait FileAccess {
     /// The start of a regular file.
     fn read(&self, path: &[u8], limit: usize) -> Option<Vec<u8>>;
     fn exists(&self, path: &[u8]) -> bool;
@@ -41,7 +41,7 @@ pub trait Surroundings {
 
 /// The kinds of change that have a name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Named {
+pub(crate) enum NamedChange {
     GitCommands,
     GitHooks,
     GitLinks,
@@ -51,7 +51,7 @@ pub(crate) enum Named {
 }
 
 keywords!(
-    Named,
+    NamedChange,
     "kind of change",
     [
         ("git_commands", Self::GitCommands),
@@ -84,7 +84,7 @@ pub(super) enum Changes {
 
 impl Changes {
     pub fn compile(
-        written: &Either<Word<Named>, WrittenKeys>,
+        written: &Either<Word<NamedChange>, WrittenKeys>,
         rule: &Rule,
         context: &Context<'_>,
     ) -> Result<Arc<Self>, ValueError> {
@@ -94,14 +94,16 @@ impl Changes {
         let workspace = context.workspace.clone();
         Ok(Arc::new(match written {
             Either::Long(keys) => Self::Keys(Keys::compile(keys)?),
-            Either::Short(Word(Named::GitCommands)) => Self::GitCommands(context.host.list(GIT_CONFIGS)),
-            Either::Short(Word(Named::GitHooks)) => Self::GitHooks,
-            Either::Short(Word(Named::GitLinks)) => Self::GitLinks { workspace },
-            Either::Short(Word(Named::PythonImports)) => Self::PythonImports,
-            Either::Short(Word(Named::Shadowing)) => {
+            Either::Short(Word(NamedChange::GitCommands)) => {
+                Self::GitCommands(context.host.list(GIT_CONFIGS))
+            }
+            Either::Short(Word(NamedChange::GitHooks)) => Self::GitHooks,
+            Either::Short(Word(NamedChange::GitLinks)) => Self::GitLinks { workspace },
+            Either::Short(Word(NamedChange::PythonImports)) => Self::PythonImports,
+            Either::Short(Word(NamedChange::Shadowing)) => {
                 Self::Shadowing { folders: context.host.list(PATH_FOLDERS), workspace }
             }
-            Either::Short(Word(Named::Programs)) => Self::Programs,
+            Either::Short(Word(NamedChange::Programs)) => Self::Programs,
         }))
     }
 }
@@ -135,7 +137,7 @@ impl Guard {
     }
 
     /// The rule, if it matches whatever the file is to hold.
-    pub fn by_name(&self, around: &dyn Surroundings) -> Option<Rule> {
+    pub fn by_name(&self, around: &dyn FileAccess) -> Option<Rule> {
         let found = match &*self.changes {
             Changes::GitHooks => startup::is_closed_hook(&self.path, around).then(String::new),
             Changes::Shadowing { folders, workspace } => {
@@ -148,7 +150,7 @@ impl Guard {
     }
 
     /// The rule, if it matches this change. A file that is not there counts as empty.
-    pub fn by_content(&self, old: &[u8], new: &[u8], around: &dyn Surroundings) -> Option<Rule> {
+    pub fn by_content(&self, old: &[u8], new: &[u8], around: &dyn FileAccess) -> Option<Rule> {
         let found = match &*self.changes {
             _ if old == new => None,
             Changes::Any => Some(String::new()),
@@ -198,9 +200,9 @@ impl Actor for Unjudged<'_> {
 impl FileRules {
     /// Whether a rule with `changes` names this path.
     pub fn is_guarded(&self, path: &[u8]) -> bool {
-        self.index
-            .matches(path)
-            .any(|&found| matches!(found, super::Match::Rule(index) if self.rules[index].changes.is_some()))
+        self.index.matches(path).any(
+            |&found| matches!(found, super::PatternRef::Rule(index) if self.rules[index].changes.is_some()),
+        )
     }
 
     /// The rules with `changes` that stand ahead of the one that decides `op` on `path`.

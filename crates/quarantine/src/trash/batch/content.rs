@@ -11,13 +11,13 @@ use rustix::fs::{self, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::scratch::LIFETIME;
-use super::{Batch, KEEP, Target, cost, is_born_by};
-use crate::error::{Step, errno};
-use crate::node::{self, Kind, Look, Meta, inode, is_folder};
+use super::{Batch, DirEntryRef, KEEP, cost, is_born_by};
+use crate::error::{StepContext, errno};
+use crate::node::{self, Meta, NodeKind, Snapshot, inode, is_folder};
 use crate::trash::bookkeeping::{is_in_cache, is_in_repository};
 use crate::trash::journal::{Kept, Writer};
 use crate::trash::room::Room;
-use crate::trash::{Loss, Token, Why};
+use crate::trash::{Loss, Token, Unrecoverable};
 use crate::{Error, Result, places};
 
 /// Up to these sizes an append is taken for any write, since its descriptor could be turned to one.
@@ -31,7 +31,7 @@ const SAMPLE_SIZE: u64 = 4096;
 
 /// What a command is about to be able to do to a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub enum Intent {
     Attributes,
     Append,
     AppendAndRead,
@@ -39,7 +39,7 @@ pub enum Access {
     Truncate,
 }
 
-impl Access {
+impl Intent {
     /// That of an `open`, if it can change the file.
     pub fn of(flags: OFlags) -> Option<Self> {
         match flags & OFlags::ACCMODE {
@@ -54,7 +54,7 @@ impl Access {
 
 /// How much of a file is on record. Each holds those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Level {
+pub(super) enum Coverage {
     Attributes,
     Length,
     Content,
@@ -62,7 +62,7 @@ pub(super) enum Level {
 
 /// What is on record of one file.
 pub(super) struct Saved {
-    level: Level,
+    level: Coverage,
     at: Instant,
     /// That of its copy, until a truncation has shown that something is lost.
     token: Option<Token>,
@@ -91,13 +91,13 @@ impl Batch {
     /// truncation, since an open may well change nothing.
     pub fn before(
         &self,
-        access: Access,
+        access: Intent,
         file: BorrowedFd<'_>,
         path: &[u8],
         stat: &Stat,
     ) -> Result<Option<Token>> {
-        let (itself, size) = (Target { folder: file, name: b"", path, stat }, stat.st_size as u64);
-        if stat.st_nlink == 0 || (access != Access::Attributes && Kind::of(stat) != Kind::File) {
+        let (itself, size) = (DirEntryRef { folder: file, name: b"", path, stat }, stat.st_size as u64);
+        if stat.st_nlink == 0 || (access != Intent::Attributes && NodeKind::of(stat) != NodeKind::File) {
             return Ok(None);
         }
         let born_by = {
@@ -109,10 +109,10 @@ impl Batch {
             return Ok(None);
         }
         let level = match access {
-            Access::Attributes => Level::Attributes,
-            Access::Append if size > SMALL => Level::Length,
-            Access::AppendAndRead if size > SMALL_IF_MAPPABLE => Level::Length,
-            _ => Level::Content,
+            Intent::Attributes => Coverage::Attributes,
+            Intent::Append if size > SMALL => Coverage::Length,
+            Intent::AppendAndRead if size > SMALL_IF_MAPPABLE => Coverage::Length,
+            _ => Coverage::Content,
         };
         let mut saved = self.saved.lock();
         // In a step that goes on for long, the user may have edited the file meanwhile.
@@ -122,8 +122,8 @@ impl Batch {
             let writers = self.state.lock().writers.clone();
             if writers.iter().filter(|writer| writer.was_disturbed()).count() > 0 {
                 saved.clear();
-            } else if access != Access::Truncate || !self.retract_miss(stat) {
-                return Ok(known.token.take_if(|_| access == Access::Truncate));
+            } else if access != Intent::Truncate || !self.retract_miss(stat) {
+                return Ok(known.token.take_if(|_| access == Intent::Truncate));
             }
         }
         let noted = |loss, sample| Kept {
@@ -134,8 +134,8 @@ impl Batch {
         };
         // No content is at stake in the first two, so a trash that is out of order does not stop them.
         let mut token = match level {
-            Level::Attributes => self.note(noted(Loss::Attributes, String::new())).ok().and(None),
-            _ if level == Level::Length || size == 0 => {
+            Coverage::Attributes => self.note(noted(Loss::Attributes, String::new())).ok().and(None),
+            _ if level == Coverage::Length || size == 0 => {
                 self.note(noted(Loss::Appended, sample(file, size).unwrap_or_default())).ok().and(None)
             }
             _ => self.copy_content(access, itself)?,
@@ -143,7 +143,7 @@ impl Batch {
         if saved.len() >= FILES_REMEMBERED {
             saved.clear();
         }
-        let told = token.take_if(|_| access == Access::Truncate);
+        let told = token.take_if(|_| access == Intent::Truncate);
         saved.insert(inode(stat), Saved { level, at: Instant::now(), token });
         Ok(told)
     }
@@ -152,7 +152,7 @@ impl Batch {
     /// it is still as it was.
     fn retract_miss(&self, stat: &Stat) -> bool {
         let is_it = |kept: &mut Kept| {
-            kept.inode == inode(stat) && kept.loss == Loss::Written && kept.meta.look() == Look::of(stat)
+            kept.inode == inode(stat) && kept.loss == Loss::Written && kept.meta.look() == Snapshot::of(stat)
         };
         let Some(missed) = self.state.lock().missed.extract_if(.., is_it).next() else { return false };
         let writers = self.state.lock().writers.clone();
@@ -161,19 +161,19 @@ impl Batch {
     }
 
     /// What tools do to their own files all day, and no undo would take back.
-    fn is_routine(&self, access: Access, path: &[u8], stat: &Stat) -> bool {
+    fn is_routine(&self, access: Intent, path: &[u8], stat: &Stat) -> bool {
         let is_alone = stat.st_nlink == 1 || is_folder(stat);
         match access {
-            Access::Truncate => false,
-            Access::Attributes if is_in_repository(path) => !is_folder(stat),
+            Intent::Truncate => false,
+            Intent::Attributes if is_in_repository(path) => !is_folder(stat),
             _ => is_alone && is_in_cache(path, &self.header.workspace),
         }
     }
 
-    fn copy_content(&self, access: Access, itself: Target<'_>) -> Result<Option<Token>> {
-        let loss = if access == Access::Truncate { Loss::Truncated } else { Loss::Written };
+    fn copy_content(&self, access: Intent, itself: DirEntryRef<'_>) -> Result<Option<Token>> {
+        let loss = if access == Intent::Truncate { Loss::Truncated } else { Loss::Written };
         let (size, device) = (cost(itself.stat), itself.stat.st_dev);
-        let is_truncation = access == Access::Truncate;
+        let is_truncation = access == Intent::Truncate;
         let is_too_large =
             self.is_command() && !is_truncation && size > self.trash.settings.quota / QUOTA_SHARE;
         // `: > big.log` is how people free a disk.
@@ -211,16 +211,16 @@ impl Batch {
                 if is_temporary || !is_set_up_badly() =>
             {
                 if Room::of(itself.folder).is_full() {
-                    Why::DiskFull
+                    Unrecoverable::DiskFull
                 } else {
-                    Why::TooLarge
+                    Unrecoverable::TooLarge
                 }
             }
             Err(Error::Io { cause: Errno::ACCESS, .. })
                 if (is_temporary || !is_truncation)
                     && node::reopen(itself.folder, OFlags::RDONLY).is_err() =>
             {
-                Why::Unreadable
+                Unrecoverable::Unreadable
             }
             outcome => return outcome.map(Some),
         };
@@ -229,7 +229,7 @@ impl Batch {
     }
 
     /// Keeps it only if the filesystem can share its blocks.
-    fn keep_clone(&self, writer: &Writer, itself: Target<'_>, loss: Loss) -> Result<Token> {
+    fn keep_clone(&self, writer: &Writer, itself: DirEntryRef<'_>, loss: Loss) -> Result<Token> {
         let meta = Meta::read(itself.folder, itself.stat);
         self.keep(writer, Kept { meta, copied: true, ..self.describe(itself, loss) }, |name| {
             let partial = [name, b".part"].concat();

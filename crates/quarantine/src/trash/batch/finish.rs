@@ -7,9 +7,9 @@ use rustix::fs::{self, AtFlags};
 
 use super::{Batch, Summary};
 use crate::Result;
-use crate::node::{Look, Time};
+use crate::node::{Snapshot, Time};
 use crate::trash::Missed;
-use crate::trash::journal::{Header, Left, Part, Record, Writer, payload};
+use crate::trash::journal::{BatchHeader, JournalLine, Left, Part, Writer, payload};
 use crate::trash::replay::Replay;
 use crate::trash::step::Step;
 use crate::tree::Finder;
@@ -43,7 +43,7 @@ impl Batch {
         let mut finder = Finder::default();
         let (lost, intact) = missed.into_iter().partition::<Vec<_>, _>(|kept| {
             kept.loss.is_removal()
-                || finder.stat(&kept.path).is_none_or(|now| Look::of(&now) != kept.meta.look())
+                || finder.stat(&kept.path).is_none_or(|now| Snapshot::of(&now) != kept.meta.look())
         });
         let mut state = self.state.lock();
         state.missed.extend(intact);
@@ -69,7 +69,7 @@ impl Batch {
     }
 
     fn part(&self, writer: &Writer) -> Part {
-        let header = Header { base: writer.store.base().to_vec(), ..self.header.clone() };
+        let header = BatchHeader { base: writer.store.base().to_vec(), ..self.header.clone() };
         Part { store: writer.store.clone(), id: self.id.clone(), header }
     }
 
@@ -90,10 +90,10 @@ impl Batch {
         };
         for path in paths {
             if let Some((stat, index)) = finder.stat(&path).zip(nearest(&path)) {
-                records[index].push(Record::Left(Left {
+                records[index].push(JournalLine::Left(Left {
                     path,
                     at: Time::now(),
-                    look: Some(Look::of(&stat)),
+                    look: Some(Snapshot::of(&stat)),
                 }));
             }
         }
@@ -102,7 +102,7 @@ impl Batch {
         let is_gone = |path: &Vec<u8>| finder.stat(path).is_none();
         if drops_unchanged && replay.fates.is_empty() && replay.slots.keys().all(is_gone) {
             let last = step.last_numbers.get(&self.id).copied().unwrap_or_default();
-            return writers.iter().try_for_each(|writer| writer.append(&[Record::Undone(last)]));
+            return writers.iter().try_for_each(|writer| writer.append(&[JournalLine::Undone(last)]));
         }
         for (name, fate) in replay.fates.iter().filter(|_| drops_unchanged) {
             let Some(now) = replay.unchanged(name, fate, &mut finder) else { continue };
@@ -111,7 +111,11 @@ impl Batch {
                     continue;
                 };
                 let (number, has_times) = (version.kept.number, version.kept.meta.modified == now.modified);
-                writer.append(&[if has_times { Record::Gone(number) } else { Record::Same(number) }])?;
+                writer.append(&[if has_times {
+                    JournalLine::Gone(number)
+                } else {
+                    JournalLine::Same(number)
+                }])?;
                 let _ = fs::unlinkat(&writer.folder, payload(number), AtFlags::empty());
             }
         }

@@ -1,6 +1,6 @@
 //! Keeping what one command deletes, replaces or overwrites. This is the hot path.
 //!
-//! The name in a [`Target`] may be swapped at any moment by the session that it belongs to.
+//! The name in a [`DirEntryRef`] may be swapped at any moment by the session that it belongs to.
 
 mod content;
 mod finish;
@@ -20,15 +20,15 @@ use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, OFlags, Stat, StatxFlags};
 use rustix::io::Errno;
 
-pub use self::content::Access;
+pub use self::content::Intent;
 pub(super) use self::content::sample;
 pub use self::names::Renamed;
 use self::scratch::Scratch;
-use super::journal::{Added, Header, Kept, Left, Origin, Record, VERSION, Writer, payload};
-use super::store::Mount;
-use super::{Eviction, Loss, Missed, Token, Trash, Why};
-use crate::error::Step;
-use crate::node::{self, Inode, Kind, Look, Meta, Time, inode};
+use super::journal::{Added, BatchHeader, BatchOrigin, JournalLine, Kept, Left, VERSION, Writer, payload};
+use super::store::MountId;
+use super::{Eviction, Loss, Missed, Token, Trash, Unrecoverable};
+use crate::error::StepContext;
+use crate::node::{self, Inode, Meta, NodeKind, Snapshot, Time, inode};
 use crate::{Error, Result, places};
 
 const KEEP: &str = "keep in the trash";
@@ -47,7 +47,7 @@ pub struct Label {
 }
 
 #[derive(Clone, Copy)]
-pub struct Target<'a> {
+pub struct DirEntryRef<'a> {
     /// It may be `O_PATH`.
     pub folder: BorrowedFd<'a>,
     pub name: &'a [u8],
@@ -74,20 +74,20 @@ pub struct Summary {
 pub struct Batch {
     trash: Arc<Trash>,
     id: String,
-    header: Header,
+    header: BatchHeader,
     /// Paths are remembered by their hashes.
     hasher: RandomState,
-    state: Mutex<State>,
+    state: Mutex<BatchState>,
     /// How much of each file is on record, and since when. It is held during a copy, so that no
     /// other thread of the command starts to write meanwhile.
     saved: Mutex<HashMap<Inode, content::Saved>>,
 }
 
 #[derive(Default)]
-struct State {
+struct BatchState {
     scratch: Scratch,
     writers: Vec<Arc<Writer>>,
-    routes: HashMap<Mount, Arc<Writer>>,
+    routes: HashMap<MountId, Arc<Writer>>,
     /// The times that folders had before the command first deleted something in them.
     folder_times: HashMap<Inode, (Time, Time)>,
     /// The paths that `finish` has looked at, and that the command has not touched since.
@@ -109,7 +109,7 @@ struct State {
     unreported: u64,
 }
 
-impl State {
+impl BatchState {
     fn touch(&mut self, path: u64) {
         self.is_touched = true;
         self.settled.remove(&path);
@@ -118,10 +118,10 @@ impl State {
 
 impl Trash {
     pub fn batch(self: &Arc<Self>, label: Label) -> Batch {
-        self.batch_from(Origin::Command, label)
+        self.batch_from(BatchOrigin::Command, label)
     }
 
-    pub(super) fn batch_from(self: &Arc<Self>, origin: Origin, label: Label) -> Batch {
+    pub(super) fn batch_from(self: &Arc<Self>, origin: BatchOrigin, label: Label) -> Batch {
         let Label { session, mut command, mut summary, workspace, added_folders } = label;
         let id = places::new_id();
         if command.is_empty() {
@@ -131,7 +131,7 @@ impl Trash {
         let workspace = as_bytes(&workspace.components().collect::<PathBuf>()).to_vec();
         let added_folders =
             added_folders.iter().map(|it| super::journal::AddedFolder(as_bytes(it).to_vec())).collect();
-        let header = Header {
+        let header = BatchHeader {
             version: VERSION,
             origin,
             session,
@@ -154,7 +154,7 @@ impl Trash {
 
 /// Whether this inode is the one that was made by `born_by`. If that one was deleted from outside,
 /// its number may now be that of someone else's file.
-fn is_born_by(Target { folder, name, .. }: Target<'_>, born_by: Time) -> bool {
+fn is_born_by(DirEntryRef { folder, name, .. }: DirEntryRef<'_>, born_by: Time) -> bool {
     match fs::statx(folder, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, StatxFlags::BTIME) {
         Ok(found) if found.stx_mask & StatxFlags::BTIME.bits() != 0 => Time::from(found.stx_btime) <= born_by,
         _ => true,
@@ -172,26 +172,26 @@ impl Batch {
     }
 
     /// Says what an edit is about to put at `path`, and whether nothing was there.
-    pub(super) fn note_edit(&self, path: &[u8], look: Look, is_new: bool) -> Result<()> {
-        if self.header.origin != Origin::Edit {
+    pub(super) fn note_edit(&self, path: &[u8], look: Snapshot, is_new: bool) -> Result<()> {
+        if self.header.origin != BatchOrigin::Edit {
             return Ok(());
         }
         let (path, at) = (path.to_vec(), Time::now());
         let writer = self.writer_for(&path)?;
         let added = || Added { number: self.next_number(), path: path.clone(), at, link: Vec::new() };
-        let added = is_new.then(added).map(Record::Added);
-        let left = Record::Left(Left { path, at, look: Some(look) });
+        let added = is_new.then(added).map(JournalLine::Added);
+        let left = JournalLine::Left(Left { path, at, look: Some(look) });
         writer.append(&added.into_iter().chain([left]).collect::<Vec<_>>())
     }
 
     /// Keeps the mode, owner and times of a folder that stays.
-    pub(super) fn before_change(&self, target: Target<'_>) -> Result<()> {
+    pub(super) fn before_change(&self, target: DirEntryRef<'_>) -> Result<()> {
         self.keep_folder(&self.route(target)?.0, target, Loss::Replaced, || Ok(())).map(drop)
     }
 
     /// What the user asks for by hand is kept whole or not done. A session's command goes on.
     fn is_command(&self) -> bool {
-        self.header.origin == Origin::Command
+        self.header.origin == BatchOrigin::Command
     }
 
     fn hash(&self, path: &[u8]) -> u64 {
@@ -208,7 +208,7 @@ impl Batch {
         state.last_number
     }
 
-    fn describe(&self, target @ Target { path, stat, .. }: Target<'_>, loss: Loss) -> Kept {
+    fn describe(&self, target @ DirEntryRef { path, stat, .. }: DirEntryRef<'_>, loss: Loss) -> Kept {
         let born_by = self.is_in_temporary_folder(path).then(|| self.trash.strays.made_by(path, stat));
         Kept {
             number: self.next_number(),
@@ -229,11 +229,11 @@ impl Batch {
     fn keep(&self, writer: &Writer, kept: Kept, act: impl FnOnce(&[u8]) -> Result<()>) -> Result<Token> {
         let (number, size, cost, loss) = (kept.number, kept.meta.size, kept.cost, kept.loss);
         let path = self.hash(&kept.path);
-        writer.append(&[Record::Kept(kept)])?;
+        writer.append(&[JournalLine::Kept(kept)])?;
         if let Err(error) = act(&payload(number)) {
             // A folder that could not be moved back stays on record.
             if fs::unlinkat(&writer.folder, payload(number), AtFlags::empty()) != Err(Errno::ISDIR) {
-                let _ = writer.append(&[Record::Gone(number)]);
+                let _ = writer.append(&[JournalLine::Gone(number)]);
             }
             return Err(error);
         }
@@ -252,12 +252,12 @@ impl Batch {
     /// Puts a change on record that has no payload.
     fn note(&self, noted: Kept) -> Result<()> {
         self.state.lock().touch(self.hash(&noted.path));
-        let (writer, records) = (self.writer_for(&noted.path), [Record::Noted(noted)]);
+        let (writer, records) = (self.writer_for(&noted.path), [JournalLine::Noted(noted)]);
         writer.and_then(|writer| writer.append(&records)).or_else(|_| self.home_writer()?.append(&records))
     }
 
     /// Puts on record, if there is room for that much, that something is lost for good.
-    fn miss(&self, kept: Kept, why: Why) {
+    fn miss(&self, kept: Kept, why: Unrecoverable) {
         let missed = Kept { missed: Some(why), cost: 0, ..kept };
         let _ = self.note(missed.clone());
         self.state.lock().missed.push(missed);
@@ -266,7 +266,7 @@ impl Batch {
     fn keep_folder(
         &self,
         writer: &Writer,
-        target: Target<'_>,
+        target: DirEntryRef<'_>,
         loss: Loss,
         call: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<Token> {
@@ -284,14 +284,14 @@ impl Batch {
         &self,
         writer: &Writer,
         node: BorrowedFd<'_>,
-        target: Target<'_>,
+        target: DirEntryRef<'_>,
         loss: Loss,
         call: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<Token> {
         let kept = Kept { meta: Meta::read(node, target.stat), copied: true, ..self.describe(target, loss) };
         // Across filesystems, nothing else makes the copy reach the disk before the delete does.
         let must_sync = loss.is_removal() && !self.is_in_temporary_folder(target.path);
-        let is_file = kept.meta.kind == Kind::File;
+        let is_file = kept.meta.kind == NodeKind::File;
         self.keep(writer, kept, |name| {
             let partial = [name, b".part"].concat();
             let copy = || {

@@ -5,10 +5,10 @@ use std::time::Instant;
 use agentsh_base::path::{beneath, split, subtree};
 use rustix::fs::Stat;
 
-use super::{Batch, State};
+use super::{Batch, BatchState};
 use crate::node::{Time, is_folder};
 use crate::trash::bookkeeping::{is_in_cache, is_passing};
-use crate::trash::journal::{Added, Moved, Record};
+use crate::trash::journal::{Added, JournalLine, Moved};
 
 /// How many things a command has put on record one by one in folders that it made itself. After
 /// that the folders stand for them, and unpacking costs no writes.
@@ -88,7 +88,7 @@ impl Batch {
         let near = (!own).then(|| self.writer_for(from.path).ok()).flatten();
         let near = near.filter(|writer| is_within(writer.store.base()));
         let (from, to, at) = (from.path.to_vec(), to.path.to_vec(), Time::now());
-        let record = Record::Moved(Moved { number: self.next_number(), from, to, at, own, other_own });
+        let record = JournalLine::Moved(Moved { number: self.next_number(), from, to, at, own, other_own });
         let _ = near.map_or_else(|| self.home_writer(), Ok).and_then(|writer| writer.append(&[record]));
     }
 
@@ -129,11 +129,11 @@ impl Batch {
         }
         let added =
             Added { number: self.next_number(), path: path.to_vec(), at: Time::now(), link: link.to_vec() };
-        let _ = self.home_writer().and_then(|writer| writer.append(&[Record::Added(added)]));
+        let _ = self.home_writer().and_then(|writer| writer.append(&[JournalLine::Added(added)]));
     }
 }
 
-impl State {
+impl BatchState {
     fn forget_folders(&mut self, top: &[u8]) {
         self.made_folders.remove(top);
         self.made_folders.extract_if(subtree(top), |_| true).for_each(drop);

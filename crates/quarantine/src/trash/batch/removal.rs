@@ -9,13 +9,13 @@ use agentsh_base::path::{beneath, split};
 use rustix::fs::{self, AtFlags, CWD, OFlags};
 use rustix::io::Errno;
 
-use super::{Batch, KEEP, Target, cost, is_born_by};
-use crate::error::{Step, errno};
-use crate::node::{self, Kind, is_folder};
+use super::{Batch, DirEntryRef, KEEP, cost, is_born_by};
+use crate::error::{StepContext, errno};
+use crate::node::{self, NodeKind, is_folder};
 use crate::trash::bookkeeping::{is_in_cache, repository_of_object};
 use crate::trash::journal::{Kept, Writer};
 use crate::trash::room::Room;
-use crate::trash::{Loss, Token, Why};
+use crate::trash::{Loss, Token, Unrecoverable};
 use crate::tree::resolve;
 use crate::{Error, Result, change, places};
 
@@ -47,11 +47,11 @@ pub(super) struct Space {
 
 impl Batch {
     /// `unlink` or `rmdir`, whichever fits. It gives no token for what it does not keep.
-    pub fn delete(&self, target: Target<'_>) -> Result<Option<Token>> {
+    pub fn delete(&self, target: DirEntryRef<'_>) -> Result<Option<Token>> {
         self.remove(target, Loss::Deleted)
     }
 
-    pub(in crate::trash) fn remove(&self, target: Target<'_>, loss: Loss) -> Result<Option<Token>> {
+    pub(in crate::trash) fn remove(&self, target: DirEntryRef<'_>, loss: Loss) -> Result<Option<Token>> {
         let flags = if is_folder(target.stat) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         let unlink = || fs::unlinkat(target.folder, target.name, flags);
         let (path, is_scratch) = (self.hash(target.path), self.is_scratch(target));
@@ -88,7 +88,7 @@ impl Batch {
 
     fn move_away(
         &self,
-        target: Target<'_>,
+        target: DirEntryRef<'_>,
         loss: Loss,
         unlink: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<(Arc<Writer>, Token)> {
@@ -123,7 +123,7 @@ impl Batch {
     fn copy_away(
         &self,
         writer: &Writer,
-        target: Target<'_>,
+        target: DirEntryRef<'_>,
         loss: Loss,
         call: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<Token> {
@@ -140,7 +140,7 @@ impl Batch {
     /// Keeps what `rename` is about to replace, and keeps nothing if it fails.
     pub fn replace(
         &self,
-        target: Target<'_>,
+        target: DirEntryRef<'_>,
         rename: impl Fn() -> rustix::io::Result<()>,
     ) -> Result<Option<Token>> {
         if self.is_scratch(target) {
@@ -170,17 +170,17 @@ impl Batch {
     fn or_for_good<T>(
         &self,
         outcome: Result<T>,
-        (target, loss): (Target<'_>, Loss),
+        (target, loss): (DirEntryRef<'_>, Loss),
         call: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<Option<T>> {
         let is_temporary = || self.is_command() && self.is_in_temporary_folder(target.path);
         let why = match outcome {
-            Err(Error::Io { cause: Errno::DQUOT, .. }) if self.is_command() => Why::DiskFull,
+            Err(Error::Io { cause: Errno::DQUOT, .. }) if self.is_command() => Unrecoverable::DiskFull,
             Err(Error::Io { cause: Errno::NOSPC, .. }) if self.shortage(target, true).is_some() => {
-                Why::DiskFull
+                Unrecoverable::DiskFull
             }
-            Err(Error::Io { cause: Errno::NOSPC, .. }) if is_temporary() => Why::TooLarge,
-            Err(Error::Io { cause: Errno::ACCESS, .. }) if is_temporary() => Why::Unreadable,
+            Err(Error::Io { cause: Errno::NOSPC, .. }) if is_temporary() => Unrecoverable::TooLarge,
+            Err(Error::Io { cause: Errno::ACCESS, .. }) if is_temporary() => Unrecoverable::Unreadable,
             outcome => return outcome.map(Some),
         };
         let kept = self.describe(target, loss);
@@ -192,7 +192,7 @@ impl Batch {
     }
 
     /// The room on the target's disk, if a delete there has to free some. Older entries go first.
-    pub(super) fn shortage(&self, target: Target<'_>, is_suspected: bool) -> Option<Room> {
+    pub(super) fn shortage(&self, target: DirEntryRef<'_>, is_suspected: bool) -> Option<Room> {
         let device = target.stat.st_dev;
         let was_short = {
             let space = &self.state.lock().space;
@@ -220,7 +220,7 @@ impl Batch {
     /// The home trash takes it if that is on another disk. Otherwise only a few small files stay.
     fn keep_on_full_disk(
         &self,
-        target: Target<'_>,
+        target: DirEntryRef<'_>,
         loss: Loss,
         room: Room,
         unlink: impl Fn() -> rustix::io::Result<()>,
@@ -244,7 +244,7 @@ impl Batch {
         (fs::fstat(home).ok()?.st_dev != device).then(|| self.home_writer().ok())?
     }
 
-    fn is_scratch(&self, target: Target<'_>) -> bool {
+    fn is_scratch(&self, target: DirEntryRef<'_>) -> bool {
         let found = {
             let mut state = self.state.lock();
             state.touch(self.hash(target.path));
@@ -255,13 +255,17 @@ impl Batch {
 
     /// A commit's objects, in a repository that the command did not make. If the repository is
     /// deleted, its branches come back as they were then, and need them.
-    fn is_new_history(&self, target: Target<'_>) -> bool {
+    fn is_new_history(&self, target: DirEntryRef<'_>) -> bool {
         let repository =
             repository_of_object(target.path).and_then(|path| fs::fstat(resolve(CWD, path).ok()?).ok());
         repository.is_some_and(|stat| self.state.lock().scratch.find_inode(&stat, Instant::now()).is_none())
     }
 
-    fn drop_scratch(&self, target: Target<'_>, call: impl FnOnce() -> rustix::io::Result<()>) -> Result<()> {
+    fn drop_scratch(
+        &self,
+        target: DirEntryRef<'_>,
+        call: impl FnOnce() -> rustix::io::Result<()>,
+    ) -> Result<()> {
         // Forget it first: once it is gone, another thread may make a file with the same inode.
         self.state.lock().scratch.remove(target.path, target.stat);
         if let Err(cause) = call() {
@@ -273,13 +277,14 @@ impl Batch {
         Ok(())
     }
 
-    fn remember(&self, target: Target<'_>) -> Option<(Kept, Vec<u8>)> {
+    fn remember(&self, target: DirEntryRef<'_>) -> Option<(Kept, Vec<u8>)> {
         let (size, name) = (target.stat.st_size as u64, split(target.path).1);
-        let is_wanted = matches!(Kind::of(target.stat), Kind::File | Kind::Symlink | Kind::Folder)
-            && size <= LARGEST_DROPPED
-            && !name.ends_with(b".lock")
-            && !self.is_in_temporary_folder(target.path)
-            && !is_in_cache(target.path, &self.header.workspace);
+        let is_wanted =
+            matches!(NodeKind::of(target.stat), NodeKind::File | NodeKind::Symlink | NodeKind::Folder)
+                && size <= LARGEST_DROPPED
+                && !name.ends_with(b".lock")
+                && !self.is_in_temporary_folder(target.path)
+                && !is_in_cache(target.path, &self.header.workspace);
         {
             let dropped = &mut self.state.lock().dropped;
             if !is_wanted || dropped.count >= DROPPED_FILES || dropped.bytes >= DROPPED_BYTES {
@@ -287,7 +292,7 @@ impl Batch {
             }
             (dropped.count, dropped.bytes) = (dropped.count + 1, dropped.bytes + size);
         }
-        let content = read_small(target.folder, target.name, Kind::of(target.stat)).ok()?;
+        let content = read_small(target.folder, target.name, NodeKind::of(target.stat)).ok()?;
         Some((Kept { copied: true, ..self.describe(target, Loss::Deleted) }, content))
     }
 
@@ -299,16 +304,16 @@ impl Batch {
         for (kept, content) in inside {
             let (kind, path) = (kept.meta.kind, kept.path.clone());
             let write = |name: &[u8]| match kind {
-                Kind::File => places::create(&writer.folder, name, OFlags::EXCL)
+                NodeKind::File => places::create(&writer.folder, name, OFlags::EXCL)
                     .and_then(|file| std::fs::File::from(file).write_all(&content).map_err(errno)),
-                Kind::Symlink => fs::symlinkat(&content[..], &writer.folder, name),
+                NodeKind::Symlink => fs::symlinkat(&content[..], &writer.folder, name),
                 _ => Ok(()),
             };
             let whole = |name: &[u8]| {
                 let partial = [name, b".part"].concat();
                 let placed = || fs::renameat(&writer.folder, &partial, &writer.folder, name);
                 write(&partial)
-                    .and_then(|()| if kind == Kind::Folder { Ok(()) } else { placed() })
+                    .and_then(|()| if kind == NodeKind::Folder { Ok(()) } else { placed() })
                     .step(KEEP, &path)
             };
             let _ = self.keep(&writer, kept, whole);
@@ -316,6 +321,6 @@ impl Batch {
     }
 }
 
-fn read_small(folder: BorrowedFd<'_>, name: &[u8], kind: Kind) -> rustix::io::Result<Vec<u8>> {
-    if kind == Kind::Folder { Ok(Vec::new()) } else { change::content(node::hold(folder, name)?) }
+fn read_small(folder: BorrowedFd<'_>, name: &[u8], kind: NodeKind) -> rustix::io::Result<Vec<u8>> {
+    if kind == NodeKind::Folder { Ok(Vec::new()) } else { change::content(node::hold(folder, name)?) }
 }

@@ -7,11 +7,11 @@ use agentsh_base::path::split;
 use rustix::fs::{self, CWD};
 use rustix::io::Errno;
 
-use super::{Batch, KEEP, State, Target};
-use crate::error::Step;
+use super::{Batch, BatchState, DirEntryRef, KEEP};
+use crate::error::StepContext;
 use crate::node::{self, inode};
 use crate::trash::journal::Writer;
-use crate::trash::store::{self, Folder, Mount, Store};
+use crate::trash::store::{self, FolderId, MountId, Store};
 use crate::tree::resolve;
 use crate::{Error, Result, places};
 
@@ -20,8 +20,8 @@ const FOLDERS_REMEMBERED: usize = 50_000;
 impl Batch {
     /// The part for a target. If its folder was opened in another mount namespace, from which no
     /// rename reaches a trash, the same folder as we see it comes too.
-    pub(super) fn route(&self, target: Target<'_>) -> Result<(Arc<Writer>, Option<OwnedFd>)> {
-        let folder = Folder::of(target.folder).step(KEEP, target.path)?;
+    pub(super) fn route(&self, target: DirEntryRef<'_>) -> Result<(Arc<Writer>, Option<OwnedFd>)> {
+        let folder = FolderId::of(target.folder).step(KEEP, target.path)?;
         {
             let mut state = self.state.lock();
             if state.folder_times.len() < FOLDERS_REMEMBERED {
@@ -31,7 +31,7 @@ impl Batch {
                 return Ok((writer.clone(), None));
             }
         }
-        let ours = resolve(CWD, split(target.path).0).and_then(|ours| Ok((Folder::of(&ours)?, ours)));
+        let ours = resolve(CWD, split(target.path).0).and_then(|ours| Ok((FolderId::of(&ours)?, ours)));
         let Some((seen, ours)) = ours.ok().filter(|(seen, _)| seen.inode == folder.inode) else {
             return Ok((self.home_writer()?, None));
         };
@@ -49,7 +49,7 @@ impl Batch {
     }
 
     pub(super) fn writer_for(&self, path: &[u8]) -> Result<Arc<Writer>> {
-        match resolve(CWD, split(path).0).and_then(Folder::of) {
+        match resolve(CWD, split(path).0).and_then(FolderId::of) {
             Ok(folder) => self.writer_on(folder.mount, path),
             Err(_) => self.home_writer(),
         }
@@ -59,15 +59,15 @@ impl Batch {
         self.writer(&mut self.state.lock(), &self.trash.home())
     }
 
-    fn writer_on(&self, mount: Mount, path: &[u8]) -> Result<Arc<Writer>> {
+    fn writer_on(&self, mount: MountId, path: &[u8]) -> Result<Arc<Writer>> {
         let mut state = self.state.lock();
         if let Some(writer) = state.routes.get(&mount).filter(|writer| !writer.is_lost()) {
             return Ok(writer.clone());
         }
-        let home = Folder::of(places::make_own(&self.trash.settings.home)?).step(KEEP, path)?;
+        let home = FolderId::of(places::make_own(&self.trash.settings.home)?).step(KEEP, path)?;
         // A folder of ours in /tmp would be in every program's way, and might be kept in memory.
         let holds_workspace = || {
-            let workspace = resolve(CWD, &self.header.workspace).and_then(Folder::of);
+            let workspace = resolve(CWD, &self.header.workspace).and_then(FolderId::of);
             workspace.is_ok_and(|workspace| workspace.mount == mount)
         };
         let needs_own = home.mount != mount && (!self.is_in_temporary_folder(path) || holds_workspace());
@@ -80,7 +80,7 @@ impl Batch {
         Ok(writer)
     }
 
-    fn writer(&self, state: &mut State, store: &Store) -> Result<Arc<Writer>> {
+    fn writer(&self, state: &mut BatchState, store: &Store) -> Result<Arc<Writer>> {
         state.writers.retain(|writer| !writer.is_lost());
         if let Some(writer) = state.writers.iter().find(|writer| writer.store == *store) {
             return Ok(writer.clone());

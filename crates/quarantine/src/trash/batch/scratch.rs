@@ -14,12 +14,12 @@ pub(super) const LIFETIME: Duration = Duration::from_mins(1);
 const CAPACITY: usize = 200_000;
 
 /// With the hash of a path, it stands for one name of a file that has others.
-type Key = (Inode, Option<u64>);
+type LinkKey = (Inode, Option<u64>);
 
 #[derive(Default)]
 pub(super) struct Scratch {
     /// When it was made, by our clock and by the filesystem's.
-    made: HashMap<Key, (Instant, Time)>,
+    made: HashMap<LinkKey, (Instant, Time)>,
     pruned: Option<Instant>,
     hasher: RandomState,
 }

@@ -6,14 +6,14 @@ use agentsh_base::path::{self, above, beneath, components};
 use rustix::fs::Stat;
 
 use crate::Result;
-use crate::node::{Kind, Look, Time, is_folder};
+use crate::node::{NodeKind, Snapshot, Time, is_folder};
 use crate::trash::batch::sample;
 use crate::trash::editor::staging_name;
-use crate::trash::plan::Plan;
-use crate::trash::replay::Slot;
+use crate::trash::plan::UndoPlan;
+use crate::trash::replay::PathState;
 use crate::trash::restore::obstacle;
 use crate::trash::step::Item;
-use crate::trash::{Loss, Missed, Why};
+use crate::trash::{Loss, Missed, Unrecoverable};
 use crate::tree::Tree;
 
 /// For how long after its last record a step that is still open is taken to have gone on writing.
@@ -22,29 +22,29 @@ const STILL_WRITING: i64 = 60;
 /// The path of each piece of newer work, by the name whose return it holds up.
 pub(super) type Conflicts = BTreeMap<Vec<u8>, Vec<u8>>;
 
-impl Plan {
+impl UndoPlan {
     /// Whether what is at `path` is the step's own result. It looks into a folder if `deeply`.
     fn has_left(&self, tree: &Tree, path: &[u8], stat: &Stat, deeply: bool) -> Result<bool> {
-        let (step, look) = (&self.step, Look::of(stat));
+        let (step, look) = (&self.step, Snapshot::of(stat));
         let left = step.left.get(path);
         // What an open step has left is on record only as of the last time that it stopped.
         let is_unsettled = step.is_open
             && left.is_none_or(|left| left.at < step.latest)
-            && !matches!(self.replay.slots.get(path), Some((Slot::Vacant, _)));
+            && !matches!(self.replay.slots.get(path), Some((PathState::Vacant, _)));
         let until = match left {
             _ if is_unsettled => Time(step.latest.0.saturating_add(STILL_WRITING), 0),
             Some(left) => left.at,
             None => return Ok(false),
         };
         let is_recorded = left.is_some_and(|left| match left.look {
-            Some(left) if deeply && is_folder(stat) => left.kind == Kind::Folder,
+            Some(left) if deeply && is_folder(stat) => left.kind == NodeKind::Folder,
             left => left.is_none_or(|left| left == look),
         });
         if !is_recorded && (!is_unsettled || Time::changed(stat) > until) {
             return Ok(false);
         }
         let is_old = |(inner, stat): (&Vec<u8>, &Stat)| {
-            let look = Look::of(stat);
+            let look = Snapshot::of(stat);
             look.modified <= until || step.left.get(inner).is_some_and(|left| left.look == Some(look))
         };
         // A killed edit may have left half a file, which is nobody's work.
@@ -76,8 +76,8 @@ impl Plan {
             Ok::<_, crate::Error>(())
         };
         for (name, Item { kept, .. }) in self.bring.iter().filter(|(_, item)| item.is_held) {
-            let merges = |stat: &Stat| is_folder(stat) && kept.meta.kind == Kind::Folder;
-            vacate(name, &|stat| Look::of(stat) == kept.meta.look() || merges(stat))?;
+            let merges = |stat: &Stat| is_folder(stat) && kept.meta.kind == NodeKind::Folder;
+            vacate(name, &|stat| Snapshot::of(stat) == kept.meta.look() || merges(stat))?;
         }
         self.moves.keys().try_for_each(|name| vacate(name, &|_| false))?;
         for (name, versions) in self.versions.iter().filter(|(name, _)| !self.bring.contains_key(*name)) {
@@ -86,18 +86,18 @@ impl Plan {
                 None if last.kept.loss.is_overwrite() => {
                     conflicts.extend(obstacle(tree, &path)?.map(|path| (name.clone(), path.to_vec())));
                 }
-                None => drop(hopeless.insert(name.clone(), Why::Vanished)),
-                Some(stat) if versions.iter().any(|it| it.kept.meta.look() == Look::of(&stat)) => {}
+                None => drop(hopeless.insert(name.clone(), Unrecoverable::Vanished)),
+                Some(stat) if versions.iter().any(|it| it.kept.meta.look() == Snapshot::of(&stat)) => {}
                 Some(stat) if self.has_left(tree, &path, &stat, false)? => {}
                 Some(_) => drop(conflicts.insert(name.clone(), path)),
             }
         }
         for name in self.versions.keys().filter(|name| !self.has_prefix(tree, name)) {
-            hopeless.entry(name.clone()).or_insert(Why::Rewritten);
+            hopeless.entry(name.clone()).or_insert(Unrecoverable::Rewritten);
         }
         for (name, path) in &self.moves {
             match tree.stat(path)? {
-                None => drop(hopeless.insert(name.clone(), Why::Vanished)),
+                None => drop(hopeless.insert(name.clone(), Unrecoverable::Vanished)),
                 Some(stat) if is_folder(&stat) && !self.is_guarded(name, path) => {}
                 Some(stat) if self.has_left(tree, path, &stat, true)? => {}
                 Some(_) => drop(conflicts.insert(name.clone(), path.clone())),
@@ -105,7 +105,7 @@ impl Plan {
         }
         for (name, why) in hopeless {
             self.versions.remove(&name);
-            if why == Why::Vanished {
+            if why == Unrecoverable::Vanished {
                 self.moves.remove(&name);
                 conflicts.remove(&name);
             }
@@ -116,7 +116,7 @@ impl Plan {
         let reverted: BTreeSet<_> = self.versions.values().flatten().map(|it| it.kept.inode).collect();
         for (name, item) in self.bring.iter().filter(|(name, _)| !self.optional.contains(*name)) {
             if !reverted.contains(&item.kept.inode) && item.has_changed_since() {
-                self.changes.missed.push(Missed { path: name.clone(), why: Why::ChangedSince });
+                self.changes.missed.push(Missed { path: name.clone(), why: Unrecoverable::ChangedSince });
             }
         }
         Ok(conflicts)

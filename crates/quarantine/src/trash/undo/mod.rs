@@ -16,12 +16,12 @@ use agentsh_base::text::printable_name;
 
 use self::check::Conflicts;
 use super::bookkeeping::Bookkeeping;
-use super::journal::{Again, Left, Part, Phase, Record};
-use super::plan::Plan;
+use super::journal::{Again, JournalLine, Left, Part, Phase};
+use super::plan::UndoPlan;
 use super::restore::{Restorer, settle};
 use super::step::{Item, Step};
-use super::{Entry, Filter, Label, Loss, Missed, Origin, Renaming, Trash, short_id};
-use crate::node::{Kind, Look, Time};
+use super::{BatchOrigin, Entry, Filter, Label, Loss, Missed, Renaming, Trash, short_id};
+use crate::node::{NodeKind, Snapshot, Time};
 use crate::tree::{Finder, Tree};
 use crate::{Error, Result, TRASH_PREFIX};
 
@@ -62,9 +62,9 @@ pub struct Undone {
 }
 
 /// The paths of the newer work that is in the way, and the names of what the step created and stays.
-type Prepared = (BTreeSet<Vec<u8>>, Vec<Vec<u8>>);
+type ReadyUndo = (BTreeSet<Vec<u8>>, Vec<Vec<u8>>);
 
-impl Plan {
+impl UndoPlan {
     /// When the step last did something that this undo would take back.
     fn undoable_at(&self, undo: &Undo) -> Option<Time> {
         if undo.remove_created && !self.created.is_empty() { self.changed_at } else { self.lost_at }
@@ -77,7 +77,7 @@ impl Plan {
     }
 
     /// Settles what is to be done.
-    fn prepare(&mut self, undo: &Undo, tree: &Tree) -> Result<Prepared> {
+    fn prepare(&mut self, undo: &Undo, tree: &Tree) -> Result<ReadyUndo> {
         let removes = undo.remove_created || !self.step.is_command();
         if undo.remove_created {
             self.bring.retain(|name, _| self.replay.fates.get(name).is_some_and(|fate| fate.body.is_some()));
@@ -103,7 +103,7 @@ impl Plan {
         // An index or a cache that a tool has rewritten since stays as it is, and holds nothing up.
         if !undo.force && self.lost_at.is_some() {
             let is_file =
-                |name| self.bring.get(name).is_none_or(|item: &Item| item.kept.meta.kind != Kind::Folder);
+                |name| self.bring.get(name).is_none_or(|item: &Item| item.kept.meta.kind != NodeKind::Folder);
             let stale = conflicts.keys().filter(|name| self.optional.contains(*name) && is_file(*name));
             for name in stale.cloned().collect::<Vec<_>>() {
                 conflicts.remove(&name);
@@ -111,7 +111,7 @@ impl Plan {
             }
         }
         // After a rollback they have to go back with the rest, or they would describe other files.
-        if self.step.header().origin == Origin::Edit {
+        if self.step.header().origin == BatchOrigin::Edit {
             let mut bookkeeping = Bookkeeping::new(tree, &self.step.header().workspace, std::iter::empty());
             conflicts.retain(|name, _| !bookkeeping.is_derived(name));
         }
@@ -150,13 +150,13 @@ impl Plan {
             numbered.map(|(index, (name, path))| (path, self.waiting_place(index, path), name)).collect();
         moves.sort_unstable();
         if !moves.is_empty() && self.step.phase != Some(Phase::Attaching) {
-            self.step.parts[0].append(&[Record::Undoing(Phase::Detaching)])?;
+            self.step.parts[0].append(&[JournalLine::Undoing(Phase::Detaching)])?;
             for (path, waiting, _) in moves.iter().rev() {
                 if restorer.editor.tree.stat(waiting)?.is_none() {
                     restorer.editor.rename(path, waiting)?;
                 }
             }
-            self.step.parts[0].append(&[Record::Undoing(Phase::Attaching)])?;
+            self.step.parts[0].append(&[JournalLine::Undoing(Phase::Attaching)])?;
         }
         // A folder comes before what is in it.
         let held = self.bring.iter().filter(|(_, item)| item.is_held).map(|(name, item)| (name, Ok(item)));
@@ -182,15 +182,17 @@ impl Plan {
     }
 
     /// What a part's journal is told once the step is undone.
-    fn closing_records(&self, part: &Arc<Part>) -> Vec<Record> {
-        let mut records = Vec::from_iter(self.step.last_numbers.get(&part.id).copied().map(Record::Undone));
+    fn closing_records(&self, part: &Arc<Part>) -> Vec<JournalLine> {
+        let mut records =
+            Vec::from_iter(self.step.last_numbers.get(&part.id).copied().map(JournalLine::Undone));
         let mut finder = Finder::default();
         for (name, items) in &self.earlier {
             for item in items.iter().filter(|item| Arc::ptr_eq(&item.part, part)) {
-                let (path, look) = (part.spelled(name), finder.stat(name).map(|stat| Look::of(&stat)));
-                records.push(Record::Again(Again { number: item.kept.number, path: path.clone() }));
-                records
-                    .extend(look.map(|look| Record::Left(Left { path, at: Time::now(), look: Some(look) })));
+                let (path, look) = (part.spelled(name), finder.stat(name).map(|stat| Snapshot::of(&stat)));
+                records.push(JournalLine::Again(Again { number: item.kept.number, path: path.clone() }));
+                records.extend(
+                    look.map(|look| JournalLine::Left(Left { path, at: Time::now(), look: Some(look) })),
+                );
             }
         }
         records
@@ -198,14 +200,14 @@ impl Plan {
 }
 
 impl Trash {
-    fn named_step(&self, command: &str, undo: &Undo, tree: &Tree) -> Result<Plan> {
+    fn named_step(&self, command: &str, undo: &Undo, tree: &Tree) -> Result<UndoPlan> {
         let mut steps = self.steps(&Filter { command: Some(command.to_owned()), ..Filter::default() })?;
         if steps.len() > 1 {
             let problem = "names more than one step; `agentsh changes --json` has their whole ids";
             return Err(Error::Invalid(format!("{} {problem}", printable_name(command.as_bytes()))));
         }
         let plan =
-            steps.pop().map(|(_, parts)| Step::read(parts)).transpose()?.map(|step| Plan::of(step, tree));
+            steps.pop().map(|(_, parts)| Step::read(parts)).transpose()?.map(|step| UndoPlan::of(step, tree));
         match plan {
             Some(plan) if plan.undoable_at(undo).is_some() => Ok(plan),
             Some(plan) if plan.changed_at.is_some() => {
@@ -221,8 +223,8 @@ impl Trash {
     }
 
     /// The last step that changed something, provided that it is also the last that can be undone.
-    fn last_step(&self, undo: &Undo, tree: &Tree) -> Result<Plan> {
-        let (mut last, mut undoable) = (None::<(Option<Time>, super::Changes)>, None::<Plan>);
+    fn last_step(&self, undo: &Undo, tree: &Tree) -> Result<UndoPlan> {
+        let (mut last, mut undoable) = (None::<(Option<Time>, super::StepChanges)>, None::<UndoPlan>);
         self.each_step(&undo.workspace, tree, |plan| {
             if plan.changed_at > last.as_ref().and_then(|(at, _)| *at) {
                 last = Some((plan.changed_at, plan.changes.clone()));

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use agentsh_audit::{Event, EventKind};
 use agentsh_policy::files::{Kind, Move, Ops};
 use agentsh_policy::git::RefChange;
-use agentsh_policy::network::Host;
-use agentsh_policy::network::NoRegistries;
-use agentsh_policy::signals::{Target, signal_name};
+use agentsh_policy::network::{Host, NoRegistries};
+use agentsh_policy::signals::{Recipient, signal_name};
 use agentsh_policy::sockets::{SocketName, SocketOps};
 use agentsh_policy::{Policy, Rule};
 
-use crate::policy::sections::Touch;
+use crate::policy::sections::SampleOp;
 use agentsh_policy::question::{Oracle, Question, file_op};
 
 pub enum Refused {
@@ -23,7 +22,7 @@ pub enum Refused {
     Connect { name: Option<String>, address: Option<IpAddr>, port: u16 },
     Push(RefChange),
     Socket(SocketOps, String),
-    Signal(i32, Target),
+    Signal(i32, Recipient),
 }
 
 impl Refused {
@@ -45,11 +44,11 @@ impl Refused {
             EventKind::SignalBlocked => {
                 let (signal, rest) = event.fields.get("target")?.as_str()?.split_once(" to ")?;
                 let (pid, name) = rest.strip_suffix(')')?.split_once(" (")?;
-                let target = Target {
+                let target = Recipient {
                     pid: pid.parse().ok()?,
                     name: name.into(),
                     same_user: true,
-                    ..Target::default()
+                    ..Recipient::default()
                 };
                 Self::Signal((1..=64).find(|&number| signal_name(number) == signal)?, target)
             }
@@ -94,10 +93,10 @@ impl Refused {
         let rule = match self {
             Self::File { op: Ops::SYMLINK, path, program } => policy
                 .files
-                .symlink(path.as_bytes(), &Touch(Ops::SYMLINK, Some(program.clone().into()), None, false)),
+                .symlink(path.as_bytes(), &SampleOp(Ops::SYMLINK, Some(program.clone().into()), None, false)),
             Self::Move { op, from, to, program } => {
                 let object = Move { from: from.as_bytes(), to: to.as_bytes(), kind: Kind::File };
-                let actor = Touch(*op, Some(program.clone().into()), None, false);
+                let actor = SampleOp(*op, Some(program.clone().into()), None, false);
                 match *op {
                     Ops::LINK => policy.files.link(object, &actor),
                     // The log does not say whether it would have replaced a file.

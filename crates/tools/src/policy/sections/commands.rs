@@ -2,30 +2,30 @@
 
 use agentsh_base::text::command_line;
 use agentsh_policy::commands::Invocation;
-use agentsh_policy::glob::{Token, expand_braces};
+use agentsh_policy::glob::{GlobToken, expand_braces};
 use agentsh_policy::{Context, Policy, Rule};
 
 use super::files::{patterns, shared_paths};
 use super::{Section, distinct};
 use crate::policy::examples::{self, Path, choices};
-use crate::policy::outline::Node;
+use crate::policy::outline::YamlNode;
 
-type Words = Vec<Vec<u8>>;
+type Argv = Vec<Vec<u8>>;
 
 const USUAL_FOLDER: &[u8] = b"/usr/bin";
 const ODD_ARGUMENT: &[u8] = b"~Z=7/";
 
-pub struct Commands<'a> {
+pub struct CommandSection<'a> {
     context: &'a Context<'a>,
     depths: Vec<u32>,
     of_environments: bool,
 }
 
-pub struct Line {
+pub struct SampleLine {
     /// A name stands for `**/NAME`.
     program: Path,
     /// Examples of the arguments that it asks for. Empty if it asks for none.
-    arguments: Vec<Words>,
+    arguments: Vec<Argv>,
 }
 
 #[derive(PartialEq)]
@@ -35,9 +35,9 @@ pub struct Start {
     redirects: bool,
 }
 
-impl<'a> Commands<'a> {
-    pub fn new(context: &'a Context<'a>, rules: &[&Node]) -> Self {
-        let limits = rules.iter().filter_map(|rule| rule.get("context")).flat_map(Node::pairs);
+impl<'a> CommandSection<'a> {
+    pub fn new(context: &'a Context<'a>, rules: &[&YamlNode]) -> Self {
+        let limits = rules.iter().filter_map(|rule| rule.get("context")).flat_map(YamlNode::pairs);
         let limits = limits.filter_map(|(_, limit)| limit.text()?.trim().parse::<u32>().ok());
         let around = limits.flat_map(|limit| [limit.saturating_sub(1), limit, limit.saturating_add(1)]);
         Self { context, depths: distinct([0, 1].into_iter().chain(around)), of_environments: false }
@@ -47,7 +47,7 @@ impl<'a> Commands<'a> {
         Self { context, depths: vec![0], of_environments: true }
     }
 
-    fn lines(&self, entry: &str, rule: &Node) -> Vec<Line> {
+    fn lines(&self, entry: &str, rule: &YamlNode) -> Vec<SampleLine> {
         let mut words = entry.split_whitespace();
         let program = words.next().unwrap_or("*");
         let programs = match program {
@@ -58,12 +58,12 @@ impl<'a> Commands<'a> {
                 .map(|name| vec![None, Some(name)])
                 .collect(),
         };
-        let fillings = |word: &str| -> Words {
+        let fillings = |word: &str| -> Argv {
             let alternatives = expand_braces(word).unwrap_or_default();
             let names = alternatives.iter().flat_map(|text| examples::names(text));
             // `of_name` leaves out `.` and `..`, which are arguments like any other.
             names
-                .flat_map(|name| examples::of_name(&[&[Token::Byte(b' ')], &name[..]].concat()))
+                .flat_map(|name| examples::of_name(&[&[GlobToken::Byte(b' ')], &name[..]].concat()))
                 .map(|it| it[1..].to_vec())
                 .collect()
         };
@@ -73,7 +73,7 @@ impl<'a> Commands<'a> {
             rule.words("args_patterns").map(|(_, text)| text.to_owned()).chain(quoted).collect();
         if !expressions.is_empty() {
             let texts = expressions.iter().flat_map(|expression| examples::of_expression(expression));
-            let found: Vec<Words> =
+            let found: Vec<Argv> =
                 texts.map(|text| text.split(|&byte| byte == b' ').map(<[u8]>::to_vec).collect()).collect();
             let both = choices(&[found.clone(), arguments])
                 .into_iter()
@@ -81,17 +81,17 @@ impl<'a> Commands<'a> {
             arguments = distinct(found.into_iter().chain(both));
         }
         arguments.retain(|words| !words.is_empty());
-        programs.into_iter().map(|program| Line { program, arguments: arguments.clone() }).collect()
+        programs.into_iter().map(|program| SampleLine { program, arguments: arguments.clone() }).collect()
     }
 }
 
 /// Each of the programs with each of the arguments, alone and among others.
-fn argvs(programs: Vec<Vec<u8>>, arguments: &[Words]) -> Vec<Words> {
+fn argvs(programs: Vec<Vec<u8>>, arguments: &[Argv]) -> Vec<Argv> {
     let (none, odd) = ([Vec::new()], [ODD_ARGUMENT.to_vec()]);
     let arguments = if arguments.is_empty() { &none } else { arguments };
     let among =
         arguments.iter().flat_map(|words| [[&words[..], &odd].concat(), [&odd[..], words, &odd].concat()]);
-    let arguments: Vec<Words> = arguments.iter().cloned().chain(among).collect();
+    let arguments: Vec<Argv> = arguments.iter().cloned().chain(among).collect();
     let installed = |path: Vec<u8>| {
         if path.iter().rposition(|&byte| byte == b'/') == Some(0) {
             [USUAL_FOLDER, &path].concat()
@@ -103,30 +103,30 @@ fn argvs(programs: Vec<Vec<u8>>, arguments: &[Words]) -> Vec<Words> {
     choices(&[programs, arguments]).iter().map(|parts| parts.concat()).collect()
 }
 
-fn invocation<'a>(argv: &'a Words, start: &Start) -> Invocation<'a> {
+fn invocation<'a>(argv: &'a Argv, start: &Start) -> Invocation<'a> {
     Invocation { typed: &argv[0], resolved: &argv[0], args: &argv[1..], depth: start.depth }
 }
 
-impl Section for Commands<'_> {
-    type Shape = Line;
-    type Subject = Words;
+impl Section for CommandSection<'_> {
+    type Shape = SampleLine;
+    type Subject = Argv;
     type Manner = Start;
 
     fn title(&self) -> &'static str {
         if self.of_environments { "env_rules" } else { "command_rules" }
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<Line>)> {
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<SampleLine>)> {
         let listed: Vec<_> =
             rule.words("commands").map(|(node, text)| (node, self.lines(text, rule))).collect();
         if listed.is_empty() { vec![(rule, self.lines("*", rule))] } else { listed }
     }
 
-    fn holes(&self, rule: &Node) -> Vec<Line> {
+    fn holes(&self, rule: &YamlNode) -> Vec<SampleLine> {
         rule.words("except").flat_map(|(_, text)| self.lines(text, rule)).collect()
     }
 
-    fn manners(&self, rule: &Node) -> Vec<Start> {
+    fn manners(&self, rule: &YamlNode) -> Vec<Start> {
         let again = rule.get("redirect_to").is_none() && !self.of_environments;
         let passes = [true].into_iter().chain(again.then_some(false));
         passes
@@ -134,16 +134,16 @@ impl Section for Commands<'_> {
             .collect()
     }
 
-    fn instances(&self, line: &Line) -> Vec<Words> {
+    fn instances(&self, line: &SampleLine) -> Vec<Argv> {
         argvs(examples::of_path(&line.program), &line.arguments)
     }
 
     /// Arguments are not mixed: `git status` and `git push` share only lines that nobody means.
-    fn shared(&self, one: &Line, other: &Line) -> Vec<Words> {
+    fn shared(&self, one: &SampleLine, other: &SampleLine) -> Vec<Argv> {
         argvs(shared_paths(&one.program, &other.program), &[&one.arguments[..], &other.arguments].concat())
     }
 
-    fn matching<'p>(&self, policy: &'p Policy, argv: &Words, start: &Start) -> Vec<&'p Rule> {
+    fn matching<'p>(&self, policy: &'p Policy, argv: &Argv, start: &Start) -> Vec<&'p Rule> {
         let call = invocation(argv, start);
         if self.of_environments {
             policy.environment.matching(&call)
@@ -152,14 +152,14 @@ impl Section for Commands<'_> {
         }
     }
 
-    fn decide<'p>(&self, policy: &'p Policy, argv: &Words, start: &Start) -> Option<&'p Rule> {
+    fn decide<'p>(&self, policy: &'p Policy, argv: &Argv, start: &Start) -> Option<&'p Rule> {
         if self.of_environments {
             return self.matching(policy, argv, start).first().copied();
         }
         Some(&policy.commands.decide(&invocation(argv, start), start.redirects).rule)
     }
 
-    fn show(&self, argv: &Words, start: &Start) -> String {
+    fn show(&self, argv: &Argv, start: &Start) -> String {
         let mut argv = argv.clone();
         if let Some([b'/', name @ ..]) =
             argv[0].strip_prefix(USUAL_FOLDER).filter(|rest| !rest[1.min(rest.len())..].contains(&b'/'))

@@ -7,11 +7,11 @@ use agentsh_policy::{Context, Policy, Rule, paths};
 
 use super::{Section, distinct};
 use crate::policy::Opened;
-use crate::policy::examples::{self, Name, Path, overlaps};
-use crate::policy::outline::Node;
+use crate::policy::examples::{self, NameShape, Path, overlaps};
+use crate::policy::outline::YamlNode;
 use crate::policy::text::abbreviate;
 
-pub fn patterns(text: &str, rule: &Node, context: &Context<'_>) -> Vec<Path> {
+pub fn patterns(text: &str, rule: &YamlNode, context: &Context<'_>) -> Vec<Path> {
     let refuses = rule
         .word("decision")
         .and_then(|word| word.parse().ok())
@@ -23,7 +23,7 @@ pub fn shared_paths(one: &Path, other: &Path) -> Vec<Vec<u8>> {
     overlaps(one, other).iter().flat_map(|both| examples::of_path(both)).collect()
 }
 
-pub struct Files<'a> {
+pub struct FileSection<'a> {
     context: &'a Context<'a>,
     /// What the translation of an SDK's policy adds to `except`.
     added_holes: Vec<String>,
@@ -32,9 +32,9 @@ pub struct Files<'a> {
 /// An operation, and the program that makes it and its grant, if a rule singles one out. The flag says
 /// that it is a change which rules with `changes` match.
 #[derive(PartialEq)]
-pub struct Touch(pub Ops, pub Option<Vec<u8>>, pub Option<String>, pub bool);
+pub struct SampleOp(pub Ops, pub Option<Vec<u8>>, pub Option<String>, pub bool);
 
-impl Actor for Touch {
+impl Actor for SampleOp {
     fn program(&self) -> Option<&[u8]> {
         Some(self.1.as_deref().unwrap_or(b"/any/program"))
     }
@@ -48,7 +48,7 @@ impl Actor for Touch {
     }
 }
 
-impl<'a> Files<'a> {
+impl<'a> FileSection<'a> {
     pub fn new(context: &'a Context<'a>, policies: &[&Opened<'_>]) -> Self {
         let notes = policies.iter().flat_map(|opened| &opened.files).filter(|file| file.built_in);
         let listed =
@@ -56,32 +56,32 @@ impl<'a> Files<'a> {
         Self { context, added_holes: listed.map(|(_, text)| text.to_owned()).collect() }
     }
 
-    pub fn touch(op: Ops) -> Touch {
-        Touch(op, None, None, false)
+    pub fn touch(op: Ops) -> SampleOp {
+        SampleOp(op, None, None, false)
     }
 }
 
-impl Section for Files<'_> {
+impl Section for FileSection<'_> {
     type Shape = Path;
     type Subject = Vec<u8>;
-    type Manner = Touch;
+    type Manner = SampleOp;
 
     fn title(&self) -> &'static str {
         "file_rules"
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<Path>)> {
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<Path>)> {
         rule.words("paths").map(|(node, text)| (node, patterns(text, rule, self.context))).collect()
     }
 
-    fn holes(&self, rule: &Node) -> Vec<Path> {
+    fn holes(&self, rule: &YamlNode) -> Vec<Path> {
         let added =
             self.added_holes.iter().map(String::as_str).filter(|_| rule.word("decision") == Some("deny"));
         let written = rule.words("except").map(|(_, text)| text);
         written.chain(added).flat_map(|text| patterns(text, rule, self.context)).collect()
     }
 
-    fn manners(&self, rule: &Node) -> Vec<Touch> {
+    fn manners(&self, rule: &YamlNode) -> Vec<SampleOp> {
         let listed: Ops = rule.words("operations").filter_map(|(_, word)| word.parse::<Ops>().ok()).collect();
         let ops =
             distinct([Ops::OPEN, Ops::MODIFY, Ops::MKFILE, Ops::UNLINK].into_iter().chain(Ops::all().iter()));
@@ -96,7 +96,8 @@ impl Section for Files<'_> {
             // It stands for all rules.
             (None, None) => &[false, true],
         };
-        let touches = |(op, kind)| programs.iter().map(move |it| Touch(op, it.clone(), grant.clone(), kind));
+        let touches =
+            |(op, kind)| programs.iter().map(move |it| SampleOp(op, it.clone(), grant.clone(), kind));
         let pairs = kinds.iter().flat_map(|&kind| wanted.clone().map(move |op| (op, kind)));
         pairs.filter(|&(op, kind)| !kind || op == Ops::MODIFY).flat_map(touches).collect()
     }
@@ -109,15 +110,15 @@ impl Section for Files<'_> {
         shared_paths(one, other)
     }
 
-    fn matching<'p>(&self, policy: &'p Policy, path: &Vec<u8>, touch: &Touch) -> Vec<&'p Rule> {
+    fn matching<'p>(&self, policy: &'p Policy, path: &Vec<u8>, touch: &SampleOp) -> Vec<&'p Rule> {
         policy.files.matching(path, touch.0, touch)
     }
 
-    fn decide<'p>(&self, policy: &'p Policy, path: &Vec<u8>, touch: &Touch) -> Option<&'p Rule> {
+    fn decide<'p>(&self, policy: &'p Policy, path: &Vec<u8>, touch: &SampleOp) -> Option<&'p Rule> {
         Some(policy.files.decide(path, touch.0, touch))
     }
 
-    fn show(&self, path: &Vec<u8>, Touch(op, program, _, is_some): &Touch) -> String {
+    fn show(&self, path: &Vec<u8>, SampleOp(op, program, _, is_some): &SampleOp) -> String {
         let by = program.as_ref().map(|program| format!(" (by {})", lossy(program))).unwrap_or_default();
         let some = if *is_some { " (some changes)" } else { "" };
         format!("{} {}{by}{some}", op.name(), abbreviate(path, self.context))
@@ -128,7 +129,7 @@ pub struct Sockets<'a>(pub &'a Context<'a>);
 
 pub enum Address {
     Path(Path),
-    Abstract(Name),
+    Abstract(NameShape),
 }
 
 /// An abstract name has an `@` before it.
@@ -145,7 +146,7 @@ impl Section for Sockets<'_> {
         "unix_socket_rules"
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<Address>)> {
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<Address>)> {
         let shapes = |text: &str| {
             let names = text
                 .strip_prefix('@')
@@ -161,7 +162,7 @@ impl Section for Sockets<'_> {
         rule.words("paths").map(|(node, text)| (node, shapes(text))).collect()
     }
 
-    fn manners(&self, _: &Node) -> Vec<SocketOps> {
+    fn manners(&self, _: &YamlNode) -> Vec<SocketOps> {
         SocketOps::all().iter().collect()
     }
 

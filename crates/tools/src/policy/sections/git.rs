@@ -1,15 +1,15 @@
 //! `git_rules`.
 
 use agentsh_base::text::lossy;
-use agentsh_policy::git::{Operation, RefChange, Repo, is_ref_name, split_repo_pattern};
+use agentsh_policy::git::{RefChange, RefOp, Repo, is_ref_name, split_repo_pattern};
 use agentsh_policy::glob::expand_braces;
 use agentsh_policy::network::Host;
 use agentsh_policy::{Policy, Rule};
 
 use super::network::request_paths;
 use super::{Section, distinct};
-use crate::policy::examples::{self, Name, Path, overlaps};
-use crate::policy::outline::Node;
+use crate::policy::examples::{self, NameShape, Path, overlaps};
+use crate::policy::outline::YamlNode;
 
 const USUAL_REFS: [&str; 3] = ["refs/heads/main", "refs/heads/x", "refs/tags/x"];
 
@@ -18,7 +18,7 @@ pub struct Pushes {
 }
 
 impl Pushes {
-    pub fn new(rules: &[&Node]) -> Self {
+    pub fn new(rules: &[&YamlNode]) -> Self {
         let listed = rules.iter().flat_map(|rule| rule.words("refs"));
         let shapes: Vec<Path> = distinct(listed.flat_map(|(_, text)| request_paths(text)));
         let both = shapes.iter().flat_map(|one| shapes.iter().flat_map(|other| overlaps(one, other)));
@@ -28,7 +28,7 @@ impl Pushes {
     }
 }
 
-fn shapes(text: &str) -> Vec<(Name, Path)> {
+fn shapes(text: &str) -> Vec<(NameShape, Path)> {
     let alternatives = expand_braces(text).unwrap_or_default();
     let shape = |text: &String| {
         let (host, path) = split_repo_pattern(text).ok()?;
@@ -37,26 +37,26 @@ fn shapes(text: &str) -> Vec<(Name, Path)> {
     alternatives.iter().filter_map(shape).collect()
 }
 
-fn change(repo: &Repo, (name, operation): &(String, Operation)) -> RefChange {
+fn change(repo: &Repo, (name, operation): &(String, RefOp)) -> RefChange {
     RefChange { repo: repo.clone(), name: name.clone(), operation: *operation }
 }
 
 impl Section for Pushes {
-    type Shape = (Name, Path);
+    type Shape = (NameShape, Path);
     type Subject = Repo;
-    type Manner = (String, Operation);
+    type Manner = (String, RefOp);
 
     fn title(&self) -> &'static str {
         "git_rules"
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<Self::Shape>)> {
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<Self::Shape>)> {
         let listed: Vec<_> = rule.words("repos").map(|(node, text)| (node, shapes(text))).collect();
         if listed.is_empty() { vec![(rule, shapes("**"))] } else { listed }
     }
 
-    fn manners(&self, _: &Node) -> Vec<Self::Manner> {
-        self.refs.iter().flat_map(|name| Operation::ALL.map(|operation| (name.clone(), operation))).collect()
+    fn manners(&self, _: &YamlNode) -> Vec<Self::Manner> {
+        self.refs.iter().flat_map(|name| RefOp::ALL.map(|operation| (name.clone(), operation))).collect()
     }
 
     fn instances(&self, (host, path): &Self::Shape) -> Vec<Repo> {

@@ -14,12 +14,12 @@ use std::cell::Cell;
 
 use agentsh_policy::{Decision, Policy, Rule};
 
-pub use self::commands::Commands;
-pub use self::files::{Files, Sockets, Touch};
-pub use self::network::{Destination, Network, Passage};
+pub use self::commands::CommandSection;
+pub use self::files::{FileSection, SampleOp, Sockets};
+pub use self::network::{NetSection, SampleHost, SampleTraffic};
 pub use self::signals::Signals;
 use crate::policy::Opened;
-use crate::policy::outline::{Node, Outline};
+use crate::policy::outline::{Outline, YamlNode};
 
 /// Some seconds' worth, which only a policy of thousands of rules uses up.
 const EFFORT: usize = 5_000_000;
@@ -32,19 +32,19 @@ pub trait Section {
 
     fn title(&self) -> &'static str;
 
-    fn rules<'n>(&self, root: &'n Node) -> &'n [Node] {
+    fn rules<'n>(&self, root: &'n YamlNode) -> &'n [YamlNode] {
         root.items(self.title())
     }
 
     /// Each entry of the rule's main list, or the rule itself if it has none, with its patterns.
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<Self::Shape>)>;
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<Self::Shape>)>;
 
     /// What the rule passes over.
-    fn holes(&self, _rule: &Node) -> Vec<Self::Shape> {
+    fn holes(&self, _rule: &YamlNode) -> Vec<Self::Shape> {
         Vec::new()
     }
 
-    fn manners(&self, rule: &Node) -> Vec<Self::Manner>;
+    fn manners(&self, rule: &YamlNode) -> Vec<Self::Manner>;
     fn instances(&self, shape: &Self::Shape) -> Vec<Self::Subject>;
     fn shared(&self, one: &Self::Shape, other: &Self::Shape) -> Vec<Self::Subject>;
     fn matching<'p>(
@@ -69,17 +69,17 @@ pub trait Section {
 }
 
 /// One rule as it is written.
-pub struct Written<'a, S: Section> {
+pub struct RuleText<'a, S: Section> {
     pub file: &'a Outline,
-    pub node: &'a Node,
+    pub node: &'a YamlNode,
     /// As a verdict would name it.
     pub name: String,
     pub decision: Option<Decision>,
-    pub entries: Vec<(&'a Node, Vec<S::Shape>)>,
+    pub entries: Vec<(&'a YamlNode, Vec<S::Shape>)>,
     pub holes: Vec<S::Shape>,
 }
 
-impl<'a, S: Section> Written<'a, S> {
+impl<'a, S: Section> RuleText<'a, S> {
     /// Those of all the policy's files, in the order they are written.
     pub fn all(section: &S, opened: &'a Opened<'_>) -> Vec<Self> {
         let of_file = |file: &'a Outline| {
@@ -138,13 +138,13 @@ pub fn each(policies: &[&Opened<'_>], analysis: &mut impl Analysis) {
     let Some(context) = policies.first().map(|opened| opened.context) else { return };
     let roots = || policies.iter().flat_map(|opened| &opened.files).map(|file| &file.root);
     let all = |title| roots().flat_map(|root| root.items(title)).collect::<Vec<_>>();
-    analysis.run(&Files::new(context, policies));
-    analysis.run(&Commands::new(context, &all("command_rules")));
-    analysis.run(&Network::new(&all("network_rules")));
+    analysis.run(&FileSection::new(context, policies));
+    analysis.run(&CommandSection::new(context, &all("command_rules")));
+    analysis.run(&NetSection::new(&all("network_rules")));
     analysis.run(&git::Pushes::new(&all("git_rules")));
     analysis.run(&Sockets(context));
     analysis.run(&Signals::new(&all("signal_rules")));
-    analysis.run(&Commands::of_environments(context));
+    analysis.run(&CommandSection::of_environments(context));
     analysis.run(&redirects::Redirects::Dns);
     analysis.run(&redirects::Redirects::Connect);
     let mut seen = Vec::new();

@@ -3,15 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use agentsh_base::text::lossy;
-use agentsh_policy::glob::{Token, expand_braces};
+use agentsh_policy::glob::{GlobToken, expand_braces};
 use agentsh_policy::network::{Host, Query, RegistryHosts, Request, Traffic, destination, normalize};
 use agentsh_policy::question::STAND_INS;
 use agentsh_policy::{Policy, Rule};
 use ipnet::IpNet;
 
 use super::{Section, distinct};
-use crate::policy::examples::{self, Name, Path, overlaps};
-use crate::policy::outline::Node;
+use crate::policy::examples::{self, NameShape, Path, overlaps};
+use crate::policy::outline::YamlNode;
 
 const STAND_IN_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0x77, 0, 0, 0, 0, 0x77);
 const LANDMARKS: [&str; 4] = ["127.0.0.1", "10.0.0.1", "169.254.169.254", "::1"];
@@ -20,7 +20,7 @@ const LANDMARKS: [&str; 4] = ["127.0.0.1", "10.0.0.1", "169.254.169.254", "::1"]
 const REGISTRY: &str = ".registry.invalid";
 const USUAL_PORTS: [u16; 3] = [443, 80, 8443];
 
-pub struct Network {
+pub struct NetSection {
     stand_ins: [IpAddr; 2],
     /// The addresses on either side of each range's ends.
     edges: Vec<IpAddr>,
@@ -29,18 +29,18 @@ pub struct Network {
     requests: Vec<(String, String)>,
 }
 
-pub struct Reach {
-    name: Option<Name>,
+pub struct HostPattern {
+    name: Option<NameShape>,
     range: Option<IpNet>,
 }
 
-pub struct Destination {
+pub struct SampleHost {
     pub name: Option<String>,
     pub address: IpAddr,
 }
 
 #[derive(PartialEq)]
-pub struct Passage {
+pub struct SampleTraffic {
     pub port: u16,
     /// A method and a path.
     pub request: Option<(String, String)>,
@@ -75,7 +75,7 @@ pub fn request_paths(text: &str) -> Vec<Path> {
 }
 
 /// Those that these rules name, and one that they do not.
-pub fn methods(rules: &[&Node]) -> Vec<String> {
+pub fn methods(rules: &[&YamlNode]) -> Vec<String> {
     let listed =
         rules.iter().flat_map(|rule| rule.words("methods")).map(|(_, word)| word.to_ascii_uppercase());
     distinct(
@@ -83,8 +83,8 @@ pub fn methods(rules: &[&Node]) -> Vec<String> {
     )
 }
 
-impl Network {
-    pub fn new(rules: &[&Node]) -> Self {
+impl NetSection {
+    pub fn new(rules: &[&YamlNode]) -> Self {
         let words = |key| rules.iter().flat_map(move |rule| rule.words(key)).map(|(_, text)| text);
         let ranges: Vec<IpNet> = words("cidrs").filter_map(range).collect();
         let is_unnamed = |address: &Ipv4Addr| {
@@ -125,8 +125,13 @@ impl Network {
     }
 
     /// A name gets an address in the range only if one rule ties the two together.
-    fn destinations(&self, name: Option<&Name>, range: Option<IpNet>, are_tied: bool) -> Vec<Destination> {
-        let bare = || self.addresses(range).into_iter().map(|address| Destination { name: None, address });
+    fn destinations(
+        &self,
+        name: Option<&NameShape>,
+        range: Option<IpNet>,
+        are_tied: bool,
+    ) -> Vec<SampleHost> {
+        let bare = || self.addresses(range).into_iter().map(|address| SampleHost { name: None, address });
         let public = self.stand_ins.into_iter().filter(|address| range.is_none_or(|it| it.contains(address)));
         let addresses = if are_tied { self.addresses(range) } else { public.collect() };
         let names = match name {
@@ -134,7 +139,7 @@ impl Network {
             None => vec!["example.com".to_owned(), "some.long-name".to_owned()],
         };
         let named = names.iter().flat_map(|name| {
-            addresses.iter().map(|&address| Destination { name: Some(name.clone()), address })
+            addresses.iter().map(|&address| SampleHost { name: Some(name.clone()), address })
         });
         if name.is_some() {
             named.collect()
@@ -145,7 +150,7 @@ impl Network {
         }
     }
 
-    fn ask<T>(to: &Destination, passage: &Passage, ask: impl FnOnce(&Query<'_>, Traffic<'_>) -> T) -> T {
+    fn ask<T>(to: &SampleHost, passage: &SampleTraffic, ask: impl FnOnce(&Query<'_>, Traffic<'_>) -> T) -> T {
         let query =
             Query { name: to.name.as_deref(), address: Some(to.address), port: passage.port, vouched: false };
         match &passage.request {
@@ -157,23 +162,23 @@ impl Network {
     }
 }
 
-impl Reach {
+impl HostPattern {
     fn ties(&self) -> bool {
         self.name.is_some() && self.range.is_some()
     }
 }
 
-impl Section for Network {
-    type Shape = Reach;
-    type Subject = Destination;
-    type Manner = Passage;
+impl Section for NetSection {
+    type Shape = HostPattern;
+    type Subject = SampleHost;
+    type Manner = SampleTraffic;
 
     fn title(&self) -> &'static str {
         "network_rules"
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<Reach>)> {
-        let ranges: Vec<(&Node, Option<IpNet>)> =
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<HostPattern>)> {
+        let ranges: Vec<(&YamlNode, Option<IpNet>)> =
             rule.words("cidrs").map(|(node, text)| (node, range(text))).collect();
         let ranges = if ranges.is_empty() { vec![(rule, None)] } else { ranges };
         let domains =
@@ -182,36 +187,42 @@ impl Section for Network {
             rule.words("registries").map(|(node, word)| (node, format!("{}{REGISTRY}", word.trim())));
         let shapes = |text: String| match range(&text) {
             // An SDK's policy may list an address among the domains.
-            address @ Some(_) => vec![Reach { name: None, range: address }],
+            address @ Some(_) => vec![HostPattern { name: None, range: address }],
             None => {
                 let names = examples::names(&text.to_ascii_lowercase()).into_iter();
-                let names =
-                    names.map(|name| Some(name).filter(|name| name.iter().any(|it| *it != Token::AnyRun)));
+                let names = names
+                    .map(|name| Some(name).filter(|name| name.iter().any(|it| *it != GlobToken::AnyRun)));
                 names
                     .flat_map(|name| {
-                        ranges.iter().map(move |&(_, range)| Reach { name: name.clone(), range })
+                        ranges.iter().map(move |&(_, range)| HostPattern { name: name.clone(), range })
                     })
                     .collect()
             }
         };
         let named: Vec<_> = domains.chain(registries).map(|(node, text)| (node, shapes(text))).collect();
         if named.is_empty() {
-            return ranges.iter().map(|&(node, range)| (node, vec![Reach { name: None, range }])).collect();
+            return ranges
+                .iter()
+                .map(|&(node, range)| (node, vec![HostPattern { name: None, range }]))
+                .collect();
         }
         named
     }
 
-    fn manners(&self, _: &Node) -> Vec<Passage> {
+    fn manners(&self, _: &YamlNode) -> Vec<SampleTraffic> {
         let requests =
             || self.requests.iter().cloned().map(Some).chain(self.requests.is_empty().then_some(None));
-        self.ports.iter().flat_map(|&port| requests().map(move |request| Passage { port, request })).collect()
+        self.ports
+            .iter()
+            .flat_map(|&port| requests().map(move |request| SampleTraffic { port, request }))
+            .collect()
     }
 
-    fn instances(&self, reach: &Reach) -> Vec<Destination> {
+    fn instances(&self, reach: &HostPattern) -> Vec<SampleHost> {
         self.destinations(reach.name.as_ref(), reach.range, reach.ties())
     }
 
-    fn shared(&self, one: &Reach, other: &Reach) -> Vec<Destination> {
+    fn shared(&self, one: &HostPattern, other: &HostPattern) -> Vec<SampleHost> {
         let range = match (one.range, other.range) {
             (Some(wide), Some(narrow)) | (Some(narrow), Some(wide)) if wide.contains(&narrow) => Some(narrow),
             (Some(_), Some(_)) => return Vec::new(),
@@ -227,11 +238,11 @@ impl Section for Network {
             .collect()
     }
 
-    fn matching<'p>(&self, policy: &'p Policy, to: &Destination, passage: &Passage) -> Vec<&'p Rule> {
+    fn matching<'p>(&self, policy: &'p Policy, to: &SampleHost, passage: &SampleTraffic) -> Vec<&'p Rule> {
         Self::ask(to, passage, |query, traffic| policy.network.matching(query, traffic, &AnyRegistry))
     }
 
-    fn decide<'p>(&self, policy: &'p Policy, to: &Destination, passage: &Passage) -> Option<&'p Rule> {
+    fn decide<'p>(&self, policy: &'p Policy, to: &SampleHost, passage: &SampleTraffic) -> Option<&'p Rule> {
         let host = to.name.clone().map_or(Host::Address(to.address), Host::Name);
         let is_served = policy.network.services_at(&host, passage.port).next().is_some();
         let rule = Self::ask(to, passage, |query, traffic| {
@@ -240,7 +251,7 @@ impl Section for Network {
         Some(rule).filter(|rule| rule.refuses() || !is_served)
     }
 
-    fn show(&self, to: &Destination, Passage { port, request }: &Passage) -> String {
+    fn show(&self, to: &SampleHost, SampleTraffic { port, request }: &SampleTraffic) -> String {
         let host = match &to.name {
             Some(name) => name
                 .strip_suffix(REGISTRY)

@@ -8,7 +8,7 @@ use super::Section;
 use super::files::shared_paths;
 use super::network::{methods, request_paths};
 use crate::policy::examples::{self, Path};
-use crate::policy::outline::Node;
+use crate::policy::outline::YamlNode;
 
 #[derive(PartialEq)]
 pub enum Redirects {
@@ -25,11 +25,11 @@ impl Section for Redirects {
         if *self == Self::Dns { "dns_redirects" } else { "connect_redirects" }
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<String>)> {
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<String>)> {
         rule.words("match").map(|(node, text)| (node, vec![text.to_owned()])).collect()
     }
 
-    fn manners(&self, _: &Node) -> Vec<()> {
+    fn manners(&self, _: &YamlNode) -> Vec<()> {
         vec![()]
     }
 
@@ -61,7 +61,7 @@ pub struct Routes<'a> {
 }
 
 impl<'a> Routes<'a> {
-    pub fn new(service: &'a Service, written: &[&Node]) -> Self {
+    pub fn new(service: &'a Service, written: &[&YamlNode]) -> Self {
         Self {
             service,
             methods: methods(&written.iter().flat_map(|it| it.items("rules")).collect::<Vec<_>>()),
@@ -83,17 +83,17 @@ impl Section for Routes<'_> {
         "http_services"
     }
 
-    fn rules<'n>(&self, root: &'n Node) -> &'n [Node] {
+    fn rules<'n>(&self, root: &'n YamlNode) -> &'n [YamlNode] {
         let own = root.items(self.title()).iter().find(|it| it.word("name") == Some(&self.service.name));
         own.map_or(&[], |service| service.items("rules"))
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<Path>)> {
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<Path>)> {
         let listed: Vec<_> = rule.words("paths").map(|(node, text)| (node, request_paths(text))).collect();
         if listed.is_empty() { vec![(rule, request_paths("*"))] } else { listed }
     }
 
-    fn manners(&self, _: &Node) -> Vec<String> {
+    fn manners(&self, _: &YamlNode) -> Vec<String> {
         self.methods.clone()
     }
 

@@ -1,12 +1,12 @@
 //! `signal_rules`. There are few kinds of target, so every rule is tried on all of them.
 
 use agentsh_base::text::lossy;
-use agentsh_policy::signals::{Target, signal_name};
+use agentsh_policy::signals::{Recipient, signal_name};
 use agentsh_policy::{Policy, Rule};
 
 use super::{Section, distinct};
 use crate::policy::examples;
-use crate::policy::outline::Node;
+use crate::policy::outline::YamlNode;
 
 const SIGKILL: i32 = 9;
 const SIGTERM: i32 = 15;
@@ -19,7 +19,7 @@ pub struct Signals {
 }
 
 impl Signals {
-    pub fn new(rules: &[&Node]) -> Self {
+    pub fn new(rules: &[&YamlNode]) -> Self {
         let words = |key| rules.iter().filter_map(move |rule| rule.get("target")?.word(key));
         let names = words("pattern").flat_map(examples::names).flat_map(|name| examples::of_name(&name));
         let ends = words("min").chain(words("max")).filter_map(|word| word.trim().parse::<u32>().ok());
@@ -32,52 +32,54 @@ impl Signals {
     }
 
     /// Another process of the session's user, and the signal that ends it.
-    pub fn outsider() -> ((&'static str, Target), i32) {
+    pub fn outsider() -> ((&'static str, Recipient), i32) {
         let target =
-            Target { pid: USUAL_PID, name: USUAL_NAME.to_vec(), same_user: true, ..Target::default() };
+            Recipient { pid: USUAL_PID, name: USUAL_NAME.to_vec(), same_user: true, ..Recipient::default() };
         (("a process outside the session", target), SIGKILL)
     }
 }
 
 impl Section for Signals {
     type Shape = ();
-    type Subject = (&'static str, Target);
+    type Subject = (&'static str, Recipient);
     type Manner = i32;
 
     fn title(&self) -> &'static str {
         "signal_rules"
     }
 
-    fn entries<'n>(&self, rule: &'n Node) -> Vec<(&'n Node, Vec<()>)> {
+    fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<()>)> {
         vec![(rule, vec![()])]
     }
 
-    fn manners(&self, _: &Node) -> Vec<i32> {
+    fn manners(&self, _: &YamlNode) -> Vec<i32> {
         distinct([SIGTERM, SIGKILL].into_iter().chain(1..=64))
     }
 
     fn instances(&self, (): &()) -> Vec<Self::Subject> {
-        let inside = || Target { in_session: true, same_user: true, ..Target::default() };
+        let inside = || Recipient { in_session: true, same_user: true, ..Recipient::default() };
         let kinds = [
             ("a process of the session", inside()),
-            ("itself", Target { descent: Some(0), ..inside() }),
-            ("a child", Target { descent: Some(1), ..inside() }),
-            ("a grandchild", Target { descent: Some(2), ..inside() }),
-            ("a sibling", Target { is_sibling: true, ..inside() }),
-            ("its parent", Target { is_parent: true, ..inside() }),
+            ("itself", Recipient { descent: Some(0), ..inside() }),
+            ("a child", Recipient { descent: Some(1), ..inside() }),
+            ("a grandchild", Recipient { descent: Some(2), ..inside() }),
+            ("a sibling", Recipient { is_sibling: true, ..inside() }),
+            ("its parent", Recipient { is_parent: true, ..inside() }),
             Self::outsider().0,
-            ("another user's process", Target::default()),
-            ("a system process", Target { is_system: true, ..Target::default() }),
+            ("another user's process", Recipient::default()),
+            ("a system process", Recipient { is_system: true, ..Recipient::default() }),
         ];
         let mut targets = vec![(
             "init",
-            Target { pid: 1, name: USUAL_NAME.to_vec(), is_system: true, ..Target::default() },
+            Recipient { pid: 1, name: USUAL_NAME.to_vec(), is_system: true, ..Recipient::default() },
         )];
         for (name, &pid) in
             self.names.iter().flat_map(|name| self.pids.iter().map(move |pid| (name, pid))).take(256)
         {
             targets.extend(
-                kinds.iter().map(|(what, kind)| (*what, Target { pid, name: name.clone(), ..kind.clone() })),
+                kinds
+                    .iter()
+                    .map(|(what, kind)| (*what, Recipient { pid, name: name.clone(), ..kind.clone() })),
             );
         }
         targets.rotate_left(1);

@@ -7,10 +7,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use agentsh_broker::{Identity, LivePolicy};
-use agentsh_dlp::{Mode, Redactor, Scope, Secrets};
-use agentsh_egress::{Egress, Gateway, Held, Scanner};
+use agentsh_dlp::{DlpMode, Redactor, Scope, Secrets};
+use agentsh_egress::{Egress, Gateway, HeldSecret, Scanner};
 use agentsh_policy::environment::{self, Variables, name_of};
-use agentsh_policy::network::{Credential, Format, RedirectTarget, SecretSource, Service};
+use agentsh_policy::network::{Credential, Placeholder, RedirectTarget, SecretSource, Service};
 use agentsh_policy::{LoadError, Notice, Policy};
 use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -23,7 +23,7 @@ use crate::policies::as_user;
 
 const PROXY_VARIABLES: [&[u8]; 3] = [b"http_proxy", b"https_proxy", b"all_proxy"];
 
-pub struct WayOut {
+pub struct SessionEgress {
     pub(super) gateway: Gateway,
     egress: Arc<Egress>,
     is_chained: bool,
@@ -32,13 +32,13 @@ pub struct WayOut {
     /// As it was at the start.
     policy: Arc<Policy>,
     output_secrets: Arc<Secrets>,
-    state: Mutex<State>,
+    state: Mutex<EgressState>,
 }
 
 #[derive(Default)]
-struct State {
+struct EgressState {
     services: Vec<Arc<Service>>,
-    held: Vec<(Credential, Arc<Held>)>,
+    held: Vec<(Credential, Arc<HeldSecret>)>,
     /// The variables that a secret has come from. A reload does not give one back to the session.
     sources: Vec<String>,
     /// The hidden variables that a caller has been told of.
@@ -47,14 +47,14 @@ struct State {
     notices: Vec<Notice>,
 }
 
-impl WayOut {
+impl SessionEgress {
     pub fn new(network: &Network, owner: &Identity, live: &LivePolicy) -> Result<Self, Error> {
         let output_secrets = Arc::new(Secrets::new(Redactor::new(&network.dlp, Scope::Output)));
         let outbound_secrets = Arc::new(output_secrets.in_scope(Scope::Outbound));
-        let scanner = (network.dlp.mode != Mode::Disabled)
+        let scanner = (network.dlp.mode != DlpMode::Disabled)
             .then(|| Scanner::new(network.dlp.outbound, outbound_secrets));
         let (policy, live) = (Arc::clone(&live.read()), Arc::clone(live));
-        let way_out = Self {
+        let egress = Self {
             gateway: network.egress.gateway(Arc::new(move || Arc::clone(&live.read())), scanner),
             egress: Arc::clone(&network.egress),
             is_chained: network.is_chained,
@@ -65,9 +65,9 @@ impl WayOut {
             state: Mutex::default(),
         };
         let owner = owner.clone();
-        way_out.gateway.open_sockets_with(move |path| as_user(&owner, || open_socket(path)));
-        way_out.adopt(&way_out.policy)?;
-        Ok(way_out)
+        egress.gateway.open_sockets_with(move |path| as_user(&owner, || open_socket(path)));
+        egress.adopt(&egress.policy)?;
+        Ok(egress)
     }
 
     /// Fetches the secrets of a policy that is about to be put in force, and makes a certificate
@@ -139,7 +139,7 @@ impl WayOut {
         sources: &Sources<'_>,
         service: &Service,
         credential: &Credential,
-    ) -> Result<Arc<Held>, Error> {
+    ) -> Result<Arc<HeldSecret>, Error> {
         let failed = |cause: String| {
             let (origin, source) = (&service.admission.origin, &credential.source);
             let cause = format!("service {}: cannot take its secret from {source}: {cause}", service.name);
@@ -153,7 +153,9 @@ impl WayOut {
             (held.is_for(service) && old.format == credential.format).then(|| held.placeholder().to_owned())
         });
         let placeholder = known.unwrap_or_else(|| placeholder(&credential.format));
-        Ok(Arc::new(Held::new(service, secret, placeholder).map_err(|cause| failed(cause.to_string()))?))
+        Ok(Arc::new(
+            HeldSecret::new(service, secret, placeholder).map_err(|cause| failed(cause.to_string()))?,
+        ))
     }
 
     /// Knows every injected credential, and every variable that was hidden from a command.
@@ -243,7 +245,7 @@ fn open_socket(path: &str) -> io::Result<UnixStream> {
     Ok(socket.into())
 }
 
-fn placeholder(Format { prefix, random, suffix }: &Format) -> String {
+fn placeholder(Placeholder { prefix, random, suffix }: &Placeholder) -> String {
     // It guards nothing, so it only has to be unlike any other text.
     let bytes = std::iter::repeat_with(|| uuid::Uuid::new_v4().into_bytes()).flatten();
     let letters: String = bytes.filter(u8::is_ascii_alphanumeric).take(*random).map(char::from).collect();

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{Matter, spelt};
+use super::{ApprovalKey, spelt};
 use crate::events::Recorder;
 
 /// Its text is redacted, and safe to print.
@@ -27,7 +27,7 @@ pub struct Pending {
     pub owner: u32,
     /// An operator's rule holds it, so its owner may only say no.
     pub is_operators: bool,
-    matter: Matter,
+    subject_key: ApprovalKey,
     pid: Option<i32>,
     session_id: String,
     command_id: String,
@@ -38,7 +38,7 @@ pub struct Pending {
 impl Pending {
     pub(super) fn new(
         recorder: &Recorder,
-        (matter, record): (&Matter, &Record<'_>),
+        (subject_key, record): (&ApprovalKey, &Record<'_>),
         owner: u32,
         timeout: Duration,
     ) -> Self {
@@ -48,16 +48,16 @@ impl Pending {
         let now = SystemTime::now();
         Self {
             id: format!("approval-{}", asked.id),
-            kind: matter.kind,
-            operation: matter.operation.clone(),
-            target: shown(&matter.target),
-            rule: spelt(matter.rule.as_bytes()),
-            source: spelt(matter.source.as_bytes()),
+            kind: subject_key.kind,
+            operation: subject_key.operation.clone(),
+            target: shown(&subject_key.target),
+            rule: spelt(subject_key.rule.as_bytes()),
+            source: spelt(subject_key.source.as_bytes()),
             message: shown(&spelt(message.as_bytes())),
             program: shown(&spelt(record.program)),
             owner,
             is_operators: false,
-            matter: matter.clone(),
+            subject_key: subject_key.clone(),
             pid: record.pid,
             session_id: asked.session_id,
             command_id: asked.command_id,
@@ -82,12 +82,12 @@ impl Pending {
     }
 
     fn asks_the_same(&self, other: &Self) -> bool {
-        self.session_id == other.session_id && self.matter == other.matter
+        self.session_id == other.session_id && self.subject_key == other.subject_key
     }
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Resolution {
+pub struct ApprovalReply {
     pub allow: bool,
     /// The session is not to ask the same again.
     pub for_session: bool,
@@ -97,28 +97,28 @@ pub struct Resolution {
 }
 
 #[derive(Default)]
-pub struct Desk {
+pub struct ApprovalQueue {
     /// Oldest first.
-    questions: Mutex<Vec<(Pending, oneshot::Sender<Resolution>)>>,
-    bell: OnceLock<OwnedFd>,
+    questions: Mutex<Vec<(Pending, oneshot::Sender<ApprovalReply>)>>,
+    wake_fd: OnceLock<OwnedFd>,
 }
 
-impl Desk {
-    /// Says that someone will answer the questions of sessions started from now on. `bell`, an
+impl ApprovalQueue {
+    /// Says that someone will answer the questions of sessions started from now on. `wake_fd`, an
     /// `eventfd`, is rung whenever one comes or goes.
-    pub fn attend(&self, bell: OwnedFd) {
-        let _ = self.bell.set(bell);
+    pub fn attend(&self, wake_fd: OwnedFd) {
+        let _ = self.wake_fd.set(wake_fd);
     }
 
     pub(crate) fn is_attended(&self) -> bool {
-        self.bell.get().is_some()
+        self.wake_fd.get().is_some()
     }
 
     fn ring(&self) {
-        let _ = self.bell.get().map(|bell| rustix::io::write(bell, &1_u64.to_ne_bytes()));
+        let _ = self.wake_fd.get().map(|wake_fd| rustix::io::write(wake_fd, &1_u64.to_ne_bytes()));
     }
 
-    pub(super) fn post(&self, pending: Pending) -> oneshot::Receiver<Resolution> {
+    pub(super) fn post(&self, pending: Pending) -> oneshot::Receiver<ApprovalReply> {
         let (resolve, resolved) = oneshot::channel();
         self.questions.lock().push((pending, resolve));
         self.ring();
@@ -135,7 +135,7 @@ impl Desk {
     }
 
     /// False if the question is no longer waiting.
-    pub fn resolve(&self, question: &Pending, resolution: &Resolution) -> bool {
+    pub fn resolve(&self, question: &Pending, resolution: &ApprovalReply) -> bool {
         let mut questions = self.questions.lock();
         if !questions.iter().any(|(pending, _)| pending.id == question.id) {
             return false;

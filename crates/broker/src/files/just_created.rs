@@ -12,14 +12,14 @@ use rustix::io::{Errno, Result};
 use super::guards::has_telling_name;
 use super::open::{OURS, reads};
 use super::resolve::{Node, Position};
-use super::{Change, FileBroker};
+use super::{FileBroker, SetAttr};
 
 /// Bounds how long a move made outside the session can go unnoticed.
 const LIFETIME: Duration = Duration::from_millis(5);
 const FINISHING: Ops = Ops::TIMES.union(Ops::CHOWN).union(Ops::CHMOD);
 
 /// The file that the session made last. Whatever removes, moves or links a name forgets it.
-pub struct Fresh {
+pub struct JustCreated {
     inode: (u64, u64),
     until: Instant,
     /// What it was when the file was judged.
@@ -58,7 +58,7 @@ impl FileBroker<'_> {
         self.made_at(&whole, || Ok(file.stat));
         self.change.get_or_init(|| (Ops::MKFILE, whole, None));
         let (inode, until) = ((file.stat.st_dev, file.stat.st_ino), Instant::now() + LIFETIME);
-        *session.fresh.lock() = Some(Fresh { inode, until, name_changes, allowed });
+        *session.fresh.lock() = Some(JustCreated { inode, until, name_changes, allowed });
         Ok(Some(file.pin))
     }
 
@@ -74,8 +74,8 @@ impl FileBroker<'_> {
     }
 
     /// The file behind this descriptor, if it is the fresh one and `change` was allowed with it.
-    pub(super) fn fresh_file(&self, number: i32, change: Change) -> Option<Node> {
-        let is_good = |it: &&Fresh| {
+    pub(super) fn fresh_file(&self, number: i32, change: SetAttr) -> Option<Node> {
+        let is_good = |it: &&JustCreated| {
             it.allowed.contains(change.op())
                 && it.name_changes == self.session.name_changes.load(SeqCst)
                 && Instant::now() < it.until

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use agentsh_broker::{Asking, Record, Sender, Subject};
-use agentsh_egress::{Action, Agent, Decided, Kind, Witness};
+use agentsh_egress::{Agent, AppAction, Decided, FlowObserver, NetKind};
 use agentsh_policy::Rule;
 use parking_lot::Mutex;
 
-pub struct Traveller {
+pub struct FlowRecorder {
     sender: Arc<Sender>,
     agent: Option<Arc<Agent>>,
     /// The hosts that a person has opened to this one connection, each with the rule that asked.
@@ -30,43 +30,43 @@ fn target(&Decided { name, address, port, .. }: &Decided<'_>) -> String {
     }
 }
 
-impl Traveller {
+impl FlowRecorder {
     pub fn new(sender: Arc<Sender>, agent: Option<Arc<Agent>>) -> Self {
         Self { sender, agent, opened: Arc::default() }
     }
 
     fn describe<'a>(&'a self, Decided { kind, name, rule, .. }: Decided<'a>, target: &'a str) -> Record<'a> {
         let (subject, operation) = match kind {
-            Kind::Dns => (Subject::Dns, "resolve"),
-            Kind::DnsRedirect => (Subject::Dns, "redirect"),
-            Kind::Connect => (Subject::Network, "connect"),
-            Kind::ConnectRedirect => (Subject::Network, "redirect"),
-            Kind::HttpRequest => (Subject::Network, "request"),
+            NetKind::Dns => (Subject::Dns, "resolve"),
+            NetKind::DnsRedirect => (Subject::Dns, "redirect"),
+            NetKind::Connect => (Subject::Network, "connect"),
+            NetKind::ConnectRedirect => (Subject::Network, "redirect"),
+            NetKind::HttpRequest => (Subject::Network, "request"),
         };
         Record {
             domain: name,
             pid: Some(self.sender.pid),
             program: &self.sender.program,
             // git and others look the machine itself up, and do as well without an answer.
-            probe: kind == Kind::Dns && rule.refuses() && name.is_some_and(is_own_name),
+            probe: kind == NetKind::Dns && rule.refuses() && name.is_some_and(is_own_name),
             ..Record::new(subject, operation, target.as_bytes(), rule)
         }
     }
 
-    fn describe_action<'a>(&'a self, Action { operation, target, rule }: Action<'a>) -> Record<'a> {
-        let decided = Decided { kind: Kind::HttpRequest, name: None, address: None, port: None, rule };
+    fn describe_action<'a>(&'a self, AppAction { operation, target, rule }: AppAction<'a>) -> Record<'a> {
+        let decided = Decided { kind: NetKind::HttpRequest, name: None, address: None, port: None, rule };
         // A tool that is only kept from the model has failed nobody, but a change of one is news.
-        let probe = operation == Action::OFFER && rule.name != agentsh_policy::mcp::PINNING_RULE;
+        let probe = operation == AppAction::OFFER && rule.name != agentsh_policy::mcp::PINNING_RULE;
         Record { operation, probe, ..self.describe(decided, target) }
     }
 }
 
-impl Witness for Traveller {
-    fn record_action(&self, action: Action<'_>) {
+impl FlowObserver for FlowRecorder {
+    fn record_action(&self, action: AppAction<'_>) {
         self.sender.observer.record(self.describe_action(action));
     }
 
-    fn ask_about(&self, action: Action<'_>) -> Asking {
+    fn ask_about(&self, action: AppAction<'_>) -> Asking {
         self.sender.observer.ask(self.describe_action(action))
     }
 
@@ -93,7 +93,7 @@ impl Witness for Traveller {
             return Box::pin(std::future::ready(rule.clone()));
         }
         let asking =
-            self.sender.observer.ask(self.describe(Decided { kind: Kind::Connect, ..question }, &host));
+            self.sender.observer.ask(self.describe(Decided { kind: NetKind::Connect, ..question }, &host));
         let opened = Arc::clone(&self.opened);
         Box::pin(async move {
             let rule = asking.await;

@@ -13,17 +13,17 @@ thread_local! {
     static TAKEN: Cell<usize> = const { Cell::new(ANYWHERE) };
 }
 
-pub struct Seat {
+pub struct SharedAffinity {
     wanted: AtomicUsize,
 }
 
-impl Default for Seat {
+impl Default for SharedAffinity {
     fn default() -> Self {
         Self { wanted: AtomicUsize::new(ANYWHERE) }
     }
 }
 
-impl Seat {
+impl SharedAffinity {
     pub fn want(&self, cpu: Option<usize>) {
         self.wanted.store(cpu.filter(|&cpu| cpu < CpuSet::MAX_CPU).unwrap_or(ANYWHERE), Relaxed);
     }
@@ -51,14 +51,14 @@ mod tests {
 
     #[test]
     fn a_thread_goes_where_it_is_wanted_and_gets_its_cpus_back() {
-        let (seat, all) = (Seat::default(), sched_getaffinity(None).unwrap());
+        let (affinity, all) = (SharedAffinity::default(), sched_getaffinity(None).unwrap());
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| all.is_set(cpu)) {
-            seat.want(Some(cpu));
-            seat.take();
+            affinity.want(Some(cpu));
+            affinity.take();
             assert_eq!((rustix::thread::sched_getcpu(), sched_getaffinity(None).unwrap().count()), (cpu, 1));
         }
-        seat.want(None);
-        seat.take();
+        affinity.want(None);
+        affinity.take();
         assert_eq!(sched_getaffinity(None).unwrap(), all);
     }
 }

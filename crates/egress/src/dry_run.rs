@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 
 use crate::dns::{self, resolver};
 use crate::gateway::{Gateway, Route, Transport};
-use crate::listeners::Caller;
-use crate::proxy::plan::{Cargo, Plan, Target};
-use crate::witness::{Decided, Kind, Witness};
+use crate::listeners::Flow;
+use crate::observer::{Decided, FlowObserver, NetKind};
+use crate::proxy::plan::{Carrying, Plan, Target};
 
 /// One decision on the way out.
-pub struct Foreseen {
-    pub kind: Kind,
+pub struct DryVerdict {
+    pub kind: NetKind,
     pub address: Option<IpAddr>,
     pub port: Option<u16>,
     pub rule: Rule,
@@ -28,11 +28,11 @@ pub struct Foreseen {
 }
 
 #[derive(Default)]
-struct Heard(Mutex<Vec<Foreseen>>);
+struct Collector(Mutex<Vec<DryVerdict>>);
 
-impl Witness for Heard {
+impl FlowObserver for Collector {
     fn record(&self, Decided { kind, address, port, rule, .. }: Decided<'_>) {
-        self.0.lock().push(Foreseen {
+        self.0.lock().push(DryVerdict {
             kind,
             address,
             port,
@@ -47,28 +47,28 @@ impl Gateway {
     /// The decisions that a client would meet which looks `host` up, connects to it, and names it.
     /// From now on the resolver gives `assumed` for whatever it would have asked a name server,
     /// so this is for a gateway, and an [`crate::Egress`], that serve no session.
-    pub async fn foresee(
+    pub async fn dry_run(
         &self,
         (host, port): (&Host, u16),
         request: Option<&Request<'_>>,
         assumed: IpAddr,
-    ) -> Vec<Foreseen> {
+    ) -> Vec<DryVerdict> {
         self.session.egress.resolver.assume(assumed);
-        let heard = Arc::new(Heard::default());
-        let caller = Caller { session: Arc::clone(&self.session), witness: heard.clone() };
+        let collector = Arc::new(Collector::default());
+        let caller = Flow { session: Arc::clone(&self.session), observer: collector.clone() };
         let address = match host {
             Host::Address(address) => Some(*address),
-            Host::Name(name) => look_up(&caller, name, &heard).await,
+            Host::Name(name) => look_up(&caller, name, &collector).await,
         };
-        let Some(address) = address else { return std::mem::take(&mut heard.0.lock()) };
+        let Some(address) = address else { return std::mem::take(&mut collector.0.lock()) };
         let peer = SocketAddr::new(address, port);
         let by_broker = self.route(peer, Transport::Tcp) == Route::Judged;
         let mut inspects = false;
         if by_broker {
             let policy = (self.session.rules)();
             let rule = policy.network.decide(peer);
-            heard.record(Decided {
-                kind: Kind::Connect,
+            collector.record(Decided {
+                kind: NetKind::Connect,
                 name: None,
                 address: Some(address),
                 port: Some(port),
@@ -77,23 +77,24 @@ impl Gateway {
         } else {
             let target = Target { host: host.clone(), port, dialled: Some(address) };
             let plan =
-                Plan::make(&caller, &target, request.map_or(Cargo::Tunnel, Cargo::TunnelledRequest)).await;
+                Plan::make(&caller, &target, request.map_or(Carrying::Tunnel, Carrying::TunnelledRequest))
+                    .await;
             match plan.ways.first() {
                 Some(way) => plan.record(&caller, way),
                 None => drop(plan.fail(&caller)),
             }
             inspects = plan.inspect && request.is_none();
         }
-        let decisions = std::mem::take(&mut *heard.0.lock()).into_iter();
+        let decisions = std::mem::take(&mut *collector.0.lock()).into_iter();
         decisions
-            .map(|it| Foreseen { by_broker: by_broker && it.kind == Kind::Connect, inspects, ..it })
+            .map(|it| DryVerdict { by_broker: by_broker && it.kind == NetKind::Connect, inspects, ..it })
             .collect()
     }
 }
 
-async fn look_up(caller: &Caller, name: &str, heard: &Heard) -> Option<IpAddr> {
+async fn look_up(caller: &Flow, name: &str, collector: &Collector) -> Option<IpAddr> {
     for kind in [RecordType::A, RecordType::AAAA] {
-        heard.0.lock().clear();
+        collector.0.lock().clear();
         let question = Query::query(Name::from_ascii(format!("{name}.")).ok()?, kind);
         let mut reply = dns::answer(caller, &question).await;
         reply.queries = vec![question];

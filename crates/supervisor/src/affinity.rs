@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
-use agentsh_broker::Overlay;
+use agentsh_broker::OverlayControl;
 use agentsh_sys::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
@@ -14,16 +14,16 @@ const RUN: u32 = 8;
 
 /// Where a call fails, as on a host that forbids it, the worker is only slower.
 #[derive(Default)]
-pub struct Seat {
+pub struct CpuAffinity {
     last_caller: AtomicI32,
     run: AtomicU32,
     is_taken: AtomicBool,
 }
 
-impl Seat {
+impl CpuAffinity {
     /// For the worker, as it answers a call. Callers that take turns are better met on their own CPUs,
     /// and they show as an id that falls. A script's programs, one after another, make a run.
-    pub fn note(&self, caller: Pid, is_open: bool, overlay: Option<&dyn Overlay>) {
+    pub fn note(&self, caller: Pid, is_open: bool, overlay: Option<&dyn OverlayControl>) {
         if caller < self.last_caller.swap(caller, SeqCst) {
             return self.leave(0, overlay);
         }
@@ -40,7 +40,7 @@ impl Seat {
     }
 
     /// Gives `worker` the daemon's CPUs again. A `worker` of 0 is this thread.
-    pub fn leave(&self, worker: Pid, overlay: Option<&dyn Overlay>) {
+    pub fn leave(&self, worker: Pid, overlay: Option<&dyn OverlayControl>) {
         if self.is_taken.swap(false, SeqCst) {
             overlay.into_iter().for_each(|overlay| overlay.serve_on(None));
             let _ = sched_getaffinity(Some(rustix::process::getpid()))
@@ -60,18 +60,18 @@ mod tests {
 
     #[test]
     fn a_run_of_opens_keeps_a_worker_on_one_cpu_until_callers_take_turns_or_it_is_let_go() {
-        let (seat, all, worker) = (Seat::default(), cpus(), rustix::thread::gettid().as_raw_pid());
-        let run = || (100..120).for_each(|caller| seat.note(caller, true, None));
-        (0..20).for_each(|caller| seat.note(caller, false, None));
+        let (affinity, all, worker) = (CpuAffinity::default(), cpus(), rustix::thread::gettid().as_raw_pid());
+        let run = || (100..120).for_each(|caller| affinity.note(caller, true, None));
+        (0..20).for_each(|caller| affinity.note(caller, false, None));
         assert_eq!(cpus(), all);
         run();
         assert_eq!(cpus(), 1);
-        [7, 8].repeat(20).into_iter().for_each(|caller| seat.note(caller, true, None));
+        [7, 8].repeat(20).into_iter().for_each(|caller| affinity.note(caller, true, None));
         assert_eq!(cpus(), all);
 
         run();
         assert_eq!(cpus(), 1);
-        std::thread::scope(|scope| scope.spawn(|| seat.leave(worker, None)).join().unwrap());
+        std::thread::scope(|scope| scope.spawn(|| affinity.leave(worker, None)).join().unwrap());
         assert_eq!(cpus(), all);
     }
 }

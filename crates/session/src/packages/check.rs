@@ -8,14 +8,14 @@ use std::sync::Arc;
 use agentsh_audit::{Event, EventKind};
 use agentsh_base::text::lossy;
 use agentsh_broker::{Candidate, Record, Subject, Vetted};
-use agentsh_packages::resolve::{News, Order, Resolution};
-use agentsh_packages::{Depth, Install, Objection, Package, Report, Scope};
+use agentsh_packages::resolve::{DaemonMessage, Resolution, ResolverMessage};
+use agentsh_packages::{CheckReport, CheckScope, Depth, Install, Objection, Package};
 use agentsh_policy::packages::Action;
 use agentsh_policy::{Decision, Policy, Rule};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::resolver::{Heard, Pass, Resolver};
+use super::resolver::{Pass, ResolverEvent, ResolverProcess};
 use super::{Gate, broken};
 use crate::events::{Recorder, verdict};
 use crate::session::Session;
@@ -27,7 +27,7 @@ const DETAILS_IN_AN_EVENT: usize = 200;
 const PACKAGES_IN_A_QUESTION: usize = 30;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum CheckStage {
     /// Only a block counts, since all else will come up again.
     Named,
     /// A package's code is about to run. Warnings can wait.
@@ -35,7 +35,7 @@ enum Stage {
     Resolved,
 }
 
-pub struct Hearing {
+pub struct InstallCheck {
     gate: Arc<Gate>,
     session: Arc<Session>,
     policy: Arc<Policy>,
@@ -48,7 +48,7 @@ pub struct Hearing {
     warnings: String,
 }
 
-impl Hearing {
+impl InstallCheck {
     /// `within` is the resolver that the candidate belongs to, if any.
     pub fn new(
         gate: Arc<Gate>,
@@ -87,7 +87,7 @@ impl Hearing {
         };
         let refusal = match refusal {
             None => self
-                .judge(&resolution.packages, resolution.failure.as_deref(), Stage::Resolved)
+                .judge(&resolution.packages, resolution.failure.as_deref(), CheckStage::Resolved)
                 .await
                 .err()
                 .map(|it| *it),
@@ -104,7 +104,8 @@ impl Hearing {
     async fn resolve(&mut self) -> Result<Resolution, Box<Rule>> {
         let around = (&self.gate, &self.session);
         let started =
-            Resolver::start(around, (&self.candidate, &self.install), &self.recorder, self.depth).await;
+            ResolverProcess::start(around, (&self.candidate, &self.install), &self.recorder, self.depth)
+                .await;
         let mut named = Vec::new();
         let outcome = match started {
             Ok(mut resolver) => {
@@ -122,7 +123,7 @@ impl Hearing {
 
     async fn follow(
         &mut self,
-        resolver: &mut Resolver,
+        resolver: &mut ResolverProcess,
         named: &mut Vec<Package>,
     ) -> io::Result<Result<Resolution, Box<Rule>>> {
         let limit = self.gate.checker.config.resolve_timeout();
@@ -135,27 +136,31 @@ impl Hearing {
             let heard = tokio::time::timeout(left, resolver.next()).await.map_err(late)??;
             left = left.saturating_sub(began.elapsed());
             let judged = match heard {
-                Heard::Build((folder, release)) => {
+                ResolverEvent::Build((folder, release)) => {
                     held.push_back(release);
-                    resolver.tell(&Order::Identify(folder)).await.map(Ok)?
+                    resolver.tell(&DaemonMessage::Identify(folder)).await.map(Ok)?
                 }
-                Heard::News(News::Running(arguments)) => resolver.permit(arguments).await.map(Ok)?,
-                Heard::News(News::AtMost(packages)) if self.all_pass(&packages).await => {
+                ResolverEvent::News(ResolverMessage::Running(arguments)) => {
+                    resolver.permit(arguments).await.map(Ok)?
+                }
+                ResolverEvent::News(ResolverMessage::AtMost(packages)) if self.all_pass(&packages).await => {
                     return Ok(Ok(Resolution { packages, ..Resolution::default() }));
                 }
-                Heard::News(News::AtMost(_)) => resolver.tell(&Order::Proceed).await.map(Ok)?,
-                Heard::News(News::Named(packages)) => {
-                    named.extend_from_slice(&packages);
-                    self.judge(&packages, None, Stage::Named).await
+                ResolverEvent::News(ResolverMessage::AtMost(_)) => {
+                    resolver.tell(&DaemonMessage::Proceed).await.map(Ok)?
                 }
-                Heard::News(News::Building(mut packages)) => {
+                ResolverEvent::News(ResolverMessage::Named(packages)) => {
+                    named.extend_from_slice(&packages);
+                    self.judge(&packages, None, CheckStage::Named).await
+                }
+                ResolverEvent::News(ResolverMessage::Building(mut packages)) => {
                     packages.retain(|package| !built.contains(package));
                     built.extend_from_slice(&packages);
-                    let judged = self.judge(&packages, None, Stage::Building).await;
+                    let judged = self.judge(&packages, None, CheckStage::Building).await;
                     held.pop_front().filter(|_| judged.is_ok()).map(|release| release.send(()));
                     judged
                 }
-                Heard::News(News::Done(resolution)) => {
+                ResolverEvent::News(ResolverMessage::Done(resolution)) => {
                     let inner = resolver.pass.refusal.lock().take().filter(|_| resolution.failure.is_some());
                     return Ok(inner.map_or(Ok(resolution), |rule| Err(Box::new(rule))));
                 }
@@ -181,10 +186,10 @@ impl Hearing {
         &mut self,
         packages: &[Package],
         failure: Option<&str>,
-        stage: Stage,
+        stage: CheckStage,
     ) -> Result<(), Box<Rule>> {
         let (checker, policy) = (Arc::clone(&self.gate.checker), Arc::clone(&self.policy));
-        let is_in_scope = |package: &&Package| package.is_new || checker.config.scope() == Scope::All;
+        let is_in_scope = |package: &&Package| package.is_new || checker.config.scope() == CheckScope::All;
         let packages: Vec<Package> = packages.iter().filter(is_in_scope).cloned().collect();
         if packages.is_empty() && failure.is_none() {
             return Ok(());
@@ -192,7 +197,7 @@ impl Hearing {
         let incomplete = failure.map(|cause| checker.incomplete(cause));
         // No service can change the verdict on an install that is blocked for being unknown.
         let is_settled = incomplete.as_ref().is_some_and(|it| it.action == Action::Block);
-        let depth = if stage == Stage::Named || is_settled { Depth::Names } else { Depth::Full };
+        let depth = if stage == CheckStage::Named || is_settled { Depth::Names } else { Depth::Full };
         let checking = tokio::task::spawn_blocking(move || checker.check(&policy.packages, &packages, depth));
         let mut report = checking
             .await
@@ -215,13 +220,13 @@ impl Hearing {
                     self.record(EventKind::PackageBlocked, &objection, &objection.rule);
                     outcome = outcome.and(Err(Box::new(objection.rule)));
                 }
-                _ if outcome.is_err() || stage == Stage::Named => {}
+                _ if outcome.is_err() || stage == CheckStage::Named => {}
                 Action::Approve if !is_waived => outcome = self.ask(&objection).await,
-                _ if stage == Stage::Resolved => self.warn(&objection),
+                _ if stage == CheckStage::Resolved => self.warn(&objection),
                 _ => {}
             }
         }
-        if stage == Stage::Resolved || outcome.is_err() {
+        if stage == CheckStage::Resolved || outcome.is_err() {
             self.conclude(&report, outcome.is_ok());
         }
         outcome
@@ -292,7 +297,7 @@ impl Hearing {
             .record(Event { policy: Some(verdict(rule)), ..event.with("count", objection.details.len()) });
     }
 
-    fn conclude(&self, report: &Report, has_passed: bool) {
+    fn conclude(&self, report: &CheckReport, has_passed: bool) {
         let event = self.event(EventKind::PackageCheckCompleted).with("packages", report.packages);
         let event = event.with("findings", report.findings.len()).with("action", report.action().as_str());
         let unchecked = self.masked(report.unchecked.iter().map(|it| it.to_json()));

@@ -39,7 +39,7 @@ const CONTROL_BYTES: u64 = 24;
 /// A `cmsghdr` for one descriptor.
 const RIGHTS: [u64; 2] = [20, libc::SOL_SOCKET as u64 | (libc::SCM_RIGHTS as u64) << 32];
 
-struct Line {
+struct FdSocket {
     ours: OwnedFd,
     /// The number and the identity of the tracee's end.
     number: u64,
@@ -47,9 +47,9 @@ struct Line {
 }
 
 #[derive(Default)]
-pub struct Courier {
+pub struct FdPassing {
     /// By process.
-    lines: FxHashMap<Pid, Line>,
+    lines: FxHashMap<Pid, FdSocket>,
     processes: FxHashMap<Pid, Pid>,
 }
 
@@ -65,7 +65,7 @@ pub fn identity(stat: rustix::fs::Stat) -> (u64, u64) {
     (stat.st_dev, stat.st_ino)
 }
 
-impl Courier {
+impl FdPassing {
     /// For a thread that has ended, or has just made an exec.
     pub fn forget(&mut self, thread: Pid) {
         self.lines.remove(&thread);
@@ -102,13 +102,13 @@ impl Courier {
     fn over_line<T>(
         &mut self,
         (stopped, stops): (&mut Stopped, &mut Stops),
-        work: impl FnOnce(&mut Stopped, &mut Stops, &Line) -> Result<T>,
+        work: impl FnOnce(&mut Stopped, &mut Stops, &FdSocket) -> Result<T>,
     ) -> Result<T> {
         let thread = stopped.thread;
         let process = self.processes.get(&thread).map_or_else(|| procfs::process_of(thread), |&it| Ok(it))?;
         self.processes.insert(thread, process);
         // The program may have closed its end, and have something else under that number.
-        let is_intact = |line: &Line| {
+        let is_intact = |line: &FdSocket| {
             procfs::descriptor_stat(thread, line.number as RawFd).map(identity) == Ok(line.identity)
         };
         let line =
@@ -160,7 +160,7 @@ fn is_in_the_way(thread: Pid) -> bool {
 }
 
 /// Landlock lets no tracee dial us, so it binds a socket for a moment, and is sent the line's end there.
-fn connect(stopped: &mut Stopped, stops: &mut Stops) -> Result<Line> {
+fn connect(stopped: &mut Stopped, stops: &mut Stops) -> Result<FdSocket> {
     if is_in_the_way(stopped.thread) {
         return Err(Errno::NOMEM);
     }
@@ -198,5 +198,5 @@ fn connect(stopped: &mut Stopped, stops: &mut Stops) -> Result<Line> {
             Ok(high) => stopped.make(stops, libc::SYS_close, &[low]).map(|_| high)?,
             Err(_) => low,
         };
-    Ok(Line { ours, number, identity })
+    Ok(FdSocket { ours, number, identity })
 }

@@ -6,18 +6,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use agentsh_broker::{
-    Api, Blocklist, BrokerSpec, Callers, CommandSpec, Departure, Egress, Identity, Interception, Observer,
-    Record, Route,
+    Api, Blocklist, BrokerSpec, Callers, CommandSpec, Egress, Identity, Interception, Observer, Outgoing,
+    Record, Routing,
 };
-use agentsh_policy::{Context, Host, Policy, Protected, Source, ValueError};
+use agentsh_policy::{Context, Platform, Policy, Protected, Source, ValueError};
 use agentsh_quarantine::{Batches, Label, Settings, Trash};
-use agentsh_supervisor::launch::{Exit, Report, Spawn};
+use agentsh_supervisor::launch::{Exit, KeeperEvent, Spawn};
 use agentsh_supervisor::{Helpers, Sandbox, SandboxSpec};
 use parking_lot::Mutex;
 
 use super::TRIAL_ARGUMENT;
 
-pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub type TrialError = Box<dyn std::error::Error + Send + Sync>;
 
 const POLICY: &str = "
 version: 1
@@ -29,15 +29,15 @@ network_rules: [{name: network, decision: deny}]
 
 /// Stands in for all that a real session has around it, and notes the rules that refuse.
 #[derive(Default)]
-pub struct Bystander(pub Mutex<Vec<String>>);
+pub struct TrialHost(pub Mutex<Vec<String>>);
 
-impl Observer for Bystander {
+impl Observer for TrialHost {
     fn record(&self, record: Record<'_>) {
         self.0.lock().extend(record.rule.refuses().then(|| record.rule.name.clone()));
     }
 }
 
-impl Api for Bystander {
+impl Api for TrialHost {
     fn listens_at(&self, _: &[u8]) -> bool {
         false
     }
@@ -45,17 +45,17 @@ impl Api for Bystander {
     fn serve(&self, _: std::os::unix::net::UnixStream) {}
 }
 
-impl Egress for Bystander {
-    fn route(&self, _: SocketAddr, _: bool) -> Route {
-        Route::Direct
+impl Egress for TrialHost {
+    fn route(&self, _: SocketAddr, _: bool) -> Routing {
+        Routing::Direct
     }
 
-    fn divert(&self, _: Departure) -> std::io::Result<SocketAddr> {
+    fn divert(&self, _: Outgoing) -> std::io::Result<SocketAddr> {
         Err(std::io::ErrorKind::Unsupported.into())
     }
 }
 
-impl Host for Bystander {
+impl Platform for TrialHost {
     fn find(&self, name: &str, _: &Source) -> Result<Source, ValueError> {
         Err(ValueError::unknown("policy", name, &[]))
     }
@@ -81,7 +81,7 @@ pub fn policy() -> Result<Arc<Policy>, ValueError> {
         homes: vec![root()],
         protected: Protected::default(),
         system: Vec::new(),
-        host: &Bystander::default(),
+        host: &TrialHost::default(),
     };
     Policy::compile(source, &context).map(Arc::new).map_err(Into::into)
 }
@@ -92,19 +92,19 @@ pub fn no_trash() -> Settings {
 }
 
 /// It has the production filter and brokers.
-pub struct Stage {
+pub struct TrialSession {
     pub sandbox: Sandbox,
-    pub bystander: Arc<Bystander>,
+    pub bystander: Arc<TrialHost>,
     pub callers: Arc<Callers>,
 }
 
-impl Stage {
+impl TrialSession {
     pub async fn set(
         interception: Interception,
         blocklist: Blocklist,
         cgroups: Vec<OwnedFd>,
-    ) -> Result<Self, Failure> {
-        let bystander = Arc::new(Bystander::default());
+    ) -> Result<Self, TrialError> {
+        let bystander = Arc::new(TrialHost::default());
         let callers = Callers::new(bystander.clone(), Label::default());
         let spec = SandboxSpec {
             interception,
@@ -130,7 +130,7 @@ impl Stage {
     }
 
     /// Runs [`super::attempt`] on `act`.
-    pub async fn play(&self, act: &str) -> Result<Exit, Failure> {
+    pub async fn play(&self, act: &str) -> Result<Exit, TrialError> {
         let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
         let spawn = Spawn {
             program: b"/proc/self/exe".to_vec(),
@@ -144,8 +144,8 @@ impl Stage {
         let mut running = self.sandbox.spawn(spawn, &[null.as_fd(); 3], command).await?;
         loop {
             match running.next().await? {
-                Report::Exited(exit) => return Ok(exit),
-                Report::NotStarted { errno, .. } => {
+                KeeperEvent::Exited(exit) => return Ok(exit),
+                KeeperEvent::NotStarted { errno, .. } => {
                     return Err(format!(
                         "the trial did not start: {}",
                         std::io::Error::from_raw_os_error(errno)

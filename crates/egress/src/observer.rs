@@ -9,7 +9,7 @@ use agentsh_policy::Rule;
 use crate::agent::Agent;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum NetKind {
     Dns,
     DnsRedirect,
     Connect,
@@ -17,10 +17,10 @@ pub enum Kind {
     HttpRequest,
 }
 
-/// One decision. A [`Kind::ConnectRedirect`] has the name asked for, and the address and port dialled.
+/// One decision. A [`NetKind::ConnectRedirect`] has the name asked for, and the address and port dialled.
 #[derive(Debug, Clone, Copy)]
 pub struct Decided<'a> {
-    pub kind: Kind,
+    pub kind: NetKind,
     pub name: Option<&'a str>,
     pub address: Option<IpAddr>,
     pub port: Option<u16>,
@@ -29,14 +29,14 @@ pub struct Decided<'a> {
 
 /// A decision about what is done over a connection that is itself allowed.
 #[derive(Debug, Clone, Copy)]
-pub struct Action<'a> {
+pub struct AppAction<'a> {
     pub operation: &'static str,
     /// As `policy explain` takes it after the operation.
     pub target: &'a str,
     pub rule: &'a Rule,
 }
 
-impl<'a> Action<'a> {
+impl<'a> AppAction<'a> {
     pub const PUSH: &'static str = "push";
     /// Of an MCP tool, to the model.
     pub const OFFER: &'static str = "offer";
@@ -48,14 +48,14 @@ impl<'a> Action<'a> {
 }
 
 /// Hears every decision about one socket, before its client can see the outcome.
-pub trait Witness: Send + Sync {
+pub trait FlowObserver: Send + Sync {
     /// Runs on a thread that carries other connections, so it must not block for long.
     fn record(&self, decision: Decided<'_>);
 
-    fn record_action(&self, _action: Action<'_>) {}
+    fn record_action(&self, _action: AppAction<'_>) {}
 
     /// Has an `approve` rule answered, for one action.
-    fn ask_about(&self, action: Action<'_>) -> Pin<Box<dyn Future<Output = Rule> + Send>> {
+    fn ask_about(&self, action: AppAction<'_>) -> Pin<Box<dyn Future<Output = Rule> + Send>> {
         Box::pin(std::future::ready(action.rule.without_approver()))
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use agentsh_broker::Candidate;
 use agentsh_packages::Install;
-use agentsh_packages::resolve::{Resolution, Stamp};
+use agentsh_packages::resolve::{InputStamp, Resolution};
 use agentsh_policy::Rule;
 use parking_lot::Mutex;
 
@@ -18,7 +18,7 @@ const LIFETIME: Duration = Duration::from_secs(600);
 const SETTINGS: [&str; 6] =
     ["PIP_", "UV_", "CARGO_REGISTR", "VIRTUAL_ENV=", "npm_config_registry=", "NPM_CONFIG_"];
 
-struct Entry {
+struct PastCheck {
     install: Install,
     directory: Vec<u8>,
     settings: Vec<Vec<u8>>,
@@ -29,9 +29,9 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Memory {
+pub struct CheckCache {
     /// Newest first.
-    entries: VecDeque<Arc<Entry>>,
+    entries: VecDeque<Arc<PastCheck>>,
     warnings: HashSet<String>,
 }
 
@@ -49,11 +49,11 @@ fn settings(candidate: &Candidate) -> Vec<Vec<u8>> {
     settings
 }
 
-impl Memory {
+impl CheckCache {
     /// Looks at files as the candidate sees them, which may take long, so the lock is not held meanwhile.
     pub fn recall(memory: &Mutex<Self>, candidate: &Candidate, install: &Install) -> Recalled {
         let (settings, routine) = (settings(candidate), install.routine());
-        let is_alike = |it: &&Arc<Entry>| {
+        let is_alike = |it: &&Arc<PastCheck>| {
             it.directory == candidate.directory
                 && it.settings == settings
                 && it.install.client() == install.client()
@@ -61,17 +61,17 @@ impl Memory {
         };
         let entries: Vec<_> = memory.lock().entries.iter().filter(is_alike).cloned().collect();
         let root = format!("/proc/{}/root", candidate.pid);
-        let is_current = |entry: &&Arc<Entry>| {
+        let is_current = |entry: &&Arc<PastCheck>| {
             let seen = |file: &Path| Path::new(&root).join(file.strip_prefix("/").unwrap_or(file));
-            entry.resolution.stamps.iter().all(|(file, stamp)| Stamp::of(&seen(file)) == *stamp)
+            entry.resolution.stamps.iter().all(|(file, stamp)| InputStamp::of(&seen(file)) == *stamp)
         };
-        let is_same = |it: &&Arc<Entry>| {
+        let is_same = |it: &&Arc<PastCheck>| {
             it.install == *install && it.process.is_some_and(|it| candidate.ancestry.contains(&it))
         };
         if let Some(entry) = entries.iter().find(is_same).filter(is_current) {
             return Recalled::Verdict(entry.refusal.clone());
         }
-        let is_reusable = |it: &&Arc<Entry>| {
+        let is_reusable = |it: &&Arc<PastCheck>| {
             routine.is_some()
                 && it.refusal.is_none()
                 && it.resolution.failure.is_none()
@@ -94,7 +94,7 @@ impl Memory {
         let earlier = self.entries.iter().find(|entry| Arc::ptr_eq(&entry.resolution, &resolution));
         let made = earlier.map_or_else(Instant::now, |entry| entry.made);
         self.entries.truncate(MAX_ENTRIES - 1);
-        self.entries.push_front(Arc::new(Entry {
+        self.entries.push_front(Arc::new(PastCheck {
             install: install.clone(),
             directory: candidate.directory.clone(),
             settings: settings(candidate),

@@ -13,10 +13,10 @@ use tempfile::TempDir;
 
 use super::link::Link;
 use super::shadow::Shadow;
-use super::{Job, News, Resolution, Stamp, origin};
+use super::{InputStamp, Job, Resolution, ResolverMessage, origin};
 use crate::commands::{Client, Line};
 use crate::package::{Package, tidy};
-use crate::settings::Settings;
+use crate::settings::ClientSettings;
 use crate::{ResolveError, locks};
 
 /// How many of an unknown verb's operands are resolved. The rest are judged by name.
@@ -43,12 +43,12 @@ const QUIET: [(&str, &str); 16] = [
     ("GIT_TERMINAL_PROMPT", "0"),
 ];
 
-pub struct Site<'a> {
+pub struct ResolveCtx<'a> {
     pub job: Job,
     pub link: &'a Link,
     /// Where the command was given.
     pub here: PathBuf,
-    pub settings: Settings,
+    pub settings: ClientSettings,
     /// Something that the command names could not be resolved, so names count by themselves.
     pub keeps_names: bool,
     named: Vec<Package>,
@@ -57,7 +57,7 @@ pub struct Site<'a> {
     scratch_files: usize,
 }
 
-pub struct Output {
+pub struct ClientOutput {
     pub stdout: String,
     pub stderr: String,
 }
@@ -66,7 +66,7 @@ fn os(bytes: &[u8]) -> &OsStr {
     OsStr::from_bytes(bytes)
 }
 
-impl<'a> Site<'a> {
+impl<'a> ResolveCtx<'a> {
     pub fn new(job: Job, link: &'a Link) -> Result<Self, ResolveError> {
         let here = std::env::current_dir().map_err(ResolveError::io("find", "the working folder"))?;
         let (settings, keeps_names, named, found, scratch, scratch_files) = Default::default();
@@ -85,7 +85,7 @@ impl<'a> Site<'a> {
         let folders: Vec<_> = folders.iter().map(PathBuf::as_path).collect();
         let options: Vec<_> = line.only_if(|_| true).into_iter().filter(|it| it.starts_with('-')).collect();
         let was_built_in = self.settings.is_built_in || self.scratch_files == 0;
-        self.settings = Settings::read(ecosystem, &self.job.environment, &folders, &options);
+        self.settings = ClientSettings::read(ecosystem, &self.job.environment, &folders, &options);
         self.settings.is_built_in &= was_built_in;
     }
 
@@ -140,7 +140,7 @@ impl<'a> Site<'a> {
     pub fn name(&mut self, packages: Vec<Package>) -> Result<(), ResolveError> {
         if !packages.is_empty() {
             self.link
-                .tell(&News::Named(packages.clone()))
+                .tell(&ResolverMessage::Named(packages.clone()))
                 .map_err(ResolveError::io("reach", "the daemon"))?;
         }
         self.named.extend(packages);
@@ -158,7 +158,7 @@ impl<'a> Site<'a> {
 
     /// Notes that the answer rests on this file, and returns whether there is one.
     pub fn consult(&mut self, file: &Path) -> bool {
-        let stamp = Stamp::of(file);
+        let stamp = InputStamp::of(file);
         if !self.found.stamps.iter().any(|(known, _)| known == file) {
             self.found.stamps.push((file.to_owned(), stamp));
         }
@@ -267,7 +267,7 @@ impl<'a> Site<'a> {
         command
     }
 
-    pub fn run(&mut self, folder: &Path, arguments: &[String]) -> Result<Output, ResolveError> {
+    pub fn run(&mut self, folder: &Path, arguments: &[String]) -> Result<ClientOutput, ResolveError> {
         let name = self.job.install.client();
         self.found.complaint.clear();
         let files = [self.scratch("stdout")?, self.scratch("stderr")?];
@@ -280,7 +280,7 @@ impl<'a> Site<'a> {
         let status = run().map_err(ResolveError::io("run", name))?;
         let [stdout, stderr] = files.map(|file| locks::read_text(&file).unwrap_or_default());
         if status.success() {
-            return Ok(Output { stdout, stderr });
+            return Ok(ClientOutput { stdout, stderr });
         }
         let said: Vec<_> = stdout.lines().chain(stderr.lines()).collect();
         let last = said[said.len().saturating_sub(MAX_COMPLAINT_LINES)..].iter();
