@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::runner::{Runner, Site, time};
+use crate::runner::{Runner, Scratch, time};
 use crate::table::{Table, median};
 
 /// The megabytes under `key` in the memory map of a process, and with `deep` of those below it too.
@@ -19,27 +19,28 @@ fn megabytes(pid: &str, key: &str, deep: bool) -> Result<f64> {
     Ok(total)
 }
 
-fn with_sessions<'a>(site: &'a Site, mode: &str, count: usize) -> Result<(Runner<'a>, String)> {
-    let runner = site.runner(mode)?;
+fn with_sessions<'a>(scratch: &'a Scratch, mode: &str, count: usize) -> Result<(Runner<'a>, String)> {
+    let runner = scratch.runner(mode)?;
     (1..count).try_for_each(|_| runner.new_session("agent-default"))?;
     time(&mut runner.script("true"))?;
     let pid = runner.daemon.as_ref().context("no daemon")?.id().to_string();
     Ok((runner, pid))
 }
 
-pub fn report(site: &Site, table: &Table<'_>) -> Result<()> {
+pub fn report(scratch: &Scratch, table: &Table<'_>) -> Result<()> {
     if !table.wants("footprint") {
         return Ok(());
     }
-    println!("agentsh is {:.1} MB [20]", site.agentsh.metadata()?.len() as f64 / 1e6);
+    println!("agentsh is {:.1} MB [20]", scratch.agentsh.metadata()?.len() as f64 / 1e6);
     for mode in table
         .runners
         .iter()
         .map(|runner| &runner.name)
         .filter(|name| ["default", "full"].contains(&name.as_str()))
     {
-        let alone = with_sessions(site, mode, 1).and_then(|(_runner, pid)| megabytes(&pid, "Rss:", false))?;
-        let (few, many) = (with_sessions(site, mode, 10)?, with_sessions(site, mode, 100)?);
+        let alone =
+            with_sessions(scratch, mode, 1).and_then(|(_runner, pid)| megabytes(&pid, "Rss:", false))?;
+        let (few, many) = (with_sessions(scratch, mode, 10)?, with_sessions(scratch, mode, 100)?);
         // Shared pages count in proportion, and a session's helper processes count too.
         let each = (megabytes(&many.1, "Pss:", true)? - megabytes(&few.1, "Pss:", true)?) / 90.0;
         let mut samples = [Vec::new(), Vec::new()];
@@ -59,7 +60,7 @@ pub fn report(site: &Site, table: &Table<'_>) -> Result<()> {
 }
 
 /// The most marks that a walk through a million files has in the kernel at once.
-pub fn marks(site: &Site, table: &Table<'_>) -> Result<()> {
+pub fn marks(scratch: &Scratch, table: &Table<'_>) -> Result<()> {
     if !table.wants("marks") {
         return Ok(());
     }
@@ -69,7 +70,7 @@ pub fn marks(site: &Site, table: &Table<'_>) -> Result<()> {
         std::fs::create_dir(&folder)?;
         (0..1000).try_for_each(|number| std::fs::File::create(folder.join(number.to_string())).map(drop))?;
     }
-    let (runner, pid) = with_sessions(site, "fanotify", 1)?;
+    let (runner, pid) = with_sessions(scratch, "fanotify", 1)?;
     let count = || -> Result<usize> {
         let files = std::fs::read_dir(format!("/proc/{pid}/fdinfo"))?.flatten();
         let texts = files.filter_map(|file| std::fs::read_to_string(file.path()).ok());

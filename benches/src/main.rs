@@ -13,7 +13,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::runner::Site;
+use crate::runner::Scratch;
 use crate::table::Table;
 
 const RUNNERS: &str = "default,fanotify,full,ptrace,fanotify-floor,broker-floor,sandlock,bubblewrap";
@@ -21,10 +21,10 @@ const RUNNERS: &str = "default,fanotify,full,ptrace,fanotify-floor,broker-floor,
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let dist = arguments.next().context("usage: agentsh-benches DIST [FILTER [RUNNERS]]")?;
-    let site = Site::new(&Path::new(&dist).canonicalize()?)?;
+    let scratch = Scratch::new(&Path::new(&dist).canonicalize()?)?;
     let filter = arguments.next().unwrap_or_default();
     let names = arguments.next().unwrap_or_else(|| RUNNERS.to_owned());
-    let runners = ["native"].into_iter().chain(names.split(',')).map(|name| site.runner(name));
+    let runners = ["native"].into_iter().chain(names.split(',')).map(|name| scratch.runner(name));
     let table = Table::start(runners.collect::<Result<_>>()?, filter);
     work::commands(&table)?;
     work::small_files(&table)?;
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
     work::builds(&table)?;
     work::network(&table)?;
     println!();
-    footprint::report(&site, &table)?;
-    footprint::marks(&site, &table)?;
-    packages::report(&site, &table)
+    footprint::report(&scratch, &table)?;
+    footprint::marks(&scratch, &table)?;
+    packages::report(&scratch, &table)
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::runner::{Site, time};
+use crate::runner::{Scratch, time};
 use crate::table::{Table, median};
 
 const LABEL: &str = "package check in npm ci of 1,000";
@@ -18,15 +18,15 @@ const ROUNDS: usize = 7;
 const GOAL: f64 = 1.1;
 
 /// Each turn is a cold `agentsh run`, which has to read its cache from disk.
-pub fn report(site: &Site, table: &Table<'_>) -> Result<()> {
+pub fn report(scratch: &Scratch, table: &Table<'_>) -> Result<()> {
     if !table.is_asked_for(LABEL) {
         return Ok(());
     }
     table.prepare(
         "mkdir -p ../own/package; cd ../own; echo {} > package/package.json; tar czf package.tgz package",
     )?;
-    let url = serve(std::fs::read(site.path("own/package.tgz"))?)?;
-    write_project(site, &url)?;
+    let url = serve(std::fs::read(scratch.path("own/package.tgz"))?)?;
+    write_project(scratch, &url)?;
     let script = "npm ci --cache ../own/npm --no-audit --no-fund --no-update-notifier --prefer-offline";
     let mut samples = [Vec::new(), Vec::new()];
     for _ in 0..=ROUNDS {
@@ -35,18 +35,18 @@ pub fn report(site: &Site, table: &Table<'_>) -> Result<()> {
             let checks = format!(
                 "{{scope: {scope}, on_failure: block, public: '*', providers: {{osv: {service}, depsdev: {service}}}}}"
             );
-            std::fs::write(site.path("own/config.yml"), format!("package_checks: {checks}"))?;
+            std::fs::write(scratch.path("own/config.yml"), format!("package_checks: {checks}"))?;
             table.prepare("rm -rf node_modules; sync -f .")?;
-            let mut run = Command::new(&site.agentsh);
-            run.args(["run", "--mode", "landlock", "--config"]).arg(site.path("own/config.yml"));
-            run.arg("--").args(script.split(' ')).current_dir(site.path("workspace")).env_clear();
+            let mut run = Command::new(&scratch.agentsh);
+            run.args(["run", "--mode", "landlock", "--config"]).arg(scratch.path("own/config.yml"));
+            run.arg("--").args(script.split(' ')).current_dir(scratch.path("workspace")).env_clear();
             run.env("PATH", "/usr/bin:/bin")
-                .env("HOME", site.path("own"))
-                .env("AGENTSH_DATA_DIR", site.path("own/state"));
+                .env("HOME", scratch.path("own"))
+                .env("AGENTSH_DATA_DIR", scratch.path("own/state"));
             samples.push(time(&mut run)?.as_secs_f64() * 1000.0);
         }
     }
-    ensure!(site.path("own/state/package-cache").exists(), "no package was checked");
+    ensure!(scratch.path("own/state/package-cache").exists(), "no package was checked");
     // The first round fills both caches.
     let [without, with] = samples.map(|mut samples| median(&mut samples[1..]));
     let mark = if with / without > GOAL { "!" } else { "" };
@@ -54,7 +54,7 @@ pub fn report(site: &Site, table: &Table<'_>) -> Result<()> {
     table.prepare("rm -rf node_modules package*.json")
 }
 
-fn write_project(site: &Site, url: &str) -> Result<()> {
+fn write_project(scratch: &Scratch, url: &str) -> Result<()> {
     let (mut wanted, mut locked) = (json!({}), json!({}));
     for name in (0..PACKAGES).map(|number| format!("bench-package-{number}")) {
         let tarball = format!("{url}/{name}/-/{name}-1.0.0.tgz");
@@ -62,11 +62,11 @@ fn write_project(site: &Site, url: &str) -> Result<()> {
         wanted[name] = json!("1.0.0");
     }
     locked[""] = json!({ "dependencies": wanted });
-    std::fs::write(site.path("workspace/package.json"), locked[""].to_string())?;
+    std::fs::write(scratch.path("workspace/package.json"), locked[""].to_string())?;
     let lock = json!({ "lockfileVersion": 3, "packages": locked });
-    std::fs::write(site.path("workspace/package-lock.json"), lock.to_string())?;
+    std::fs::write(scratch.path("workspace/package-lock.json"), lock.to_string())?;
     Ok(std::fs::write(
-        site.path("own/registries.yml"),
+        scratch.path("own/registries.yml"),
         "{npm: [], pypi: [], cargo: [], go: [], maven: [], rubygems: []}",
     )?)
 }

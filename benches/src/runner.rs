@@ -25,36 +25,40 @@ const FLOORS: [(&str, &str); 2] = [
     ("broker-floor", include_str!("../floors/broker.c")),
 ];
 
-pub struct Site {
+pub struct Scratch {
     pub agentsh: PathBuf,
-    scratch: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 /// Native, bubblewrap, sandlock, a floor, or a daemon and a session of ours: `default`, `fanotify` or a mode.
+/// The path of another build's folder, with `:MODE` or not, stands for that build.
 pub struct Runner<'a> {
     pub name: String,
-    pub site: &'a Site,
+    pub scratch: &'a Scratch,
     pub daemon: Option<Child>,
+    binary: PathBuf,
     /// Its config, state and socket.
     own: PathBuf,
 }
 
-impl Site {
+impl Scratch {
     pub fn new(dist: &Path) -> Result<Self> {
-        let site = Self { agentsh: dist.join("agentsh"), scratch: tempfile::tempdir()? };
-        std::fs::create_dir(site.path("workspace"))?;
-        std::fs::write(site.path("workspace/.env"), "API_TOKEN=not-a-real-one\n")?;
-        std::os::unix::fs::symlink(dist.join("agentsh-shell-shim"), site.path("bash"))?;
-        Ok(site)
+        let scratch = Self { agentsh: dist.join("agentsh"), folder: tempfile::tempdir()? };
+        std::fs::create_dir(scratch.path("workspace"))?;
+        std::fs::write(scratch.path("workspace/.env"), "API_TOKEN=not-a-real-one\n")?;
+        std::os::unix::fs::symlink(dist.join("agentsh-shell-shim"), scratch.path("bash"))?;
+        Ok(scratch)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.scratch.path().join(name)
+        self.folder.path().join(name)
     }
 
     pub fn runner(&self, name: &str) -> Result<Runner<'_>> {
-        let own = tempfile::tempdir_in(self.scratch.path())?.keep();
-        let mut runner = Runner { name: name.to_owned(), site: self, daemon: None, own };
+        let own = tempfile::tempdir_in(self.folder.path())?.keep();
+        let build = name.split(':').next().filter(|folder| folder.starts_with('/'));
+        let binary = build.map_or(self.agentsh.clone(), |folder| Path::new(folder).join("agentsh"));
+        let mut runner = Runner { name: name.to_owned(), scratch: self, daemon: None, binary, own };
         if name == "sandlock" {
             let install = format!("/usr/bin/python3 -m venv . && bin/pip install -q {SANDLOCK}");
             time(Command::new("bash").args(["-c", &install]).current_dir(&runner.own))?;
@@ -73,11 +77,12 @@ impl Runner<'_> {
     fn start_daemon(&mut self) -> Result<()> {
         let folder = self.own.join("agentsh");
         std::fs::create_dir(&folder)?;
-        let sandbox = match self.name.as_str() {
-            "default" => String::new(),
-            "fanotify" => "fanotify: {enabled: true}".to_owned(),
-            mode => format!("mode: {mode}"),
-        };
+        let sandbox =
+            match self.name.rsplit(':').next().filter(|mode| !mode.starts_with('/')).unwrap_or("default") {
+                "default" => String::new(),
+                "fanotify" => "fanotify: {enabled: true}".to_owned(),
+                mode => format!("mode: {mode}"),
+            };
         let config = format!("sandbox: {{{sandbox}}}\nsessions: {{max_sessions: 200}}\n");
         std::fs::write(folder.join("config.yml"), config)?;
         std::fs::write(folder.join("registries.yml"), REGISTRIES)?;
@@ -102,18 +107,18 @@ impl Runner<'_> {
             "bubblewrap" => {
                 let mut command = self.command(Path::new("bwrap"), &["--ro-bind", "/", "/", "--dev", "/dev"]);
                 command.args(["--proc", "/proc", "--unshare-pid", "--bind", "/tmp", "/tmp", "--bind"]);
-                command.args([self.site.scratch.path(); 2]).args(["/bin/bash", "-c", script]);
+                command.args([self.scratch.folder.path(); 2]).args(["/bin/bash", "-c", script]);
                 command
             }
             "sandlock" => {
                 let mut command = self.command(&self.own.join("bin/python"), &["-c", SANDLOCK_DRIVER]);
-                command.arg(self.site.scratch.path()).arg(script);
+                command.arg(self.scratch.folder.path()).arg(script);
                 command
             }
             "fanotify-floor" | "broker-floor" => {
                 self.command(&self.own.join("floor"), &["/bin/bash", "-c", script])
             }
-            _ => self.command(&self.site.path("bash"), &["-c", script]),
+            _ => self.command(&self.scratch.path("bash"), &["-c", script]),
         }
     }
 
@@ -146,14 +151,14 @@ impl Runner<'_> {
     }
 
     fn agentsh(&self, arguments: &[&str]) -> Command {
-        self.command(&self.site.agentsh, arguments)
+        self.command(&self.binary, arguments)
     }
 
     fn command(&self, program: &Path, arguments: &[&str]) -> Command {
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(self.site.path("workspace")).stdin(Stdio::null()).env_clear();
+        command.args(arguments).current_dir(self.scratch.path("workspace")).stdin(Stdio::null()).env_clear();
         command.envs([("PATH", "/usr/bin:/bin"), ("LANG", "C.UTF-8"), ("AGENTSH_SHIM_FORCE", "1")]);
-        command.env("HOME", self.site.scratch.path()).env("XDG_CONFIG_HOME", &self.own);
+        command.env("HOME", self.scratch.folder.path()).env("XDG_CONFIG_HOME", &self.own);
         command.env("AGENTSH_DATA_DIR", self.own.join("state"));
         command.env("AGENTSH_SERVER", format!("unix://{}/socket", self.own.display()));
         command

@@ -102,9 +102,9 @@ pub fn large_files(table: &Table<'_>) -> Result<()> {
 
 /// What these build and install is fetched once, with the caller's own settings, and then used offline.
 pub fn builds(table: &Table<'_>) -> Result<()> {
-    let site = table.runners[0].site;
+    let scratch = table.runners[0].scratch;
     let fetch = |script: &str| {
-        time(Command::new("bash").args(["-ec", script]).current_dir(site.path("workspace"))).map(drop)
+        time(Command::new("bash").args(["-ec", script]).current_dir(scratch.path("workspace"))).map(drop)
     };
     let label = "`cargo build` of serde_json and regex";
     if table.wants(label) {
@@ -123,13 +123,13 @@ pub fn builds(table: &Table<'_>) -> Result<()> {
         ["a folder", "a server"].map(|source| format!("`pip install` of flask and requests, from {source}"));
     if labels.iter().any(|label| table.wants(label)) {
         fetch("/usr/bin/python3 -m venv ../venv; ../venv/bin/pip download -q -d ../wheels flask requests")?;
-        let served = format!("http://localhost:{}/", server::share(site.path("wheels"))?);
+        let served = format!("http://localhost:{}/", server::share(scratch.path("wheels"))?);
         for (label, source) in labels.iter().zip(["../wheels", &served]) {
-            let pip = "../venv/bin/pip install -q --no-cache-dir --no-index --prefix site";
+            let pip = "../venv/bin/pip install -q --no-cache-dir --no-index --prefix scratch";
             let install = format!("{pip} --find-links {source} flask requests");
-            table.script(build_row(label, "rm -rf site; sync -f .", &goals(1.3, 1.5, 2.0)), &install)?;
+            table.script(build_row(label, "rm -rf scratch; sync -f .", &goals(1.3, 1.5, 2.0)), &install)?;
         }
-        table.prepare("rm -rf site")?;
+        table.prepare("rm -rf scratch")?;
     }
     let label = "`npm ci` of express and eslint";
     if table.wants(label) {
@@ -145,7 +145,7 @@ pub fn builds(table: &Table<'_>) -> Result<()> {
 }
 
 pub fn network(table: &Table<'_>) -> Result<()> {
-    std::fs::write(table.runners[0].site.path("by-name.yml"), BY_NAME)?;
+    std::fs::write(table.runners[0].scratch.path("by-name.yml"), BY_NAME)?;
     for runner in table.runners.iter().filter(|runner| runner.daemon.is_some()) {
         runner.new_session("../by-name.yml")?;
     }

@@ -105,8 +105,8 @@ for _ in range(3): os.read(watch, 999); print(os.stat('file').st_size, open('fil
         way.outside("for n in 1 22 333; do via -c 'cat new folder/* 2>&1; stat file' >/dev/null; echo $n > new; echo $n > t; mv t file
             rm -r folder; mkdir folder; touch folder/$n; via -c 'echo $(cat new file; stat -c %s file; ls folder)'; rm new; done")
             .prints("1 1 2 1\n22 22 3 22\n333 333 4 333");
-        way.inside("(cd folder; sleep 0.3; /bin/pwd; readlink /proc/self/fd/3) 3<file >/tmp/late &").ok();
-        way.outside("via -c true; await grep -q file /tmp/late; cat /tmp/late").prints("/workspace/folder\n/workspace/file");
+        way.inside("(cd folder; until test -e /tmp/go; do sleep 0.02; done; /bin/pwd; readlink /proc/self/fd/3) 3<file >/tmp/late &").ok();
+        way.outside("via -c true; touch /tmp/go; await grep -q file /tmp/late; cat /tmp/late").prints("/workspace/folder\n/workspace/file");
         way.outside(&format!("via -c {} > /tmp/seen & await test -e /tmp/watching
             echo outside >> file; await grep -q outside /tmp/seen
             echo replaced > /workspace/folder/t; mv folder/t file; await grep -q replaced /tmp/seen

@@ -73,9 +73,9 @@ from terminal import *
 t = outer_shell()
 t.type("via --norc\n"); t.expect("bash-")
 t.type("sh -c 'echo re$?dy; read line < pipe; echo got-$line; read line < idle'\r"); t.expect("re0dy")
-time.sleep(0.1); t.type("\x1a"); t.expect("Stopped"); t.expect("bash-")
+until_blocked("re$?dy"); t.type("\x1a"); t.expect("Stopped"); t.expect("bash-")
 t.type("echo word > pipe &\r"); t.expect("bash-"); t.type("fg %1\r"); t.expect("got-word")
-time.sleep(0.1); t.type("\x03"); t.expect("bash-"); t.type("echo status $?\r"); t.expect("status 130")
+until_blocked("re$?dy"); t.type("\x03"); t.expect("bash-"); t.type("echo status $?\r"); t.expect("status 130")
 t.type("exit 7\r"); t.expect("outer> "); t.type("echo status $?\n"); t.expect("status 7")
 print('done')"#;
     traced(Setup::files("mkfifo pipe idle"), |way| {

@@ -1,21 +1,10 @@
 //! The published SDKs, unmodified. The checks are in `fixtures/sdk_checks.py`, and serve both.
 
-use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
 use crate::harness::Machine;
-
-fn built() -> &'static Path {
-    Path::new(env!("CARGO_BIN_EXE_agentsh")).parent().unwrap()
-}
-
-#[track_caller]
-fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
+use crate::packaging::{built, output};
 
 static TARBALL: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let out = tempfile::tempdir().unwrap();

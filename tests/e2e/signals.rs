@@ -56,7 +56,9 @@ fn a_process_stops_while_one_of_its_threads_waits_in_a_broker() {
 os.mkfifo('pipe')
 if (child := os.fork()) == 0:
     reader = threading.Thread(target=lambda: print(open('pipe').read(), flush=True)); reader.start(); reader.join(); os._exit(0)
-time.sleep(0.2); os.kill(child, signal.SIGSTOP); print(os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1]), flush=True)
+states = lambda: [open(f'/proc/{child}/task/{it}/stat').read().split()[2] for it in os.listdir(f'/proc/{child}/task')]
+while len(states()) < 2 or 'R' in states(): time.sleep(0.01)
+os.kill(child, signal.SIGSTOP); print(os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1]), flush=True)
 os.kill(child, signal.SIGCONT); open('pipe', 'w').write('through'); os.wait()";
     for mode in [Mode::Landlock, Mode::Ptrace] {
         Setup::default().way_in(Entry::Run, User::Dev, mode).python(program).prints("True\nthrough");

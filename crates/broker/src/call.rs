@@ -35,6 +35,47 @@ pub trait Call {
     fn relaunch(&self, replacement: &Replacement) -> Result<bool>;
 }
 
+/// Stands for a thread that is held in no call which a broker could read or answer.
+pub(crate) struct NoCall(pub Pid, pub Option<i64>);
+
+impl Call for NoCall {
+    fn thread(&self) -> Pid {
+        self.0
+    }
+
+    fn number(&self) -> Option<i64> {
+        self.1
+    }
+
+    fn arguments(&self) -> [u64; 6] {
+        [0; 6]
+    }
+
+    fn read(&self, _: u64, _: &mut [u8]) -> Result<usize> {
+        Err(Errno::FAULT)
+    }
+
+    fn write(&self, _: u64, _: &[u8]) -> Result<usize> {
+        Err(Errno::FAULT)
+    }
+
+    fn is_waiting(&self) -> bool {
+        true
+    }
+
+    fn will_block(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn replace_descriptor(&self, _: RawFd, _: BorrowedFd<'_>, _: bool) -> Result<()> {
+        Err(Errno::NOSYS)
+    }
+
+    fn relaunch(&self, _: &Replacement) -> Result<bool> {
+        Err(Errno::NOSYS)
+    }
+}
+
 /// How a call that does not fail ends.
 #[derive(Debug)]
 pub enum Reply {

@@ -4,7 +4,6 @@
 //! Nothing is opened for its content but the first line of a script, and nothing is changed.
 
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,13 +12,12 @@ use agentsh_policy::files::{Kind, Ops};
 use agentsh_policy::wrappers::Launch;
 use agentsh_policy::{Policy, Rule};
 use agentsh_quarantine::{Batches, Label, Settings, Trash};
-use agentsh_sys::Pid;
 use agentsh_sys::procfs::Stat;
 use parking_lot::Mutex;
 use rustix::io::{Errno, Result};
 
 use crate::broker::{BrokerSpec, Supervised};
-use crate::call::{Call, Replacement};
+use crate::call::NoCall;
 use crate::caller::Caller;
 use crate::exec::{ExecBroker, ExecOutcome, Program};
 use crate::files::{FileBroker, Last, OwnerView, Place, lexical};
@@ -59,9 +57,10 @@ pub struct ExecVerdict {
 pub struct DryRun {
     session: Supervised,
     no_session: Arc<NoSession>,
+    call: NoCall,
 }
 
-/// The call, and all of a session beyond its policy. It keeps the last refusal that it hears.
+/// Stands for all of a session beyond its policy. It keeps the last refusal that is recorded.
 #[derive(Default)]
 struct NoSession(Mutex<Option<Rule>>);
 
@@ -88,11 +87,12 @@ impl DryRun {
         Ok(Self {
             session: Supervised::new(spec, (None, None), Wiring::of(Interception::Notify, true), true)?,
             no_session,
+            call: NoCall(rustix::thread::gettid().as_raw_pid(), None),
         })
     }
 
     fn caller(&self, program: Option<&[u8]>) -> Caller<'_> {
-        Caller::new(&self.session, &*self.no_session).posing_as(program.unwrap_or(ANY_PROGRAM))
+        Caller::new(&self.session, &self.call).posing_as(program.unwrap_or(ANY_PROGRAM))
     }
 
     /// With `as_found`, reading a folder is listing it, writing a missing file is making it, and so on.
@@ -226,43 +226,5 @@ impl Egress for NoSession {
 
     fn divert(&self, _: Outgoing) -> std::io::Result<SocketAddr> {
         Err(Errno::NOSYS.into())
-    }
-}
-
-impl Call for NoSession {
-    fn thread(&self) -> Pid {
-        rustix::thread::gettid().as_raw_pid()
-    }
-
-    fn number(&self) -> Option<i64> {
-        None
-    }
-
-    fn arguments(&self) -> [u64; 6] {
-        [0; 6]
-    }
-
-    fn read(&self, _: u64, _: &mut [u8]) -> Result<usize> {
-        Err(Errno::NOSYS)
-    }
-
-    fn write(&self, _: u64, _: &[u8]) -> Result<usize> {
-        Err(Errno::NOSYS)
-    }
-
-    fn is_waiting(&self) -> bool {
-        true
-    }
-
-    fn will_block(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn replace_descriptor(&self, _: RawFd, _: BorrowedFd<'_>, _: bool) -> Result<()> {
-        Err(Errno::NOSYS)
-    }
-
-    fn relaunch(&self, _: &Replacement) -> Result<bool> {
-        Err(Errno::NOSYS)
     }
 }

@@ -1,6 +1,6 @@
 //! Opens that the filter passed and fanotify asks about, and the broker's own on the marked mounts.
 
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use agentsh_base::path::is_within;
 use agentsh_policy::files::{Kind, Ops};
@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 use super::FileBroker;
 use super::resolve::{Node, Place, Position};
 use crate::broker::Supervised;
-use crate::call::{Call, Replacement};
+use crate::call::NoCall;
 use crate::caller::{Act, Caller};
 use crate::exec::ExecBroker;
 use crate::interfaces::record::Subject;
@@ -19,7 +19,7 @@ use crate::interfaces::record::Subject;
 /// Judges the open of `pin` by `process`, as a trapped one would be.
 pub fn judge_passed(session: &Supervised, process: Pid, pin: Result<OwnedFd>) -> Result<()> {
     session.drafts.settle();
-    let call = Opener(process);
+    let call = NoCall(process, Some(libc::SYS_openat));
     let caller = Caller::new(session, &call);
     let (exec, caller) = (ExecBroker::new(&caller), FileBroker::new(&caller));
     if pin.as_ref().is_ok_and(|pin| exec.is_loading(pin)) {
@@ -88,47 +88,5 @@ impl FileBroker<'_> {
                 && self.session.policy.files.open_to_all(&new.path, Ops::OPEN) == Ops::OPEN
         };
         self.session.kept.as_ref().filter(|_| !is_harmless()).map_or(Ok(()), |kept| kept.forget())
-    }
-}
-
-/// A process that waits for an event's answer. It has no call to show.
-struct Opener(Pid);
-
-impl Call for Opener {
-    fn thread(&self) -> Pid {
-        self.0
-    }
-
-    fn number(&self) -> Option<i64> {
-        Some(libc::SYS_openat)
-    }
-
-    fn arguments(&self) -> [u64; 6] {
-        [0; 6]
-    }
-
-    fn read(&self, _: u64, _: &mut [u8]) -> Result<usize> {
-        Err(Errno::FAULT)
-    }
-
-    fn write(&self, _: u64, _: &[u8]) -> Result<usize> {
-        Err(Errno::FAULT)
-    }
-
-    /// Only a kill ends its wait, and then the answer reaches nobody.
-    fn is_waiting(&self) -> bool {
-        true
-    }
-
-    fn will_block(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn replace_descriptor(&self, _: RawFd, _: BorrowedFd<'_>, _: bool) -> Result<()> {
-        Err(Errno::NOSYS)
-    }
-
-    fn relaunch(&self, _: &Replacement) -> Result<bool> {
-        Err(Errno::NOSYS)
     }
 }

@@ -66,18 +66,8 @@ impl FileRules {
     pub(crate) fn stand_on(&mut self, mut floor: Self, workspace: &[u8]) {
         floor.rules_mut().for_each(|rule| rule.rank = 0);
         self.floor = Some(Box::new(floor));
-        self.add(FileRule {
-            rule: Rule::built_in("soft-delete-under-audit", Decision::SoftDelete, ""),
-            ops: Ops::empty(),
-            patterns: vec![PathPattern::tree(workspace)],
-            exceptions: Vec::new(),
-            programs: None,
-            grantees: None,
-            condition: None,
-            stand_in: None,
-            changes: None,
-            redirect: None,
-        });
+        let rule = Rule::built_in("soft-delete-under-audit", Decision::SoftDelete, "");
+        self.add(FileRule::plain(rule, Ops::empty(), vec![PathPattern::tree(workspace)]));
     }
 
     fn add(&mut self, rule: FileRule) {
@@ -132,17 +122,10 @@ fn self_protection(compiler: &Compiler<'_>) -> Vec<FileRule> {
         .chain(policies.map(|layer| layer.source.label.as_bytes()))
         .chain(KERNEL_CONTROLS.map(str::as_bytes));
     let hidden = protected.hidden.iter().map(Vec::as_slice);
-    let protect = |roots: Vec<&[u8]>, ops: Ops, message: &str| FileRule {
-        rule: Rule::built_in("self-protection", Decision::Deny, message),
-        ops,
-        patterns: roots.into_iter().flat_map(|root| PathPattern::tree(root).with_target(*host)).collect(),
-        exceptions: Vec::new(),
-        programs: None,
-        grantees: None,
-        condition: None,
-        stand_in: None,
-        changes: None,
-        redirect: None,
+    let protect = |roots: Vec<&[u8]>, ops: Ops, message: &str| {
+        let patterns =
+            roots.into_iter().flat_map(|root| PathPattern::tree(root).with_target(*host)).collect();
+        FileRule::plain(Rule::built_in("self-protection", Decision::Deny, message), ops, patterns)
     };
     let mut trashes =
         protect(Vec::new(), Ops::all(), "A session reaches the trash only through `agentsh trash`.");
@@ -244,4 +227,12 @@ fn compile_rule(
         changes,
         redirect,
     })
+}
+
+impl FileRule {
+    /// One of our own, which goes by the path and the operation alone.
+    pub(super) fn plain(rule: Rule, ops: Ops, patterns: Vec<PathPattern>) -> Self {
+        let (exceptions, programs, grantees, condition, stand_in, changes, redirect) = Default::default();
+        Self { rule, ops, patterns, exceptions, programs, grantees, condition, stand_in, changes, redirect }
+    }
 }

@@ -19,18 +19,7 @@ const GIT_READS: &str = "{{/etc,/usr/local/etc}/gitconfig,/dev/urandom}";
 const GIT_SCRATCH: [&str; 3] = ["**/.git/**/*.lock", "**/.git/objects/**/tmp_*", "**/.git/objects/**/.tmp-*"];
 
 fn allow(name: &str, ops: Ops, patterns: Vec<PathPattern>) -> FileRule {
-    FileRule {
-        rule: Rule { rank: usize::MAX, ..Rule::built_in(name, Decision::Allow, "") },
-        ops,
-        patterns,
-        exceptions: Vec::new(),
-        programs: None,
-        grantees: None,
-        condition: None,
-        stand_in: None,
-        changes: None,
-        redirect: None,
-    }
+    FileRule::plain(Rule { rank: usize::MAX, ..Rule::built_in(name, Decision::Allow, "") }, ops, patterns)
 }
 
 fn names_null_device(rule: &FileRule) -> bool {
