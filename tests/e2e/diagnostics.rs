@@ -22,7 +22,7 @@ fn the_daemon_logs_at_the_level_and_in_the_format_that_it_is_told() {
     assert_eq!(said, ["session started", "command ended", "session ended"]);
     assert!(lines[0]["session"].as_str().unwrap().starts_with("[REDACTED"), "{ran:#?}");
     assert!(!ran.stdout.contains(&key) && !ran.stdout.contains("private-words"), "{ran:#?}");
-    log("AGENTSH_LOG_LEVEL=warn").prints("");
+    assert_eq!(log("AGENTSH_LOG_LEVEL=warn").ok().stdout, "");
     machine
         .root("AGENTSH_LOG_LEVEL=lowd agentsh server")
         .exits(1)

@@ -8,7 +8,7 @@ use agentsh_audit::{Event, EventFilter, EventKind, StoredEvent};
 use agentsh_base::text::lossy;
 use agentsh_policy::ValueError;
 use agentsh_quarantine::Entry;
-use agentsh_session::{Error, Peer, Reloaded, Session, SessionInfo, SessionRequest, workspace};
+use agentsh_session::{Error, Peer, Session, SessionInfo, SessionRequest, blocking, workspace};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -88,17 +88,11 @@ impl Reply {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct AddedFolders {
-    added_folders: Vec<String>,
-}
-
-impl AddedFolders {
-    fn of(arguments: &Arguments) -> Result<Vec<Vec<u8>>, Error> {
-        let Self { added_folders } = Arguments(arguments.0.clone()).parse()?;
-        Ok(added_folders.into_iter().map(String::into_bytes).collect())
-    }
+fn added_folders(arguments: &Arguments) -> Result<Vec<Vec<u8>>, Error> {
+    let given = serde_json::from_value(arguments.0.get("added_folders").cloned().unwrap_or_default());
+    let folders: Option<Vec<String>> =
+        given.map_err(|cause| Error::Invalid(format!("bad request: {cause}")))?;
+    Ok(folders.into_iter().flatten().map(String::into_bytes).collect())
 }
 
 #[derive(Default, Deserialize)]
@@ -120,20 +114,19 @@ impl ApiCall {
                 let created = engine.create(peer.user()?, session_request(&arguments)?).await?;
                 Reply::Created(envelope::session(&created))
             }
-            Operation::ListSessions => Reply::List(
-                "sessions",
-                self.describe_sessions()?
-                    .iter()
-                    .filter(|it| it.state != "expired")
-                    .map(envelope::session)
-                    .collect(),
-            ),
+            Operation::ListSessions => {
+                let all = self.describe_sessions()?;
+                Reply::List(
+                    "sessions",
+                    all.iter().filter(|it| it.state != "expired").map(envelope::session).collect(),
+                )
+            }
             Operation::GetSession => Reply::Json(envelope::session(
                 &self.describe_session(arguments.required("session_id")?).await?,
             )),
             Operation::PatchSession => {
                 peer.user()?;
-                let (session, folders) = (self.session(&arguments)?, AddedFolders::of(&arguments)?);
+                let (session, folders) = (self.session(&arguments)?, added_folders(&arguments)?);
                 let session = engine.add_folders(peer, session, &folders).await?;
                 patch(&session, arguments.parse()?)?;
                 engine.store_state(&session).await?;
@@ -144,11 +137,10 @@ impl ApiCall {
                 Reply::Nothing
             }
             Operation::ReloadSession => {
-                let Reloaded { applied, needs_new_session, notices } =
-                    engine.reload(peer, arguments.required("session_id")?).await?;
-                let notices: Vec<String> = notices.into_iter().map(|notice| notice.text).collect();
+                let it = engine.reload(peer, arguments.required("session_id")?).await?;
+                let notices: Vec<String> = it.notices.into_iter().map(|notice| notice.text).collect();
                 Reply::Json(
-                    json!({ "applied": applied, "needs_new_session": needs_new_session, "notices": notices }),
+                    json!({ "applied": it.applied, "needs_new_session": it.needs_new_session, "notices": notices }),
                 )
             }
             Operation::Exec => self.run_command(arguments).await?,
@@ -182,13 +174,13 @@ impl ApiCall {
             }
             Operation::ListTrash => {
                 let session = self.session(&arguments)?;
-                trash_entries(in_trash(move || workspace::list_trash(&session)).await?)
+                trash_entries(blocking(move || workspace::list_trash(&session)).await?)
             }
             Operation::RestoreTrash => {
                 peer.may_act()?;
                 let (session, token) = (self.session(&arguments)?, arguments.required("token")?.to_owned());
                 let force = arguments.flag("force")?.unwrap_or(false);
-                trash_entries(in_trash(move || workspace::restore(&session, &token, force)).await?)
+                trash_entries(blocking(move || workspace::restore(&session, &token, force)).await?)
             }
             Operation::ListApprovals => Reply::List("approvals", self.list_approvals()?),
             Operation::ResolveApproval => self.resolve_approval(&arguments).map(|()| Reply::ok())?,
@@ -279,13 +271,13 @@ fn session_request(arguments: &Arguments) -> Result<SessionRequest, Error> {
         real_paths: arguments.flag("real_paths")?.unwrap_or(false),
         project_root: given(root)?.into_bytes(),
         review: arguments.flag("review")?.unwrap_or(false),
-        added_folders: AddedFolders::of(arguments)?,
+        added_folders: added_folders(arguments)?,
     })
 }
 
 /// Changes the working folder and the variables, or nothing.
 fn patch(session: &Session, Patch { cwd, env, unset }: Patch) -> Result<(), Error> {
-    env.iter().try_for_each(|(name, value)| envelope::check_variable(name, value))?;
+    agentsh_policy::environment::check_names(&env)?;
     let directory = (!cwd.is_empty()).then(|| session.directory(cwd.as_bytes())).transpose()?;
     // The values may be secrets.
     let event = session
@@ -337,12 +329,6 @@ fn event_query(arguments: &Arguments) -> Result<EventFilter, Error> {
 fn parse_event(stored: &StoredEvent) -> Result<Value, Error> {
     serde_json::from_str(&stored.json)
         .map_err(Error::io(format!("read event {} of the audit log", stored.sequence)))
-}
-
-pub async fn in_trash(
-    work: impl FnOnce() -> Result<Vec<Entry>, Error> + Send + 'static,
-) -> Result<Vec<Entry>, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::io("use the trash"))?
 }
 
 fn trash_entries(entries: Vec<Entry>) -> Reply {

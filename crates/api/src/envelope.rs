@@ -31,17 +31,15 @@ keywords!(
 );
 
 /// A command as it is asked for, and as the reply repeats it.
+#[serde_with::skip_serializing_none]
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ExecRequest {
     pub command: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub argv0: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub working_dir: Option<String>,
     #[serde(skip_serializing)]
     pub env: BTreeMap<String, String>,
@@ -54,13 +52,6 @@ pub struct ExecRequest {
 /// A time limit as `Start` has it.
 pub fn milliseconds(limit: Duration) -> u64 {
     u64::try_from(limit.as_micros().div_ceil(1000)).unwrap_or(u64::MAX)
-}
-
-pub(crate) fn check_variable(name: &str, value: &str) -> Result<(), Error> {
-    if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-        return Err(Error::Invalid(format!("{name:?} and its value cannot be an environment variable")));
-    }
-    Ok(())
 }
 
 impl ExecRequest {
@@ -76,17 +67,12 @@ impl ExecRequest {
         let timeout = given(&self.timeout).map(humantime::parse_duration).transpose();
         let timeout = timeout
             .map_err(|cause| Error::Invalid(format!("the request's timeout is not a duration: {cause}")))?;
-        self.env.iter().try_for_each(|(name, value)| check_variable(name, value))?;
         let name = given(&self.argv0).unwrap_or(&self.command);
         Ok(CommandRequest {
             program: given(&self.argv0).map(|_| self.command.clone().into_bytes()).unwrap_or_default(),
             argv: [name].into_iter().chain(self.args.iter().map(String::as_str)).map(Into::into).collect(),
             working_dir: self.working_dir.clone().unwrap_or_default().into_bytes(),
-            environment: self
-                .env
-                .iter()
-                .map(|(name, value)| format!("{name}={value}").into_bytes())
-                .collect(),
+            environment: agentsh_policy::environment::check_names(&self.env)?,
             timeout_ms: timeout.map_or(0, milliseconds),
             stdin: self.stdin.clone().unwrap_or_default().into_bytes(),
             ..Default::default()
@@ -189,9 +175,7 @@ fn error(exit: &CommandResult) -> Option<Value> {
             "policy_rule": denial.rule,
             "context": pruned(json!({ "command": denial.target, "reason": denial.message, "policy_file": denial.source })),
         })),
-        _ => Some(
-            json!({ "code": "E_COMMAND_FAILED", "message": exit.error.trim_start_matches("agentsh: ").trim_end() }),
-        ),
+        _ => Some(json!({ "code": "E_COMMAND_FAILED", "message": exit.cause() })),
     }
 }
 

@@ -52,7 +52,7 @@ impl ApiCall {
         if let Some(caller) = &mut start.caller {
             self.engine.withhold_secrets(&mut caller.environment);
         }
-        self.connection.server.metrics.commands.add();
+        self.connection.server.metrics.commands.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         let (outputs, running) = mpsc::channel(BACKLOG);
         let client =
             command::CommandClient { peer: self.peer.clone(), pid: self.connection.pid, inputs, outputs };
@@ -66,11 +66,8 @@ impl ApiCall {
             return self.spawn(start, files, inputs);
         }
         let cap = Some(start.max_output_bytes).filter(|&cap| cap > 0).unwrap_or(u64::MAX);
-        let mut running = self.spawn(
-            CommandRequest { max_output_bytes: cap.max(MAX_STREAM_BYTES), ..start },
-            files,
-            inputs,
-        );
+        let start = CommandRequest { max_output_bytes: cap.max(MAX_STREAM_BYTES), ..start };
+        let mut running = self.spawn(start, files, inputs);
         let (call, (outputs, relayed)) = (self.clone(), mpsc::channel(BACKLOG));
         tokio::spawn(async move {
             let (mut kept, mut seen) = ([Vec::new(), Vec::new()], [0_u64; 2]);
@@ -90,13 +87,7 @@ impl ApiCall {
                     }
                     CommandOutput::Exit(exit) => {
                         if let Ok(session) = call.engine.find(&call.peer, &exit.session_id) {
-                            let totals = [exit.stdout_total_bytes, exit.stderr_total_bytes];
-                            call.connection.server.output.keep(
-                                &session,
-                                exit.command_id.clone(),
-                                std::mem::take(&mut kept),
-                                totals,
-                            );
+                            call.connection.server.output.keep(&session, exit, std::mem::take(&mut kept));
                         }
                     }
                     _ => {}

@@ -68,9 +68,7 @@ impl ApiCall {
         self.peer.user()?;
         let session = self.session(arguments)?;
         let path = real_path(&session, arguments.required("path")?);
-        let own = bytes(&std::env::current_exe().map_err(Error::io("find our own binary"))?);
-        // After an upgrade, its successor will do.
-        let own = own.strip_suffix(b" (deleted)").unwrap_or(&own).to_vec();
+        let own = agentsh_base::files::own_program().map_err(Error::io("find our own binary"))?;
         let argv = vec![own, TRANSFER_ARGUMENT.into(), way.into(), bytes(&path)];
         let start = CommandRequest { session_id: session.id.clone(), argv, stdin, ..Default::default() };
         drop(session);

@@ -4,12 +4,11 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use agentsh_audit::EventFilter;
-use agentsh_session::{Error, Peer, Session, workspace};
+use agentsh_session::{Error, Peer, Session, blocking, workspace};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use crate::calls::in_trash;
 use crate::proto::sessions_server::Sessions;
 use crate::proto::{self, Empty};
 use crate::server::ApiCall;
@@ -96,12 +95,12 @@ impl Sessions for ApiCall {
 
     async fn list_trash(&self, _: Request<Empty>) -> GrpcReply<proto::TrashList> {
         let session = self.own_session().map_err(status)?;
-        reply(in_trash(move || workspace::list_trash(&session)).await)
+        reply(blocking(move || workspace::list_trash(&session)).await)
     }
 
     async fn restore_trash(&self, request: Request<proto::RestoreRequest>) -> GrpcReply<proto::TrashList> {
         let (session, request) = (self.own_session().map_err(status)?, request.into_inner());
-        reply(in_trash(move || workspace::restore(&session, &request.token, request.force)).await)
+        reply(blocking(move || workspace::restore(&session, &request.token, request.force)).await)
     }
 
     async fn kill(&self, request: Request<proto::KillRequest>) -> GrpcReply<Empty> {

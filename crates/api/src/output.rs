@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
+use agentsh_session::command::CommandResult;
 use agentsh_session::{Error, Session};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -34,13 +35,9 @@ pub fn whole_characters(bytes: &[u8]) -> usize {
 }
 
 impl KeptOutput {
-    pub fn keep(
-        &self,
-        session: &Arc<Session>,
-        command_id: String,
-        mut streams: [Vec<u8>; 2],
-        totals: [u64; 2],
-    ) {
+    pub fn keep(&self, session: &Arc<Session>, exit: &CommandResult, mut streams: [Vec<u8>; 2]) {
+        let (command_id, totals) =
+            (exit.command_id.clone(), [exit.stdout_total_bytes, exit.stderr_total_bytes]);
         streams.iter_mut().for_each(Vec::shrink_to_fit);
         let mut kept = self.0.lock();
         kept.push_back(OutputEntry { session: Arc::downgrade(session), command_id, streams, totals });

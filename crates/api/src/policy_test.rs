@@ -29,8 +29,8 @@ impl ApiCall {
                 None,
             ));
         };
-        let asking = tokio::task::spawn_blocking(move || engine.ask(&user, session.as_deref(), &question));
-        let answer = asking.await.map_err(Error::io("test the policy"))??;
+        let answer =
+            agentsh_session::blocking(move || engine.ask(&user, session.as_deref(), &question)).await?;
         Ok(describe(&answer.verdict.rule, answer.redirect))
     }
 }

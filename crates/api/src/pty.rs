@@ -12,7 +12,6 @@ use agentsh_session::command::{
     PassedTerminal,
 };
 use axum::extract::ws::{Message, WebSocket};
-use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use serde_json::{Map, Value, json};
 use tokio::io::unix::AsyncFd;
@@ -51,10 +50,7 @@ fn resize(master: &AsyncFd<OwnedFd>, arguments: &Arguments) -> Result<(), Error>
 
 /// The master and the slave.
 fn open_pty() -> io::Result<(AsyncFd<OwnedFd>, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = pty::openpt(flags)?;
-    pty::unlockpt(&master)?;
-    let slave = agentsh_session::command::open_slave(&master, flags)?;
+    let (master, slave) = agentsh_session::command::open_pty()?;
     rustix::io::ioctl_fionbio(&master, true)?;
     Ok((agentsh_sys::watch(master, Interest::READABLE)?, slave))
 }
@@ -143,10 +139,7 @@ impl ApiCall {
         // A command that stands in for its caller has no time limit, but misses what `export` has set.
         let mut variables = session.base_environment.clone();
         environment::set(&mut variables, b"TERM=xterm-256color".to_vec());
-        for (name, value) in &session.state.lock().exported {
-            variables.retain(|entry| environment::name_of(entry) != name);
-            variables.extend(value.iter().map(|value| [name, &b"="[..], value].concat()));
-        }
+        session.state.lock().apply_exports(&mut variables);
         let terminal = PassedTerminal { numbers: vec![0, 1, 2], foreground: true };
         let caller = ClientState {
             environment: variables,

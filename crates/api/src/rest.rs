@@ -228,7 +228,7 @@ mod tests {
         ];
         let name = |method| names.iter().find(|(known, _)| *known == method).unwrap().1;
         let mut served: BTreeSet<_> = ROUTES.iter().map(|&(method, path, _)| (path, name(method))).collect();
-        let config = agentsh_session::config::ApiConfig::default();
+        let config = agentsh_session::config::Config::default().api;
         let probes = [config.health_path, config.readiness_path, config.metrics_path.unwrap()];
         served.extend(probes.iter().map(|path| (path.as_str(), "get")));
 

@@ -44,7 +44,7 @@ impl Server {
     pub(crate) fn take_slot(&self, origin: &PeerOrigin, address: Option<IpAddr>) -> Option<Slot> {
         let slot = self.slots.take(origin, address);
         if slot.is_none() {
-            self.metrics.connections_refused.add();
+            self.metrics.connections_refused.fetch_add(1, Ordering::Relaxed);
         }
         slot
     }
@@ -88,9 +88,9 @@ pub async fn answer(connection: Arc<ApiConnection>, request: Request<Incoming>) 
     let kind = request.headers().get(CONTENT_TYPE);
     let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
     let metrics = &connection.server.metrics;
-    metrics.requests.add();
+    metrics.requests.fetch_add(1, Ordering::Relaxed);
     route(&connection, request, is_grpc).await.unwrap_or_else(|error| {
-        metrics.requests_refused.add();
+        metrics.requests_refused.fetch_add(1, Ordering::Relaxed);
         tracing::debug!(%error, "request refused");
         if is_grpc { grpc::status(error).into_http() } else { rest::refusal(error) }
     })

@@ -6,16 +6,7 @@ use crate::arguments::Arguments;
 
 /// `text` as version 00 spells it, if it is a valid `traceparent`.
 pub fn normalize(text: &str) -> Option<String> {
-    let text = text.trim().to_ascii_lowercase();
-    let parts: Vec<&str> = text.split('-').collect();
-    let [version, trace, span, flags, ref more @ ..] = parts[..] else { return None };
-    let is_hex =
-        |(part, length): (&str, usize)| part.len() == length && part.bytes().all(|it| it.is_ascii_hexdigit());
-    let is_valid = [(version, 2), (trace, 32), (span, 16), (flags, 2)].into_iter().all(is_hex)
-        && [trace, span].iter().all(|id| id.bytes().any(|digit| digit != b'0'))
-        && version != "ff"
-        && (more.is_empty() || version != "00");
-    is_valid.then(|| format!("00-{trace}-{span}-{flags}"))
+    agentsh_audit::TraceContext::parse(text).map(|context| context.spell())
 }
 
 /// From `{traceparent}`, or from `{trace_id, span_id, trace_flags}`.

@@ -55,9 +55,8 @@ impl ChangeLog {
 
     /// What is known of a folder's content moves along with it.
     pub fn moved(&mut self, from: &[u8], to: &[u8]) {
-        // `0` is the byte after `/`.
-        let beneath = [from, b"/"].concat()..[from, b"0"].concat();
-        let inside: Vec<_> = self.by_path.extract_if(beneath, |_, _| true).collect();
+        let inside: Vec<_> =
+            self.by_path.extract_if(agentsh_base::path::subtree(from), |_, _| true).collect();
         self.by_path
             .extend(inside.into_iter().map(|(path, change)| ([to, &path[from.len()..]].concat(), change)));
         self.note(from, ChangeKind::Deleted);
@@ -67,10 +66,8 @@ impl ChangeLog {
     /// In order of path.
     pub fn take(&mut self) -> Vec<Changed> {
         self.fold(MAX_LISTED);
-        let describe = |(path, change): (Vec<u8>, _)| Changed {
-            path: String::from_utf8_lossy(&path).into_owned(),
-            change,
-        };
+        let describe =
+            |(path, change): (Vec<u8>, _)| Changed { path: agentsh_base::text::lossy(&path), change };
         std::mem::take(&mut self.by_path).into_iter().map(describe).collect()
     }
 

@@ -22,6 +22,7 @@ pub struct Verdict {
     pub source: String,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Event {
@@ -33,12 +34,9 @@ pub struct Event {
     pub session_id: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub command_id: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<i32>,
     /// For a program: the nearest process above it that has started one.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub parent_pid: Option<i32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub depth: Option<u32>,
     /// The program that was started, or that made the call.
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -58,7 +56,6 @@ pub struct Event {
     pub remote: String,
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub fields: Map<String, Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Verdict>,
 }
 

@@ -13,6 +13,7 @@ mod noise;
 mod retention;
 mod store;
 mod tally;
+mod trace;
 mod writer;
 
 pub use changes::{ChangeKind, ChangeLog, Changed};
@@ -21,4 +22,5 @@ pub use event::{Event, Verdict};
 pub use kind::EventKind;
 pub use retention::Retention;
 pub use store::{Error, EventFilter, EventStore, FORMAT_VERSION, StoredEvent};
+pub use trace::TraceContext;
 pub use writer::Log;

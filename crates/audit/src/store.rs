@@ -1,7 +1,7 @@
 //! The database. Several processes may write it at once: a daemon, and any number of `run`s.
 
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -100,8 +100,7 @@ impl EventStore {
         // Closing any descriptor of a database drops this process's locks on it, so an existing
         // one is left to SQLite.
         let create = || {
-            path.parent()
-                .map_or(Ok(()), |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
+            path.parent().map_or(Ok(()), crate::files::make_folder)?;
             match File::options().write(true).create_new(true).mode(0o600).open(path) {
                 Err(cause) if cause.kind() != std::io::ErrorKind::AlreadyExists => Err(cause),
                 _ => Ok(()),

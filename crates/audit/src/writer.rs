@@ -1,8 +1,10 @@
 //! The thread that writes events in batches, so that recording one never waits for the disk.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::EventKind;
 use crate::backlog::Backlog;
@@ -44,12 +46,6 @@ struct WriterShared {
     changed: Condvar,
 }
 
-impl WriterShared {
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// The writing end of the audit log.
 pub struct Log {
     shared: Arc<WriterShared>,
@@ -60,11 +56,7 @@ pub struct Log {
 
 impl Log {
     /// `keeper` is the user who gets to see the log's own events, such as a record of loss.
-    pub fn open(path: &Path, keeper: u32) -> Result<Self, Error> {
-        Self::open_with(path, keeper, OnCorruption::Fail)
-    }
-
-    pub fn open_with(path: &Path, keeper: u32, how: OnCorruption) -> Result<Self, Error> {
+    pub fn open(path: &Path, keeper: u32, how: OnCorruption) -> Result<Self, Error> {
         let found = corruption::file_id(path);
         let store = EventStore::open(path)
             .and_then(|store| store.newest().map(|_| store))
@@ -92,7 +84,7 @@ impl Log {
         if self.tap.get().is_some_and(|tap| !tap(&event)) {
             return;
         }
-        let mut queue = self.shared.lock();
+        let mut queue = self.shared.queue.lock();
         let before = (queue.events.is_empty(), queue.folder.due());
         match event.kind {
             EventKind::CommandFinished => queue.unfold(|repeat| repeat.command_id == event.command_id),
@@ -109,30 +101,28 @@ impl Log {
 
     /// Calls `done` once everything recorded so far is in the database, or has failed to get there.
     pub fn flush(&self, done: impl FnOnce(Result<(), Arc<Error>>) + Send + 'static) {
-        self.shared.lock().flushes.push(Box::new(done));
+        self.shared.queue.lock().flushes.push(Box::new(done));
         self.shared.changed.notify_one();
     }
 }
 
 impl Drop for Log {
     fn drop(&mut self) {
-        self.shared.lock().closed = true;
+        self.shared.queue.lock().closed = true;
         self.shared.changed.notify_one();
     }
 }
 
 /// Waits until there is something to write, or until `retry`.
 fn await_work(shared: &WriterShared, retry: Option<Instant>) -> MutexGuard<'_, Queue> {
-    let mut queue = shared.lock();
+    let mut queue = shared.queue.lock();
     while queue.events.is_empty() && !queue.is_hurried() {
         let deadline = retry.into_iter().chain(queue.folder.due()).min();
-        queue = match deadline.map(|deadline| deadline.checked_duration_since(Instant::now())) {
-            None => shared.changed.wait(queue).unwrap_or_else(PoisonError::into_inner),
-            Some(Some(left)) => {
-                shared.changed.wait_timeout(queue, left).unwrap_or_else(PoisonError::into_inner).0
-            }
-            Some(None) => break,
-        };
+        match deadline {
+            None => shared.changed.wait(&mut queue),
+            Some(deadline) if shared.changed.wait_until(&mut queue, deadline).timed_out() => break,
+            Some(_) => {}
+        }
     }
     queue
 }
@@ -141,9 +131,8 @@ fn write_batches(mut store: EventStore, shared: &WriterShared, keeper: u32, how:
     // What could be neither stored nor added to the tally.
     let (mut lost, mut retry) = (0, None);
     loop {
-        let waited =
-            shared.changed.wait_timeout_while(await_work(shared, retry), BATCH_DELAY, |it| !it.is_hurried());
-        let mut queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+        let mut queue = await_work(shared, retry);
+        shared.changed.wait_while_for(&mut queue, |it| !it.is_hurried(), BATCH_DELAY);
         if queue.is_hurried() || queue.folder.due().is_some_and(|due| due <= Instant::now()) {
             queue.unfold(|_| true);
         }

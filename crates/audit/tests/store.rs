@@ -17,7 +17,7 @@ fn kinds(store: &EventStore, query: EventFilter) -> Vec<String> {
 fn each_filter_selects_its_events() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("new/events.db");
-    let log = Log::open(&path, 0).unwrap();
+    let log = Log::open(&path, 0, agentsh_audit::OnCorruption::Fail).unwrap();
     let policy =
         Some(Verdict { decision: "approve".into(), effective_decision: "deny".into(), ..Verdict::default() });
     log.record(1, Event { timestamp: "2020-01-01T00:00:00.000000Z".into(), ..Event::new("a", "s1") });
@@ -44,7 +44,7 @@ fn each_filter_selects_its_events() {
 fn events_that_could_not_be_written_are_counted_in_the_log() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("events.db");
-    let log = Log::open(&path, 0).unwrap();
+    let log = Log::open(&path, 0, agentsh_audit::OnCorruption::Fail).unwrap();
     let other = rusqlite::Connection::open(&path).unwrap();
     other
         .execute_batch("CREATE TRIGGER full BEFORE INSERT ON events BEGIN SELECT RAISE(FAIL, 'full'); END")
@@ -65,7 +65,7 @@ fn events_that_could_not_be_written_are_counted_in_the_log() {
 #[test]
 fn repeats_are_folded_and_counted_and_what_differs_is_not() {
     let folder = tempfile::tempdir().unwrap();
-    let log = Log::open(&folder.path().join("events.db"), 0).unwrap();
+    let log = Log::open(&folder.path().join("events.db"), 0, agentsh_audit::OnCorruption::Fail).unwrap();
     let policy = Some(Verdict { effective_decision: "deny".into(), ..Verdict::default() });
     let refusal = |path: &str, pid| Event {
         path: path.into(),

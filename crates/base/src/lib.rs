@@ -6,8 +6,11 @@
 #![forbid(unsafe_code)]
 
 pub mod accounts;
+pub mod digest;
+pub mod files;
 #[cfg(feature = "http")]
 pub mod http;
+pub mod mounts;
 pub mod path;
 pub mod size;
 pub mod stamp;

@@ -14,13 +14,17 @@ pub trait Call {
     fn arguments(&self) -> [u64; 6];
     /// Reads the caller's memory, up to the first unmapped page. It may change again at any time.
     fn read(&self, address: u64, buffer: &mut [u8]) -> Result<usize>;
-    fn write(&self, address: u64, bytes: &[u8]) -> Result<usize>;
+    fn write(&self, _address: u64, _bytes: &[u8]) -> Result<usize> {
+        Err(Errno::FAULT)
+    }
     /// Whether the thread is still held, and so whether its id still named it in earlier look-ups.
     fn is_waiting(&self) -> bool;
     /// Announces an operation that may take long, so that other calls are served meanwhile.
     /// If the caller gets a signal or dies, the operation fails with EINTR.
     /// An error must be passed on at once: the call is then judged again, on a thread that may wait.
-    fn will_block(&self) -> Result<()>;
+    fn will_block(&self) -> Result<()> {
+        Ok(())
+    }
     /// A copy of one of the caller's descriptors, on a host without `pidfd_getfd`.
     fn descriptor(&self, _number: RawFd) -> Result<OwnedFd> {
         Err(Errno::NOSYS)
@@ -29,7 +33,9 @@ pub trait Call {
     fn umask(&self) -> Result<u32> {
         Err(Errno::NOSYS)
     }
-    fn replace_descriptor(&self, number: RawFd, file: BorrowedFd<'_>, close_on_exec: bool) -> Result<()>;
+    fn replace_descriptor(&self, _number: RawFd, _file: BorrowedFd<'_>, _close_on_exec: bool) -> Result<()> {
+        Err(Errno::NOSYS)
+    }
     /// Lets this exec go on, but has it start `replacement` before the new program runs at all.
     /// True if it did; false if the exec itself failed.
     fn relaunch(&self, replacement: &Replacement) -> Result<bool>;
@@ -55,20 +61,8 @@ impl Call for NoCall {
         Err(Errno::FAULT)
     }
 
-    fn write(&self, _: u64, _: &[u8]) -> Result<usize> {
-        Err(Errno::FAULT)
-    }
-
     fn is_waiting(&self) -> bool {
         true
-    }
-
-    fn will_block(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn replace_descriptor(&self, _: RawFd, _: BorrowedFd<'_>, _: bool) -> Result<()> {
-        Err(Errno::NOSYS)
     }
 
     fn relaunch(&self, _: &Replacement) -> Result<bool> {

@@ -20,7 +20,7 @@ pub fn run(command: &[OsString]) -> Result<i32> {
     }
     // A config that does not load may be the very thing to mend.
     let config = Config::load(Config::discover().as_deref()).unwrap_or_else(|error| {
-        crate::say(format_args!("warning: {error}"));
+        say!("warning: {error}");
         Config::default()
     });
     let argv: Vec<Vec<u8>> = command.iter().map(|word| word.as_encoded_bytes().to_vec()).collect();
@@ -30,13 +30,10 @@ pub fn run(command: &[OsString]) -> Result<i32> {
     rustix::thread::set_name(ADMIN_NAME)?;
     let code = match crate::runtime()?.block_on(supervise(command)) {
         Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1),
-        Err(error) => {
-            crate::say(format_args!("{}: {error}", command[0].display()));
-            if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }
-        }
+        Err(error) => crate::run::not_started(&command[0], &error),
     };
     if let Err(error) = log.finish(code) {
-        crate::say(format_args!("warning: {error}"));
+        say!("warning: {error}");
     }
     Ok(code)
 }

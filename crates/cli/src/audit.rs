@@ -86,11 +86,14 @@ pub fn manage(action: AuditAction) -> Result<i32> {
             let tolerance =
                 Tolerance { unsigned: tolerate_unsigned, truncation: tolerate_truncation, from_sequence };
             let verified = export::verify(&file, &config.load()?.1, tolerance)?;
-            verified.notes.iter().for_each(|note| crate::say(format_args!("warning: {note}")));
-            crate::print(format_args!(
+            verified.notes.iter().for_each(|note| say!("warning: {note}"));
+            out!(
                 "ok: records={} files={} sequence={} entry_hash={}",
-                verified.records, verified.files, verified.last_sequence, verified.last_hash
-            ))
+                verified.records,
+                verified.files,
+                verified.last_sequence,
+                verified.last_hash
+            )
         }
         AuditAction::Chain(ChainAction::Status { config }) => {
             crate::print_json(&export::status(&config.load()?.1)?)
@@ -101,7 +104,7 @@ pub fn manage(action: AuditAction) -> Result<i32> {
                 bail!("{:?} is intact; add --force to start a new chain all the same", file.path);
             }
             let folder = export::reset(&settings, &reason)?;
-            crate::print(format_args!("started a new log; the old one is in {}", folder.display()))
+            out!("started a new log; the old one is in {}", folder.display())
         }
     }
     .map(|()| 0)

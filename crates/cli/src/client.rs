@@ -1,13 +1,13 @@
 //! Reaching the daemon.
 
-use std::ffi::OsStr;
+use std::io::ErrorKind;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 
 use agentsh_api::proto::agentsh_client::AgentshClient;
 use agentsh_api::proto::sessions_client::SessionsClient;
+use agentsh_base::path::owned as path;
 use agentsh_session::config::Config;
 use agentsh_session::places::SYSTEM_CONFIG_DIR;
 use agentsh_shell_shim::{inside_session, locate};
@@ -21,6 +21,7 @@ use crate::args::DaemonArgs;
 /// Room for the longest list of events.
 const MAX_REPLY_BYTES: usize = 512 << 20;
 
+type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
 pub type GrpcClient = SessionsClient<Channel>;
 
 pub fn creates_on_demand() -> bool {
@@ -29,10 +30,6 @@ pub fn creates_on_demand() -> bool {
 
 fn runtime_folder() -> Option<Vec<u8>> {
     std::env::var_os("XDG_RUNTIME_DIR").map(|folder| folder.into_encoded_bytes())
-}
-
-fn path(bytes: &[u8]) -> PathBuf {
-    OsStr::from_bytes(bytes).into()
 }
 
 impl DaemonArgs {
@@ -80,12 +77,7 @@ impl DaemonArgs {
         }
         for socket in self.sockets()? {
             let stream = match UnixStream::connect(&socket) {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        std::io::ErrorKind::NotFound | std::io::ErrorKind::ConnectionRefused
-                    ) =>
-                {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
                     continue;
                 }
                 outcome => {
@@ -124,30 +116,28 @@ impl DaemonArgs {
         self.connect()
     }
 
+    /// As [`Self::call_on`], to a daemon that must be running.
+    pub fn call<T>(&self, call: impl AsyncFnOnce(GrpcClient) -> Reply<T>) -> Result<T> {
+        self.call_on(self.connect()?, call)
+    }
+
     /// Makes one call that is expected to answer promptly.
-    pub fn call<T>(
+    pub fn call_on<T>(
         &self,
         stream: UnixStream,
-        call: impl AsyncFnOnce(GrpcClient) -> Result<tonic::Response<T>, tonic::Status>,
+        call: impl AsyncFnOnce(GrpcClient) -> Reply<T>,
     ) -> Result<T> {
         self.call_over(stream, async |channel| call(typed(channel)).await)
     }
 
     /// The same for the service whose messages are the JSON of the REST API.
-    pub fn call_untyped<T>(
-        &self,
-        call: impl AsyncFnOnce(AgentshClient<Channel>) -> Result<tonic::Response<T>, tonic::Status>,
-    ) -> Result<T> {
+    pub fn call_untyped<T>(&self, call: impl AsyncFnOnce(AgentshClient<Channel>) -> Reply<T>) -> Result<T> {
         self.call_over(self.connect()?, async |channel| {
             call(AgentshClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES)).await
         })
     }
 
-    fn call_over<T>(
-        &self,
-        stream: UnixStream,
-        call: impl AsyncFnOnce(Channel) -> Result<tonic::Response<T>, tonic::Status>,
-    ) -> Result<T> {
+    fn call_over<T>(&self, stream: UnixStream, call: impl AsyncFnOnce(Channel) -> Reply<T>) -> Result<T> {
         crate::runtime()?.block_on(async {
             let reply = tokio::time::timeout(self.client_timeout, async {
                 call(channel(stream).await?).await.map_err(explain)

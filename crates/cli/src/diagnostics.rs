@@ -86,8 +86,7 @@ pub fn start(config: &Config, is_daemon: bool) -> Result<()> {
         (false, _) => None,
     };
     let opened = output.as_deref().and_then(|output| {
-        let warn =
-            |cause| crate::say(format_args!("warning: cannot write the log {}: {cause}", output.display()));
+        let warn = |cause| say!("warning: cannot write the log {}: {cause}", output.display());
         open(output).map_err(warn).ok()
     });
     let outputs = match opened {

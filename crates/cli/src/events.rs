@@ -11,7 +11,6 @@ use agentsh_session::config::Config;
 use agentsh_shell_shim::inside_session;
 use agentsh_tools::report::gaps;
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
 
 use crate::args::{DaemonArgs, EventsAction, QueryArgs, SourceArgs};
 
@@ -30,7 +29,7 @@ impl EventSource<'_> {
     fn read(&self, query: EventQuery) -> Result<Vec<StoredEvent>> {
         match self {
             Self::Daemon(daemon) => daemon.try_connect()?.map_or(Ok(Vec::new()), |stream| {
-                Ok(daemon.call(stream, async |mut client| client.query_events(query).await)?.events)
+                Ok(daemon.call_on(stream, async |mut client| client.query_events(query).await)?.events)
             }),
             Self::File(file) if file.exists() => {
                 Ok(agentsh_session::read_events(file, query.into())?.into_iter().map(Into::into).collect())
@@ -172,16 +171,10 @@ fn read_all(sources: &[EventSource<'_>], query: EventQuery) -> Result<Vec<Event>
 }
 
 /// Oldest first, and once each: two sources may be the same log.
-fn merge(stored: Vec<StoredEvent>, seen: &mut HashSet<String>) -> Result<Vec<Value>> {
-    let mut events = Vec::new();
-    for StoredEvent { sequence, json } in stored {
-        let event: Value = serde_json::from_str(&json)
-            .with_context(|| format!("event {sequence} of the audit log is damaged"))?;
-        events.extend(seen.insert(event["id"].to_string()).then_some((sequence, event)));
-    }
-    events.sort_by(|(a, first), (b, second)| {
-        (first["timestamp"].as_str(), a).cmp(&(second["timestamp"].as_str(), b))
-    });
+fn merge(stored: Vec<StoredEvent>, seen: &mut HashSet<String>) -> Result<Vec<Event>> {
+    let mut events = stored.iter().map(|it| Ok((it.sequence, parse(it)?))).collect::<Result<Vec<_>>>()?;
+    events.retain(|(_, event)| seen.insert(event.id.clone()));
+    events.sort_by(|(a, first), (b, second)| (&first.timestamp, a).cmp(&(&second.timestamp, b)));
     Ok(events.into_iter().map(|(_, event)| event).collect())
 }
 
@@ -219,7 +212,9 @@ fn query(sources: &[EventSource<'_>], args: QueryArgs) -> Result<()> {
     if !query.ascending {
         events.reverse();
     }
-    crate::print_json(&events.iter().skip(args.offset).take(args.limit).collect::<Vec<_>>())
+    crate::print_json(&serde_json::to_value(Vec::from_iter(
+        events.iter().skip(args.offset).take(args.limit),
+    ))?)
 }
 
 fn tail(sources: &[EventSource<'_>], session_id: Option<String>) -> Result<()> {
@@ -243,15 +238,12 @@ fn tail(sources: &[EventSource<'_>], session_id: Option<String>) -> Result<()> {
             std::io::stdout().flush()?;
             std::thread::sleep(TAIL_INTERVAL);
         }
-        merge(stored, &mut seen)?.iter().try_for_each(crate::print)?;
+        merge(stored, &mut seen)?.iter().try_for_each(|event| crate::print(serde_json::to_value(event)?))?;
     }
 }
 
 /// The newest events that `query` finds in any source, newest first.
 pub fn newest(daemon: &DaemonArgs, args: &SourceArgs, query: &EventQuery) -> Result<Vec<Event>> {
     let pages: Result<Vec<_>> = sources(daemon, args)?.iter().map(|it| it.read(query.clone())).collect();
-    let events = merge(pages?.concat(), &mut HashSet::new())?.into_iter().rev();
-    events
-        .map(|event| serde_json::from_value(event).context("an event of the audit log is damaged"))
-        .collect()
+    Ok(merge(pages?.concat(), &mut HashSet::new())?.into_iter().rev().collect())
 }

@@ -91,7 +91,7 @@ pub fn exec(daemon: &DaemonArgs, args: ExecArgs, caller: &Inherited) -> Result<i
         ExecFormat::Shell => drop(sys::write_all(stream.cast_signed(), data)),
     }))?;
     if exit.outcome == CommandOutcome::NoSession {
-        bail!("{}", exit.error.trim_start_matches("agentsh: ").trim_end());
+        bail!("{}", exit.cause());
     }
     if args.output == ExecFormat::Json
         && exit.stdout_total_bytes.max(exit.stderr_total_bytes) > MAX_OUTPUT_BYTES

@@ -4,6 +4,13 @@
 //! we could note what a command is to inherit.
 #![no_main]
 
+/// Tells the user something on stderr.
+macro_rules! say { ($($words:tt)*) => { crate::say(format_args!($($words)*)) }; }
+/// Prints a line. Unlike `println!`, it fails if nobody is reading.
+macro_rules! out { ($($words:tt)*) => { crate::print(format_args!($($words)*)) }; }
+/// The same for a line in which a session has chosen some text.
+macro_rules! out_line { ($($words:tt)*) => { crate::policy::print_line(format_args!($($words)*)) }; }
+
 mod admin;
 mod approve;
 mod args;
@@ -71,7 +78,7 @@ extern "C" fn main() -> c_int {
     };
     let outcome = outcome.and_then(|status| Ok(std::io::stdout().flush().map(|()| status)?));
     outcome.unwrap_or_else(|error| {
-        say(format_args!("{error:#}"));
+        say!("{error:#}");
         1
     })
 }
@@ -161,7 +168,6 @@ fn runtime() -> Result<tokio::runtime::Runtime> {
 
 /// This process's environment, as `NAME=value`.
 fn environment() -> Vec<Vec<u8>> {
-    std::env::vars_os()
-        .map(|(name, value)| [name.as_encoded_bytes(), b"=", value.as_encoded_bytes()].concat())
-        .collect()
+    let entry = |(name, value): (std::ffi::OsString, std::ffi::OsString)| [name, "=".into(), value];
+    std::env::vars_os().map(|it| std::ffi::OsString::from_iter(entry(it)).into_encoded_bytes()).collect()
 }

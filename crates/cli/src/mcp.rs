@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
-use crate::policy::{print_json, print_line};
+use crate::policy::print_json;
 
 #[derive(Subcommand)]
 pub enum McpAction {
@@ -84,7 +84,7 @@ fn state(pin: &Pin) -> &'static str {
 
 fn print(state: &str, Pin { agent, server, tool, hash, offered, .. }: &Pin) -> Result<()> {
     let hash = offered.as_ref().or(hash.as_ref()).map_or("", String::as_str);
-    print_line(format_args!("{state:<9} {server}/{tool}  {agent}  {hash}"))
+    out_line!("{state:<9} {server}/{tool}  {agent}  {hash}")
 }
 
 pub fn manage(McpAction::Pins(action): McpAction) -> Result<()> {

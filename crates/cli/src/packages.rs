@@ -1,7 +1,5 @@
 //! `agentsh packages`: the verdicts that an install would get, with no daemon and no client.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use agentsh_packages::{CheckReport, Checker, ClientSettings, Depth, Package, locks};
@@ -99,11 +97,9 @@ impl PackageCheckArgs {
 
 /// Works out which names are public, from the settings that a client would find in `folder`.
 fn place(packages: &mut [Package], folder: &Path) {
-    let entry = |(name, value): (OsString, OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
-    let variables: Vec<_> = std::env::vars_os().map(entry).collect();
     let folder = Path::new(".").join(folder).canonicalize().unwrap_or(folder.to_owned());
     if let Some(first) = packages.first() {
-        let settings = ClientSettings::read(first.ecosystem, &variables, &[&folder], &[]);
+        let settings = ClientSettings::read(first.ecosystem, &crate::environment(), &[&folder], &[]);
         packages.iter_mut().for_each(|package| settings.place(package));
     }
 }
@@ -115,8 +111,7 @@ fn show(report: &CheckReport) -> Result<()> {
         findings.chain(report.unchecked.iter().map(|it| (it.action, it.describe()))).collect();
     lines.sort_by_key(|&(action, _)| std::cmp::Reverse(action));
     for (action, text) in lines {
-        crate::print(format_args!("{:<8}{text}", action.as_str()))?;
+        out!("{:<8}{text}", action.as_str())?;
     }
-    let plural = if report.packages == 1 { "" } else { "s" };
-    crate::print(format_args!("{} package{plural}: {}", report.packages, report.action().as_str()))
+    out!("{}: {}", agentsh_base::text::plural(report.packages, "package"), report.action().as_str())
 }

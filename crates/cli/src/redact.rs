@@ -49,7 +49,7 @@ pub fn filter(args: RedactArgs) -> Result<()> {
         if !secrets.current().is_off()
             && secrets.current().redact(value.as_encoded_bytes()) == value.as_encoded_bytes()
         {
-            crate::say(format_args!("the value of {name} is not masked: it is too short or too ordinary"));
+            say!("the value of {name} is not masked: it is too short or too ordinary");
         }
     }
     let redactor = secrets.current();
@@ -59,7 +59,7 @@ pub fn filter(args: RedactArgs) -> Result<()> {
     let mut stream = Stream::new(redactor);
     copy(&mut stream)?;
     if args.count {
-        stream.found().iter().for_each(|(kind, count)| crate::say(format_args!("{count} {kind}")));
+        stream.found().iter().for_each(|(kind, count)| say!("{count} {kind}"));
     }
     Ok(())
 }

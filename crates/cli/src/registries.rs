@@ -23,10 +23,10 @@ pub fn show(args: &RegistriesArgs) -> Result<()> {
         }
     };
     let problems = agentsh_supervisor::past_the_shim(ask)?;
-    crate::print(format_args!("# {}", file.display()))?;
+    out!("# {}", file.display())?;
     for name in wanted {
         let hosts: Vec<String> = registries.recorded(name).iter().map(ToString::to_string).collect();
-        crate::print(format_args!("{name}: [{}]", hosts.join(", ")))?;
+        out!("{name}: [{}]", hosts.join(", "))?;
     }
     if !problems.is_empty() {
         bail!("{}", problems.join("\nagentsh: "));

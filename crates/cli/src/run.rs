@@ -38,11 +38,7 @@ pub fn govern(args: RunArgs, caller: &Inherited, watch: Option<&RehearsalLog>) -
     crate::diagnostics::start(&config, false)?;
     config.mode = args.mode.unwrap_or(config.mode);
     config.rehearsal = watch.map(|watch| watch.rehearsal);
-    config
-        .notices
-        .iter()
-        .filter(|_| !args.quiet)
-        .for_each(|notice| crate::say(format_args!("warning: {notice}")));
+    config.notices.iter().filter(|_| !args.quiet).for_each(|notice| say!("warning: {notice}"));
     let workspace = &args.workspace.unwrap_or_else(agentsh_session::default_workspace);
     let request = session::request(workspace, args.policy.as_deref().unwrap_or_default())?;
     let argv: Vec<Vec<u8>> = args.command.into_iter().map(|word| word.into_encoded_bytes()).collect();
@@ -52,7 +48,7 @@ pub fn govern(args: RunArgs, caller: &Inherited, watch: Option<&RehearsalLog>) -
     let request = SessionRequest { review: args.review, added_folders, ..request };
     let asks_at_terminal = config.approvals.asks_at_terminal;
     let (user, engine, runtime) = (Identity::current()?, Engine::new(config, None)?, crate::runtime()?);
-    engine.warnings().iter().filter(|_| !args.quiet).for_each(|it| crate::say(format_args!("warning: {it}")));
+    engine.warnings().iter().filter(|_| !args.quiet).for_each(|it| say!("warning: {it}"));
     let prompt = asks_at_terminal.then(|| Prompt::attend(engine.approval_queue())).flatten();
     watch.inspect(|watch| watch.follow(engine.log()));
     let api = Server::new(engine.clone());
@@ -88,13 +84,13 @@ pub fn govern(args: RunArgs, caller: &Inherited, watch: Option<&RehearsalLog>) -
     let ending = exec::attach(ours, &start, caller, args.quiet, prompt.as_ref());
     let (stopped, ended) = server.join().map_err(|_| anyhow!("the embedded server failed"))?;
     if let Err(error) = stopped {
-        crate::say(format_args!("warning: {error}"));
+        say!("warning: {error}");
     }
     if !ended.is_empty() && !args.quiet {
-        crate::say(format_args!(
+        say!(
             "still running in the background, and ended with the session: {}; `wait` for it, or start it with `agentsh exec`",
             ended.into_iter().take(8).collect::<Vec<_>>().join(", ")
-        ));
+        );
     }
     if args.review && !args.quiet {
         crate::say("any changes are held aside; `agentsh review diff`, `apply` and `discard` settle them");
@@ -114,6 +110,11 @@ fn run_in_place(args: &RunArgs) -> i32 {
     }
     // `Command` gives the program a clean signal mask, in place of the one that we have just set.
     let error = std::process::Command::new(&args.command[0]).args(&args.command[1..]).exec();
-    crate::say(format_args!("{}: {error}", args.command[0].display()));
+    not_started(&args.command[0], &error)
+}
+
+/// Says why, and returns the status that a shell would give.
+pub fn not_started(program: &std::ffi::OsStr, error: &std::io::Error) -> i32 {
+    say!("{}: {error}", program.display());
     if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }
 }

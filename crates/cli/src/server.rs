@@ -48,7 +48,7 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
     // Root's daemon is the company's own, whichever config it is given.
     let load = if rustix::process::geteuid().is_root() { Config::load } else { Config::under_company };
     let config = load(args.config.or_else(Config::discover).as_deref())?;
-    config.notices.iter().for_each(|notice| crate::say(format_args!("warning: {notice}")));
+    config.notices.iter().for_each(|notice| say!("warning: {notice}"));
     crate::diagnostics::start(&config, true)?;
     let socket = daemon.own_socket(&config);
 
@@ -58,23 +58,21 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
         let claim = SocketLock::take(&socket)?;
         let engine = Engine::new(config, Some(claim.path()))?;
         for notice in engine.check_default_policy(&Identity::current()?)? {
-            crate::say(format_args!("warning: {}", notice.text));
+            say!("warning: {}", notice.text);
         }
-        engine.warnings().iter().for_each(|warning| crate::say(format_args!("warning: {warning}")));
+        engine.warnings().iter().for_each(|warning| say!("warning: {warning}"));
         engine.watch_shim(crate::shim::lost);
         let (server, listener) = (Server::new(Arc::clone(&engine)), Listener::bind(claim, &engine)?);
         std::env::set_current_dir("/")?;
-        crate::say(format_args!("listening at {}", listener.path().display()));
+        say!("listening at {}", listener.path().display());
         for address in listener.addresses() {
-            crate::say(format_args!("listening at http://{address}"));
+            say!("listening at http://{address}");
             if !address.ip().to_canonical().is_loopback() {
-                crate::say(format_args!(
-                    "warning: keys and commands cross the network to {address} unencrypted"
-                ));
+                say!("warning: keys and commands cross the network to {address} unencrypted");
             }
         }
         if let Some(error) = &listener.shortfall {
-            crate::say(format_args!("{error}; the API is served on the socket alone"));
+            say!("{error}; the API is served on the socket alone");
         }
         tokio::select! {
             _ = listener.serve(&server) => {}

@@ -50,62 +50,47 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
             let request = request(&workspace.unwrap_or_else(default_workspace), &policy)?;
             let added_folders = all_absolute(&add_dir)?;
             let request = SessionRequest { real_paths, review, added_folders, ..request };
-            let session = daemon.call(daemon.connect_or_start()?, async |mut client| {
+            let session = daemon.call_on(daemon.connect_or_start()?, async |mut client| {
                 client.create_session(proto::CreateSessionRequest::from(request)).await
             })?;
             let session = SessionInfo::from(session);
             warn(&session.notices);
             if !session.selected && crate::shim::is_installed() {
-                crate::say(format_args!(
+                say!(
                     "your shells stay in the session that was chosen for them; `agentsh session use {}` moves them",
                     session.id
-                ));
+                );
             }
-            if json {
-                print_json(&describe(&session))
-            } else {
-                print(format_args!("Session {} started", session.id))
-            }
+            if json { print_json(&describe(&session)) } else { out!("Session {} started", session.id) }
         }
         SessionAction::List { all, .. } => {
-            let list = daemon
-                .call(daemon.connect()?, async |mut client| client.list_sessions(proto::Empty {}).await)?;
-            let expired = list.expired.iter().filter(|_| all);
-            print_json(
-                &list
-                    .sessions
-                    .iter()
-                    .chain(expired)
-                    .map(|it| describe(&it.clone().into()))
-                    .collect::<Vec<_>>(),
-            )
+            let list = daemon.call(async |mut client| client.list_sessions(proto::Empty {}).await)?;
+            let sessions = list.sessions.into_iter().chain(list.expired.into_iter().filter(|_| all));
+            print_json(&sessions.map(|it| describe(&it.into())).collect::<Vec<_>>())
         }
         SessionAction::Use { id } => {
-            let session = daemon.call(daemon.connect_or_start()?, async |mut client| {
+            let session = daemon.call_on(daemon.connect_or_start()?, async |mut client| {
                 client.select_session(proto::SessionRef { id }).await
             })?;
-            print(format_args!("Shells now run in session {}, under {}", session.id, session.policy))
+            out!("Shells now run in session {}, under {}", session.id, session.policy)
         }
-        SessionAction::Info { id, .. } => print_json(&describe(
-            &daemon
-                .call(daemon.connect()?, async |mut client| {
-                    client.get_session(proto::SessionRef { id }).await
-                })?
-                .into(),
-        )),
+        SessionAction::Info { id, .. } => {
+            let session =
+                daemon.call(async |mut client| client.get_session(proto::SessionRef { id }).await)?;
+            print_json(&describe(&session.into()))
+        }
         SessionAction::Reload { id } => {
-            let reloaded = daemon.call(daemon.connect()?, async |mut client| {
-                client.reload_session(proto::SessionRef { id }).await
-            })?;
+            let reloaded =
+                daemon.call(async |mut client| client.reload_session(proto::SessionRef { id }).await)?;
             let reloaded = Reloaded::from(reloaded);
             warn(&reloaded.notices);
             let listed =
                 |keys: &[String]| if keys.is_empty() { "nothing".to_owned() } else { keys.join(", ") };
-            print(format_args!(
+            out!(
                 "applied: {}\nneeds a new session: {}",
                 listed(&reloaded.applied),
                 listed(&reloaded.needs_new_session)
-            ))
+            )
         }
         SessionAction::Update { id, add_dir, cwd, set_env, unset_env } => {
             let split = |entry: &String| {
@@ -125,7 +110,7 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
             ))
         }
         SessionAction::Destroy { id } => {
-            daemon.call(daemon.connect_or_start()?, async |mut client| {
+            daemon.call_on(daemon.connect_or_start()?, async |mut client| {
                 client.destroy_session(proto::SessionRef { id }).await
             })?;
             print("ok")
@@ -134,9 +119,7 @@ pub fn manage(daemon: &DaemonArgs, action: SessionAction) -> Result<()> {
 }
 
 pub fn kill(daemon: &DaemonArgs, session_id: String, command_id: String) -> Result<()> {
-    daemon.call(daemon.connect()?, async |mut client| {
-        client.kill(proto::KillRequest { session_id, command_id }).await
-    })?;
+    daemon.call(async |mut client| client.kill(proto::KillRequest { session_id, command_id }).await)?;
     print("ok")
 }
 
@@ -157,10 +140,7 @@ pub fn output(daemon: &DaemonArgs, args: OutputArgs) -> Result<()> {
         offset += bytes.len() as u64;
         if page["has_more"] != true {
             if page["truncated"] == true {
-                crate::say(format_args!(
-                    "warning: the rest of the {} bytes was not kept",
-                    page["total_bytes"]
-                ));
+                say!("warning: the rest of the {} bytes was not kept", page["total_bytes"]);
             }
             break;
         }
@@ -169,8 +149,5 @@ pub fn output(daemon: &DaemonArgs, args: OutputArgs) -> Result<()> {
 }
 
 pub fn warn(notices: &[Notice]) {
-    notices
-        .iter()
-        .filter(|notice| !notice.routine)
-        .for_each(|notice| crate::say(format_args!("warning: {}", notice.text)));
+    notices.iter().filter(|notice| !notice.routine).for_each(|notice| say!("warning: {}", notice.text));
 }

@@ -110,26 +110,25 @@ fn remedies(daemon: &DaemonArgs, args: &WhyArgs, refusals: &[(Event, usize)]) ->
 
 fn print_remedy(remedy: &Remedy) -> Result<()> {
     if let Some(reason) = remedy.reason {
-        return print_line(format_args!("  no rule to add: {reason}"));
+        return out_line!("  no rule to add: {reason}");
     }
-    remedy.warning.iter().try_for_each(|warning| print_line(format_args!("  WARNING: {warning}")))?;
+    remedy.warning.iter().try_for_each(|warning| out_line!("  WARNING: {warning}"))?;
     if let Some(preset) = &remedy.extends {
         print_line("  to allow it, run with --policy FILE, where FILE holds:")?;
         ["version: 1", "name: my-policy", &format!("extends: {}", scalar(preset))]
             .iter()
-            .try_for_each(|line| print_line(format_args!("    {line}")))?;
+            .try_for_each(|line| out_line!("    {line}"))?;
     }
     for Placed { addition, above_line } in &remedy.add {
         match (&remedy.file, above_line) {
-            (Some(file), Some(line)) => print_line(format_args!(
-                "  to allow it, put this first in {}, above {file}:{line}",
-                addition.section
-            ))?,
-            (Some(file), None) => print_line(format_args!("  to allow it, add this to {file}"))?,
+            (Some(file), Some(line)) => {
+                out_line!("  to allow it, put this first in {}, above {file}:{line}", addition.section)?
+            }
+            (Some(file), None) => out_line!("  to allow it, add this to {file}")?,
             (None, _) => {}
         }
-        above_line.is_none().then(|| print_line(format_args!("    {}:", addition.section))).transpose()?;
-        print_line(format_args!("      - {}", addition.rule))?;
+        above_line.is_none().then(|| out_line!("    {}:", addition.section)).transpose()?;
+        out_line!("      - {}", addition.rule)?;
     }
     Ok(())
 }
@@ -137,7 +136,7 @@ fn print_remedy(remedy: &Remedy) -> Result<()> {
 pub fn explain(daemon: &DaemonArgs, args: WhyArgs) -> Result<()> {
     let refusals = refusals(daemon, &args)?;
     let remedies = remedies(daemon, &args, &refusals).unwrap_or_else(|cause| {
-        crate::say(format_args!("warning: {}", printable_name(format!("{cause:#}").as_bytes())));
+        say!("warning: {}", printable_name(format!("{cause:#}").as_bytes()));
         let unknown = || Remedy::none("the session's policy could not be read, so none could be tried");
         refusals.iter().map(|(event, _)| remedy::is_protection(event).unwrap_or_else(unknown)).collect()
     });
@@ -159,10 +158,10 @@ pub fn explain(daemon: &DaemonArgs, args: WhyArgs) -> Result<()> {
         }
         (index > 0).then(|| crate::print("")).transpose()?;
         let times = if *times > 1 { format!(" ({times} times)") } else { String::new() };
-        print_line(format_args!("denied {} {shown}{times}", event.operation))?;
+        out_line!("denied {} {shown}{times}", event.operation)?;
         let message =
             if verdict.message.is_empty() { String::new() } else { format!(": {}", verdict.message) };
-        print_line(format_args!("  by {} [{}]{message}", verdict.rule, verdict.source))?;
+        out_line!("  by {} [{}]{message}", verdict.rule, verdict.source)?;
         print_remedy(remedy)?;
     }
     Ok(())

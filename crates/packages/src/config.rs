@@ -8,8 +8,6 @@ use std::time::Duration;
 use agentsh_policy::packages::{Action, NamePatterns};
 use agentsh_policy::yaml::{Flag, Ignored, Span, Spanned, Word};
 use agentsh_policy::{ValueError, keywords};
-use schemars::JsonSchema;
-use serde::Deserialize;
 
 const PROVIDERS: [&str; 3] = ["local", "osv", "depsdev"];
 const OSV_URL: &str = "https://api.osv.dev";
@@ -56,44 +54,43 @@ impl FromStr for BaseUrl {
     }
 }
 
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct ChecksConfig {
-    enabled: Option<Word<Flag>>,
-    scope: Word<CheckScope>,
-    on_failure: Option<Word<Action>>,
-    on_unresolved: Option<Word<Action>>,
-    /// Names that the services may be told when they come from a client's main registry, whichever that is.
-    pub(crate) public: NamePatterns,
-    /// Names that no service is told.
-    pub(crate) private: NamePatterns,
-    cache_ttl: Option<Word<Span>>,
-    resolve_timeout: Option<Word<Span>>,
-    providers: BTreeMap<String, Spanned<Option<Provider>>>,
-}
+agentsh_policy::sections! {
+    #[derive(Debug, Clone)]
+    pub struct ChecksConfig {
+        enabled: Option<Word<Flag>>,
+        scope: Word<CheckScope>,
+        on_failure: Option<Word<Action>>,
+        on_unresolved: Option<Word<Action>>,
+        /// Names that the services may be told when they come from a client's main registry, whichever that is.
+        pub(crate) public: NamePatterns,
+        /// Names that no service is told.
+        pub(crate) private: NamePatterns,
+        cache_ttl: Option<Word<Span>>,
+        resolve_timeout: Option<Word<Span>>,
+        providers: BTreeMap<String, Spanned<Option<Provider>>>,
+    }
 
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-struct Provider {
-    enabled: Option<Word<Flag>>,
-    timeout: Option<Word<Span>>,
-    on_failure: Option<Word<Action>>,
-    options: ProviderOptions,
-    priority: Option<Ignored>,
-    api_key_env: Option<Ignored>,
-    r#type: Option<String>,
-    command: Option<Ignored>,
-}
+    #[derive(Debug, Clone)]
+    struct Provider {
+        enabled: Option<Word<Flag>>,
+        timeout: Option<Word<Span>>,
+        on_failure: Option<Word<Action>>,
+        options: ProviderOptions,
+        priority: Option<Ignored>,
+        api_key_env: Option<Ignored>,
+        r#type: Option<String>,
+        command: Option<Ignored>,
+    }
 
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schemars(extend("patternProperties" = { "^base_url$": {} }))]
-struct ProviderOptions {
-    #[serde(alias = "base_url")]
-    url: Option<Word<BaseUrl>>,
-    folder: Option<PathBuf>,
-    export_url: Option<Word<BaseUrl>>,
-    export_timeout: Option<Word<Span>>,
+    #[derive(Debug, Clone)]
+    #[schemars(extend("patternProperties" = { "^base_url$": {} }))]
+    struct ProviderOptions {
+        #[serde(alias = "base_url")]
+        url: Option<Word<BaseUrl>>,
+        folder: Option<PathBuf>,
+        export_url: Option<Word<BaseUrl>>,
+        export_timeout: Option<Word<Span>>,
+    }
 }
 
 /// How to reach one service.

@@ -200,8 +200,7 @@ pub fn proofs_for(program: &[u8], variables: &[Vec<u8>]) -> Option<Vec<Proof>> {
     let (is_node, mut proofs) = (is("node") || is("pnpm") || is("bun"), Vec::new());
     // Each is looked at, since programs differ on which of two with one name counts.
     for entry in variables {
-        let name = environment::name_of(entry);
-        let value = entry.get(name.len() + 1..).unwrap_or_default();
+        let (name, value) = (environment::name_of(entry), environment::value_of(entry));
         let places =
             || value.split(|&byte| byte == b':').map(|it| if it.is_empty() { b"." } else { it }.to_vec());
         let installed = || places().map(Proof::Installed);

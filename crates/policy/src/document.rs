@@ -2,9 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
 use crate::commands::{ArgsPattern, ArgsText, Nesting};
 use crate::environment::NamePattern;
 use crate::expectations::Expectation;
@@ -14,64 +11,124 @@ use crate::packages::PackageRule;
 use crate::rule::Decision;
 use crate::signals::{SignalSet, TargetKind};
 use crate::sockets::SocketOps;
-use crate::yaml::{Count, Either, Flag, Ignored, List, Span, Spanned, Word, Words, present};
+use crate::yaml::{Count, Either, Flag, Ignored, List, Restriction, Span, Spanned, Word, Words};
 
 /// A section of the format that this build cannot enforce. Only an empty one loads.
 pub type Unenforced = Option<Spanned<List<Ignored>>>;
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Document {
-    pub version: Spanned<Word<Count>>,
-    pub name: String,
-    #[serde(rename = "description")]
-    _description: Option<Ignored>,
-    #[serde(rename = "metadata")]
-    _metadata: Option<Ignored>,
-    pub extends: Option<Spanned<Words<String>>>,
-    pub guarded_by: Option<Spanned<Words<String>>>,
-    pub defaults: Option<Spanned<Defaults>>,
-    #[serde(default)]
-    pub file_rules: List<FileRule>,
-    #[serde(default)]
-    pub command_rules: List<CommandRule>,
-    #[serde(default)]
-    pub network_rules: List<NetworkRule>,
-    #[serde(default)]
-    pub git_rules: List<crate::git::WrittenRule>,
-    #[serde(default)]
-    pub mcp_rules: List<crate::mcp::McpSection>,
-    #[serde(default)]
-    pub dns_redirects: List<DnsRedirect>,
-    #[serde(default)]
-    pub connect_redirects: List<ConnectRedirect>,
-    pub providers: Providers,
-    pub http_services: HttpServices,
-    #[serde(default)]
-    pub unix_socket_rules: List<SocketRule>,
-    #[serde(default)]
-    pub signal_rules: List<SignalRule>,
-    pub env_policy: Option<Spanned<EnvSection>>,
-    pub env_inject: Option<Spanned<BTreeMap<String, String>>>,
-    #[serde(default)]
-    pub env_rules: List<EnvRule>,
-    pub resource_limits: Option<Spanned<LimitsSection>>,
-    pub audit: Option<Spanned<AuditSection>>,
-    pub sudo: Option<Word<Flag>>,
-    pub package_rules: Option<Spanned<List<PackageRule>>>,
-    #[serde(default)]
-    pub tests: List<Expectation>,
+crate::yaml::mappings! {
+    pub struct Document {
+        pub version: Spanned<Word<Count>>,
+        pub name: String,
+        #[serde(rename = "description")]
+        _description: Option<Ignored>,
+        #[serde(rename = "metadata")]
+        _metadata: Option<Ignored>,
+        pub extends: Option<Spanned<Words<String>>>,
+        pub guarded_by: Option<Spanned<Words<String>>>,
+        pub defaults: Option<Spanned<Defaults>>,
+        pub file_rules: List<FileRule>,
+        pub command_rules: List<CommandRule>,
+        pub network_rules: List<NetworkRule>,
+        pub git_rules: List<crate::git::WrittenRule>,
+        pub mcp_rules: List<crate::mcp::McpSection>,
+        pub dns_redirects: List<DnsRedirect>,
+        pub connect_redirects: List<ConnectRedirect>,
+        pub providers: Providers,
+        pub http_services: HttpServices,
+        pub unix_socket_rules: List<SocketRule>,
+        pub signal_rules: List<SignalRule>,
+        pub env_policy: Option<Spanned<EnvSection>>,
+        pub env_inject: Option<Spanned<BTreeMap<String, String>>>,
+        pub env_rules: List<EnvRule>,
+        pub resource_limits: Option<Spanned<LimitsSection>>,
+        pub audit: Option<Spanned<AuditSection>>,
+        pub sudo: Option<Word<Flag>>,
+        pub package_rules: Option<Spanned<List<PackageRule>>>,
+        pub tests: List<Expectation>,
 
-    db_services: Unenforced,
-    database_rules: Unenforced,
-    database_connection_rules: Unenforced,
-    /// They are about Windows, so on Linux there is nothing for them to refuse.
-    #[serde(rename = "registry_rules")]
-    _registry_rules: Option<Ignored>,
-    process_contexts: Unenforced,
-    process_identities: Unenforced,
-    policies: Unenforced,
-    transparent_commands: Unenforced,
+        db_services: Unenforced,
+        database_rules: Unenforced,
+        database_connection_rules: Unenforced,
+        /// They are about Windows, so on Linux there is nothing for them to refuse.
+        #[serde(rename = "registry_rules")]
+        _registry_rules: Option<Ignored>,
+        process_contexts: Unenforced,
+        process_identities: Unenforced,
+        policies: Unenforced,
+        transparent_commands: Unenforced,
+    }
+
+    pub struct Defaults {
+        pub file: Option<Word<Decision>>,
+        pub network: Option<Word<Decision>>,
+        pub command: Option<Word<Decision>>,
+    }
+
+    #[derive(Clone)]
+    pub struct Depths {
+        pub min_depth: Option<Word<Count>>,
+        pub max_depth: Option<Word<Count>>,
+    }
+
+    #[derive(Clone, Default)]
+    pub struct RedirectCommand {
+        pub command: String,
+        pub args: Words<String>,
+        pub keep_args: Word<Flag>,
+        pub args_append: Words<String>,
+        pub environment: BTreeMap<String, String>,
+    }
+
+    pub struct SignalTarget {
+        #[serde(rename = "type")]
+        pub kind: Word<TargetKind>,
+        pub pattern: Option<Word<NamePattern>>,
+        pub min: Option<Word<Count>>,
+        pub max: Option<Word<Count>>,
+    }
+
+    pub struct EnvSection {
+        pub allow: Restriction<Words<NamePattern>>,
+        pub deny: Words<NamePattern>,
+        pub except: Words<NamePattern>,
+        pub max_bytes: Option<Word<Count>>,
+        pub max_keys: Option<Word<Count>>,
+        pub block_iteration: Word<Flag>,
+    }
+
+    pub struct EnvRule {
+        pub name: Option<String>,
+        pub commands: Spanned<Words<String>>,
+        pub allow: Restriction<Words<NamePattern>>,
+        pub deny: Restriction<Words<NamePattern>>,
+    }
+
+    pub struct LimitsSection {
+        pub command_timeout: Option<Word<Span>>,
+        pub session_timeout: Option<Word<Span>>,
+        pub idle_timeout: Option<Word<Span>>,
+        pub max_memory_mb: Option<Word<Count>>,
+        memory_swap_max_mb: Option<Word<Count>>,
+        pub cpu_quota_percent: Option<Word<Count>>,
+        pub pids_max: Option<Word<Count>>,
+        pub max_output_mb: Option<Word<Count>>,
+        disk_read_bps_max: Option<Word<Count>>,
+        disk_write_bps_max: Option<Word<Count>>,
+        net_bandwidth_mbps: Option<Word<Count>>,
+    }
+
+    /// Checked for spelling, then reported as having no effect.
+    #[expect(dead_code)]
+    pub struct AuditSection {
+        log_allowed: Option<Word<Flag>>,
+        log_denied: Option<Word<Flag>>,
+        log_approved: Option<Word<Flag>>,
+        include_stdout: Option<Word<Flag>>,
+        include_stderr: Option<Word<Flag>>,
+        include_file_content: Option<Word<Flag>>,
+        retention_days: Option<Word<Count>>,
+    }
 }
 
 impl Document {
@@ -91,14 +148,6 @@ impl Document {
             Some((name, filled.line))
         })
     }
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Defaults {
-    pub file: Option<Word<Decision>>,
-    pub network: Option<Word<Decision>>,
-    pub command: Option<Word<Decision>>,
 }
 
 /// The keys that every rule has.
@@ -163,20 +212,21 @@ pub trait Written {
 /// Declares a rule with the common keys. `serde(flatten)` would lose lines and unknown keys.
 macro_rules! rule {
     ($name:ident $(: $derived:ident)? { $($fields:tt)* }) => {
-        #[derive(Debug, Deserialize, JsonSchema $(, $derived)?)]
-        #[serde(deny_unknown_fields)]
-        pub struct $name {
-            name: Option<Spanned<String>>,
-            #[serde(rename = "description")]
-            _description: Option<Ignored>,
-            pub decision: Spanned<Word<Decision>>,
-            message: Option<String>,
-            enabled: Option<Word<Flag>>,
-            /// How long `approve` waits.
-            timeout: Option<Word<Span>>,
-            #[serde(skip)]
-            placement: $crate::document::Placement,
-            $($fields)*
+        $crate::yaml::mappings! {
+            $(#[derive($derived)])?
+            pub struct $name {
+                name: Option<Spanned<String>>,
+                #[serde(rename = "description")]
+                _description: Option<Ignored>,
+                pub decision: Spanned<Word<Decision>>,
+                message: Option<String>,
+                enabled: Option<Word<Flag>>,
+                /// How long `approve` waits.
+                timeout: Option<Word<Span>>,
+                #[serde(skip)]
+                placement: $crate::document::Placement,
+                $($fields)*
+            }
         }
 
         impl Written for $name {
@@ -204,19 +254,14 @@ macro_rules! rule {
 pub(crate) use rule;
 
 rule!(FileRule: Clone {
+    #[serde_with(skip_apply)]
     pub paths: Words<String>,
-    #[serde(default)]
     pub except: Words<String>,
-    #[serde(default, deserialize_with = "present")]
-    pub operations: Option<Words<Ops>>,
-    #[serde(default, deserialize_with = "present")]
-    pub programs: Option<Words<String>>,
-    #[serde(default, deserialize_with = "present")]
-    pub granted_to: Option<Words<Grantee>>,
-    #[serde(default)]
+    pub operations: Restriction<Words<Ops>>,
+    pub programs: Restriction<Words<String>>,
+    pub granted_to: Restriction<Words<Grantee>>,
     pub unless: Words<Whose>,
-    #[serde(default, deserialize_with = "present")]
-    pub only: Option<Words<Whose>>,
+    pub only: Restriction<Words<Whose>>,
     pub stand_in: Option<Word<crate::stand_in::Format>>,
     pub changes: Option<Either<Word<crate::files::NamedChange>, crate::files::WrittenKeys>>,
     pub redirect_to: Option<String>,
@@ -224,61 +269,33 @@ rule!(FileRule: Clone {
 });
 
 rule!(CommandRule: Clone {
-    #[serde(default, deserialize_with = "present")]
-    pub commands: Option<Words<String>>,
-    #[serde(default)]
+    pub commands: Restriction<Words<String>>,
     pub except: Words<String>,
-    #[serde(default)]
     pub args_patterns: Words<ArgsPattern>,
-    #[serde(default)]
     pub args_match: Words<ArgsText>,
     pub context: Option<Either<Words<Nesting>, Depths>>,
     pub redirect_to: Option<Either<String, RedirectCommand>>,
-    #[serde(default, deserialize_with = "present")]
-    pub env_allow: Option<Words<NamePattern>>,
-    #[serde(default, deserialize_with = "present")]
-    pub env_deny: Option<Words<NamePattern>>,
+    pub env_allow: Restriction<Words<NamePattern>>,
+    pub env_deny: Restriction<Words<NamePattern>>,
     pub env_max_bytes: Option<Word<Count>>,
     pub env_max_keys: Option<Word<Count>>,
     pub env_block_iteration: Option<Word<Flag>>,
 });
 
 rule!(SocketRule {
+    #[serde_with(skip_apply)]
     pub paths: Words<String>,
-    #[serde(default, deserialize_with = "present")]
-    pub operations: Option<Words<SocketOps>>,
+    pub operations: Restriction<Words<SocketOps>>,
 });
 
 rule!(SignalRule {
-    #[serde(default, deserialize_with = "present")]
-    pub signals: Option<Words<SignalSet>>,
+    pub signals: Restriction<Words<SignalSet>>,
     pub target: Option<SignalTarget>,
     pub redirect_to: Option<Word<SignalSet>>,
     /// What to do where signals cannot be intercepted. No session starts on such a host.
     #[serde(rename = "fallback")]
     _fallback: Option<Word<Decision>>,
 });
-
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Depths {
-    pub min_depth: Option<Word<Count>>,
-    pub max_depth: Option<Word<Count>>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct RedirectCommand {
-    pub command: String,
-    #[serde(default)]
-    pub args: Words<String>,
-    #[serde(default)]
-    pub keep_args: Word<Flag>,
-    #[serde(default)]
-    pub args_append: Words<String>,
-    #[serde(default)]
-    pub environment: BTreeMap<String, String>,
-}
 
 impl RedirectCommand {
     /// The short form: a command and its arguments, split at blanks.
@@ -287,58 +304,6 @@ impl RedirectCommand {
         let command = words.next().unwrap_or_default();
         Self { command, args: List(words.map(Word).collect()), ..Self::default() }
     }
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SignalTarget {
-    #[serde(rename = "type")]
-    pub kind: Word<TargetKind>,
-    pub pattern: Option<Word<NamePattern>>,
-    pub min: Option<Word<Count>>,
-    pub max: Option<Word<Count>>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct EnvSection {
-    #[serde(default, deserialize_with = "present")]
-    pub allow: Option<Words<NamePattern>>,
-    #[serde(default)]
-    pub deny: Words<NamePattern>,
-    #[serde(default)]
-    pub except: Words<NamePattern>,
-    pub max_bytes: Option<Word<Count>>,
-    pub max_keys: Option<Word<Count>>,
-    #[serde(default)]
-    pub block_iteration: Word<Flag>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct EnvRule {
-    pub name: Option<String>,
-    pub commands: Spanned<Words<String>>,
-    #[serde(default, deserialize_with = "present")]
-    pub allow: Option<Words<NamePattern>>,
-    #[serde(default, deserialize_with = "present")]
-    pub deny: Option<Words<NamePattern>>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct LimitsSection {
-    pub command_timeout: Option<Word<Span>>,
-    pub session_timeout: Option<Word<Span>>,
-    pub idle_timeout: Option<Word<Span>>,
-    pub max_memory_mb: Option<Word<Count>>,
-    memory_swap_max_mb: Option<Word<Count>>,
-    pub cpu_quota_percent: Option<Word<Count>>,
-    pub pids_max: Option<Word<Count>>,
-    pub max_output_mb: Option<Word<Count>>,
-    disk_read_bps_max: Option<Word<Count>>,
-    disk_write_bps_max: Option<Word<Count>>,
-    net_bandwidth_mbps: Option<Word<Count>>,
 }
 
 impl LimitsSection {
@@ -353,18 +318,4 @@ impl LimitsSection {
         ];
         limits.into_iter().filter_map(|(name, set)| set.then_some(name)).collect()
     }
-}
-
-/// Checked for spelling, then reported as having no effect.
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[expect(dead_code)]
-pub struct AuditSection {
-    log_allowed: Option<Word<Flag>>,
-    log_denied: Option<Word<Flag>>,
-    log_approved: Option<Word<Flag>>,
-    include_stdout: Option<Word<Flag>>,
-    include_stderr: Option<Word<Flag>>,
-    include_file_content: Option<Word<Flag>>,
-    retention_days: Option<Word<Count>>,
 }

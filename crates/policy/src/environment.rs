@@ -25,14 +25,17 @@ pub fn name_of(entry: &[u8]) -> &[u8] {
     entry.split(|&byte| byte == b'=').next().unwrap_or_default()
 }
 
+pub fn value_of(entry: &[u8]) -> &[u8] {
+    entry.get(name_of(entry).len() + 1..).unwrap_or_default()
+}
+
 pub fn get<'a>(variables: &'a [Vec<u8>], name: &str) -> Option<&'a [u8]> {
     variables.iter().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
 /// Whether the name says that it is a secret, and the value could be one.
 pub fn is_named_secret(entry: &[u8]) -> bool {
-    let name = name_of(entry);
-    secret_names::is_secret(name, Some(entry.get(name.len() + 1..).unwrap_or_default()))
+    secret_names::is_secret(name_of(entry), Some(value_of(entry)))
 }
 
 /// Adds `entry`, in place of any variable of the same name.

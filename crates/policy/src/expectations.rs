@@ -1,39 +1,27 @@
 //! The `tests` section: what a policy's author expects of it. A session only checks its spelling.
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
 use crate::rule::Decision;
 use crate::yaml::{Count, Spanned, Word, Words};
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Expectation {
-    pub name: Option<Spanned<String>>,
-    #[serde(default)]
-    read: Words<String>,
-    #[serde(default)]
-    write: Words<String>,
-    #[serde(default)]
-    create: Words<String>,
-    #[serde(default)]
-    delete: Words<String>,
-    #[serde(default)]
-    exec: Words<String>,
-    #[serde(default)]
-    connect: Words<String>,
-    #[serde(default)]
-    request: Words<String>,
-    #[serde(default)]
-    push: Words<String>,
-    #[serde(default)]
-    mcp: Words<String>,
-    pub expect: Spanned<Word<Decision>>,
-    /// The name of the rule that is to decide.
-    pub rule: Option<String>,
-    /// The path of the program that touches the files.
-    pub program: Option<String>,
-    pub depth: Option<Word<Count>>,
+crate::yaml::mappings! {
+    pub struct Expectation {
+        pub name: Option<Spanned<String>>,
+        read: Words<String>,
+        write: Words<String>,
+        create: Words<String>,
+        delete: Words<String>,
+        exec: Words<String>,
+        connect: Words<String>,
+        request: Words<String>,
+        push: Words<String>,
+        mcp: Words<String>,
+        pub expect: Spanned<Word<Decision>>,
+        /// The name of the rule that is to decide.
+        pub rule: Option<String>,
+        /// The path of the program that touches the files.
+        pub program: Option<String>,
+        pub depth: Option<Word<Count>>,
+    }
 }
 
 impl Expectation {

@@ -232,8 +232,44 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for ListVisitor<T> {
     }
 }
 
-/// For `deserialize_with`: a key that is present is `Some`, even with nothing after its colon.
-/// A list whose entries were all commented out must not read as "no restriction".
+/// A key that narrows a rule. One that is present is `Some`, even with nothing after its colon: a list whose
+/// entries were all commented out must not read as "no restriction".
+pub type Restriction<T> = Option<T>;
+
+/// Declares mappings in which an unknown key is an error, and a list, a map or a flag may be left out.
+macro_rules! mappings {
+    ($($item:item)*) => {$(
+        #[serde_with::apply(
+            List => #[serde(default)], Words => #[serde(default)],
+            BTreeMap => #[serde(default)], Word<Flag> => #[serde(default)],
+            Restriction => #[serde(default, deserialize_with = "crate::yaml::present")],
+        )]
+        #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        $item
+    )*};
+}
+pub(crate) use mappings;
+
+/// Declares sections of the config, in which an unknown key is an error and every key may be left out.
+#[macro_export]
+macro_rules! sections {
+    ($($item:item)*) => {$(
+        #[derive(Default, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(default, deny_unknown_fields)]
+        $item
+    )*};
+}
+
+/// A key that other agentsh daemons act on. It loads here, and is named at start-up.
+pub type Inert = Option<Spanned<Ignored>>;
+
+/// The line of a key that is present.
+pub fn line<T>(key: &Option<Spanned<T>>) -> Option<u64> {
+    key.as_ref().map(|found| found.line)
+}
+
+/// Reads a [`Restriction`].
 pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {

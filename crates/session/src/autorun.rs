@@ -60,12 +60,10 @@ fn is_environment(folder: &Path) -> bool {
 /// The top of the workspace's repository, its git folder, and the one that its worktrees share.
 fn repository(workspace: &Path) -> Option<(&Path, PathBuf, PathBuf)> {
     let top = workspace.ancestors().find(|folder| folder.join(".git").exists())?;
-    let follow = |folder: &Path, name: &str, prefix: &[u8]| {
-        let text = read_text(&folder.join(name)).ok()?;
-        Some(resolved(&folder.join(path(text.strip_prefix(prefix)?.trim_ascii_end()))))
-    };
-    let own = follow(top, ".git", b"gitdir: ").unwrap_or(top.join(".git"));
-    let shared = follow(&own, "commondir", b"").unwrap_or(own.clone());
+    let follow =
+        |folder: &Path, name, prefix| Some(resolved(&crate::project::named_in(folder, name, prefix)?));
+    let own = follow(top, ".git", "gitdir: ").unwrap_or(top.join(".git"));
+    let shared = follow(&own, "commondir", "").unwrap_or(own.clone());
     Some((top, own, shared))
 }
 

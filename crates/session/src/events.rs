@@ -21,16 +21,14 @@ const DEFAULT_LIMIT: u32 = 200;
 const MAX_LIMIT: u32 = 10_000;
 
 pub fn verdict(rule: &Rule) -> Verdict {
+    let effective = match rule.decision {
+        _ if rule.refuses() => Decision::Deny,
+        decision if rule.permits() && decision != Decision::SoftDelete => Decision::Allow,
+        decision => decision,
+    };
     Verdict {
         decision: rule.waived.unwrap_or(rule.decision).as_str().to_owned(),
-        effective_decision: if rule.refuses() {
-            "deny"
-        } else if rule.permits() && rule.decision != Decision::SoftDelete {
-            "allow"
-        } else {
-            rule.decision.as_str()
-        }
-        .to_owned(),
+        effective_decision: effective.as_str().to_owned(),
         rule: rule.name.clone(),
         message: rule.message.clone(),
         source: rule.origin.to_string(),
@@ -52,15 +50,8 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(log: Arc<Log>, owner: u32, session_id: &str, secrets: Arc<Secrets>) -> Self {
-        Self {
-            log,
-            owner,
-            secrets,
-            session_id: session_id.to_owned(),
-            command_id: String::new(),
-            trace: Arc::default(),
-            changes: Arc::default(),
-        }
+        let (command_id, trace, changes) = Default::default();
+        Self { log, owner, secrets, session_id: session_id.to_owned(), command_id, trace, changes }
     }
 
     /// The command keeps the trace that its session has now, unless it brings its own.
@@ -99,6 +90,14 @@ impl Recorder {
         self.log.record(self.owner, event);
     }
 
+    /// Records `event` with a command's words, and returns those as a line without secrets.
+    pub fn record_command(&self, event: Event, argv: &[Vec<u8>]) -> String {
+        let (mut words, truncated) = abridge(&self.redactor(), argv);
+        let (line, arguments) = (words.join(" "), words.split_off(words.len().min(1)));
+        self.record(Event { truncated, ..event.with("command", words.concat()).with("args", arguments) });
+        line
+    }
+
     /// Logs the files that were changed since this was last called, if any were.
     pub fn record_changes(&self) {
         let mut files = self.changes.lock().take();
@@ -129,14 +128,12 @@ impl Recorder {
             }
             Subject::Network if [AppAction::OFFER, AppAction::CALL].contains(&record.operation) => {
                 let (server, tool) = target.split_once('/').unwrap_or_default();
-                let event = self
-                    .event(if record.operation == AppAction::CALL {
-                        EventKind::McpCall
-                    } else {
-                        EventKind::McpOffer
-                    })
-                    .with("target", target.as_str());
-                event.with("server", server).with("tool", tool)
+                let kind = if record.operation == AppAction::CALL {
+                    EventKind::McpCall
+                } else {
+                    EventKind::McpOffer
+                };
+                self.event(kind).with("target", target.as_str()).with("server", server).with("tool", tool)
             }
             Subject::Network | Subject::Dns => {
                 let kind = match (record.subject, record.operation) {
@@ -220,4 +217,10 @@ impl Observer for Recorder {
 pub fn read_events(file: &Path, query: EventFilter) -> Result<Vec<StoredEvent>, Error> {
     let limit = if query.limit == 0 { DEFAULT_LIMIT } else { query.limit.min(MAX_LIMIT) };
     Ok(EventStore::open(file)?.query(&EventFilter { limit, ..query })?)
+}
+
+/// What a flush has said, if it has said anything.
+pub fn flushed(outcome: Option<Result<(), Arc<agentsh_audit::Error>>>) -> Result<(), Error> {
+    let outcome = outcome.ok_or_else(|| std::io::Error::other("the log is closed"));
+    outcome.and_then(|it| it.map_err(std::io::Error::other)).map_err(Error::io("write audit events"))
 }

@@ -18,8 +18,6 @@ use agentsh_policy::stand_in::{self, Format};
 use crate::policies::{PolicySubject, as_user, read_text};
 use crate::project;
 
-/// These hold the files of many programs, so none of them is one toolchain.
-const CONTAINERS: [&str; 6] = ["", ".cache", ".config", ".local", ".local/share", ".local/state"];
 /// Shells and git must read these whole, and people put keys in them.
 const START_UP_FILES: [&str; 10] = [
     ".bashrc",
@@ -44,7 +42,7 @@ fn path_trees(search_path: &[u8], home: &Path) -> Vec<PathBuf> {
         let is_tree = |folder: &&Path| {
             folder.strip_prefix(home).is_ok_and(|rest| {
                 rest.as_os_str().as_encoded_bytes().starts_with(b".")
-                    && !CONTAINERS.iter().any(|it| rest == Path::new(it))
+                    && !project::CONTAINERS.iter().any(|it| rest == Path::new(it))
             })
         };
         let is_part = ["bin", "sbin", "shims", "condabin"].iter().any(|name| entry.ends_with(name));

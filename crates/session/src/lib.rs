@@ -31,7 +31,7 @@ mod session;
 mod signing;
 pub mod workspace;
 
-pub use engine::{Engine, Frontend};
+pub use engine::{Engine, Frontend, blocking};
 pub use error::Error;
 pub use events::{read_events, verdict};
 pub use home::consult_ledger;

@@ -18,7 +18,7 @@ fn from_environment(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute())
 }
 
-fn own_home() -> Option<PathBuf> {
+pub(crate) fn own_home() -> Option<PathBuf> {
     from_environment("HOME").or_else(|| account_home(geteuid().as_raw()))
 }
 

@@ -71,11 +71,7 @@ pub fn as_user<T: Send>(
     if user.uid == rustix::process::geteuid().as_raw() {
         return work();
     }
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new()
-            .spawn_scoped(scope, || user.act_as().map_err(Into::into).and_then(|()| work()))?;
-        thread.join().map_err(|_| std::io::Error::other("a thread failed"))?
-    })
+    agentsh_sys::process::on_own_thread(|| user.act_as().map_err(Into::into).and_then(|()| work()))?
 }
 
 /// Compiles the policy called `name`, or the file at that path if it is absolute.
@@ -244,12 +240,6 @@ pub fn yaml_files(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Where our binary is, also after an upgrade has put another file there.
-fn own_program() -> Option<Vec<u8>> {
-    let own = bytes(&std::env::current_exe().ok()?);
-    Some(own.strip_suffix(b" (deleted)").unwrap_or(&own).to_vec())
-}
-
 fn system_policies(config: &Config) -> Result<Vec<Source>, Error> {
     let mut files = Vec::new();
     for folder in config.system_policy_dirs() {
@@ -409,7 +399,7 @@ impl Platform for RealHost<'_> {
             "GIT_ROOT" => Some(bytes(
                 workspace.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(project_root),
             )),
-            OWN_PROGRAM => own_program(),
+            OWN_PROGRAM => agentsh_base::files::own_program().ok(),
             "TMPDIR" => temporary_dir.clone(),
             _ if self.from_caller && owner.uid != rustix::process::geteuid().as_raw() => None,
             _ => std::env::var_os(name).map(|value| value.into_encoded_bytes()),

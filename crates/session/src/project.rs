@@ -3,7 +3,6 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use agentsh_base::accounts::account_home;
 use agentsh_base::path::path;
 use agentsh_policy::files::git_config;
 
@@ -13,7 +12,7 @@ const MANIFESTS: [&str; 4] = ["go.mod", "package.json", "Cargo.toml", "pyproject
 const SYSTEM_FOLDERS: [&str; 9] =
     ["/etc", "/home", "/opt", "/root", "/srv", "/usr", "/usr/local", "/var", "/var/lib"];
 /// The folders of a home folder in which many programs keep their files.
-const CONTAINERS: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".local/state"];
+pub const CONTAINERS: [&str; 5] = [".cache", ".config", ".local", ".local/share", ".local/state"];
 
 /// Whether it holds more than one project's files, even if somebody keeps it in git.
 pub fn is_shared(folder: &Path, home: &Path) -> bool {
@@ -48,9 +47,7 @@ pub fn nearest_package(workspace: &Path) -> &Path {
 
 /// The home folder of this process.
 pub fn own_home() -> PathBuf {
-    let named = std::env::var_os("HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-    let home = named.or_else(|| account_home(rustix::process::geteuid().as_raw()));
-    let home = home.unwrap_or_else(|| "/nonexistent".into());
+    let home = crate::places::own_home().unwrap_or_else(|| "/nonexistent".into());
     home.canonicalize().unwrap_or(home)
 }
 
@@ -63,14 +60,11 @@ pub fn default_workspace() -> PathBuf {
 ///
 /// A session can write a `.git` file, so the folder that it names counts only if that names `top` in return.
 pub fn outer_git_folder(top: &Path, home: &Path) -> Option<PathBuf> {
-    let follow = |folder: &Path, name: &str, prefix: &[u8]| {
-        let text = read_text(&folder.join(name)).ok()?;
-        folder.join(path(text.strip_prefix(prefix)?.trim_ascii_end())).canonicalize().ok()
-    };
-    let own = follow(top, ".git", b"gitdir: ")?;
+    let follow = |folder: &Path, name, prefix| named_in(folder, name, prefix)?.canonicalize().ok();
+    let own = follow(top, ".git", "gitdir: ")?;
     let of_worktree = || {
         let list = own.parent().filter(|list| list.ends_with("worktrees"))?;
-        list.parent().filter(|_| follow(&own, "gitdir", b"") == Some(top.join(".git")))
+        list.parent().filter(|_| follow(&own, "gitdir", "") == Some(top.join(".git")))
     };
     let of_submodule = || {
         let entries = git_config::entries(&read_text(&own.join("config")).ok()?).ok()?;
@@ -91,4 +85,10 @@ pub fn folder_of_projects<'a>(top: &'a Path, home: &Path) -> Option<&'a Path> {
 
 pub fn is_hidden(folder: &Path) -> bool {
     folder.iter().any(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+/// The path that one of git's files holds after `prefix`.
+pub fn named_in(folder: &Path, name: &str, prefix: &str) -> Option<PathBuf> {
+    let text = read_text(&folder.join(name)).ok()?;
+    Some(folder.join(path(text.strip_prefix(prefix.as_bytes())?.trim_ascii_end())))
 }

@@ -76,6 +76,15 @@ pub struct SessionState {
     pub commands: BTreeMap<String, CommandHandle>,
 }
 
+impl SessionState {
+    pub fn apply_exports(&self, variables: &mut Variables) {
+        for (name, value) in &self.exported {
+            variables.retain(|entry| environment::name_of(entry) != name);
+            variables.extend(value.iter().map(|value| [name, &b"="[..], value].concat()));
+        }
+    }
+}
+
 /// A command that still has a process.
 pub struct CommandHandle {
     pub kill: Arc<Notify>,

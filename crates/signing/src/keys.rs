@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use agentsh_base::digest::sha256;
 use ring::rand::SystemRandom;
 use ring::signature::{Ed25519KeyPair, KeyPair};
 use serde::{Deserialize, Serialize};
@@ -35,17 +36,12 @@ pub struct PublicFile {
     pub expires_at: Option<String>,
 }
 
-fn id_of(public_key: &[u8]) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, public_key);
-    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// Checks the two fields that both kinds of key file start with.
 pub fn check_head(file: &Path, algorithm: &str, key_id: &str, public_key: &[u8]) -> Result<(), FileError> {
     if algorithm != ALGORITHM {
         return Err(FileError::field(file, "algorithm", ALGORITHM));
     }
-    if key_id != id_of(public_key) {
+    if key_id != sha256(public_key) {
         return Err(FileError::field(file, "key_id", "the SHA-256 of the public key, in lower-case hex"));
     }
     Ok(())
@@ -105,7 +101,7 @@ impl PrivateKey {
     }
 
     pub fn id(&self) -> String {
-        id_of(self.0.public_key().as_ref())
+        sha256(self.0.public_key().as_ref())
     }
 
     pub fn sign(&self, text: &[u8], signer: Option<String>) -> Signature {

@@ -1,7 +1,7 @@
-//! Keeps a worker on one CPU through a run of opens.
+//! Keeps a worker and the overlay's threads on one CPU through a run of opens.
 //!
 //! A worker wakes on its caller's CPU, but a caller that gets a descriptor wakes on an idle one. Left
-//! alone, the two swap CPUs at every `open`, and neither finds its caches warm.
+//! alone, the two swap CPUs at every `open`, and neither finds its caches warm. It pays only with the overlay.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
@@ -27,14 +27,15 @@ impl CpuAffinity {
         if caller < self.last_caller.swap(caller, SeqCst) {
             return self.leave(0, overlay);
         }
-        if !is_open || self.run.fetch_add(1, SeqCst) != RUN {
+        let Some(overlay) = overlay.filter(|_| is_open) else { return };
+        if self.run.fetch_add(1, SeqCst) != RUN {
             return;
         }
         let (cpu, mut cpus) = (sched_getcpu(), CpuSet::new());
         if cpu < CpuSet::MAX_CPU {
             cpus.set(cpu);
             let is_taken = sched_setaffinity(None, &cpus).is_ok();
-            overlay.into_iter().for_each(|overlay| overlay.serve_on(is_taken.then_some(cpu)));
+            overlay.serve_on(is_taken.then_some(cpu));
             self.is_taken.store(is_taken, SeqCst);
         }
     }
@@ -54,6 +55,18 @@ impl CpuAffinity {
 mod tests {
     use super::*;
 
+    struct Unmounted;
+
+    impl OverlayControl for Unmounted {
+        fn behind(&self, _: u64) -> Option<std::os::fd::OwnedFd> {
+            None
+        }
+        fn changed(&self, _: u64) {}
+        fn watch(&self, _: u64) {}
+        fn refresh(&self) {}
+        fn serve_on(&self, _: Option<usize>) {}
+    }
+
     fn cpus() -> u32 {
         sched_getaffinity(None).unwrap().count()
     }
@@ -61,8 +74,8 @@ mod tests {
     #[test]
     fn a_run_of_opens_keeps_a_worker_on_one_cpu_until_callers_take_turns_or_it_is_let_go() {
         let (affinity, all, worker) = (CpuAffinity::default(), cpus(), rustix::thread::gettid().as_raw_pid());
-        let run = || (100..120).for_each(|caller| affinity.note(caller, true, None));
-        (0..20).for_each(|caller| affinity.note(caller, false, None));
+        let run = || (100..120).for_each(|caller| affinity.note(caller, true, Some(&Unmounted)));
+        (0..20).for_each(|caller| affinity.note(caller, true, None));
         assert_eq!(cpus(), all);
         run();
         assert_eq!(cpus(), 1);

@@ -5,7 +5,6 @@
 
 use std::cell::Cell;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -85,20 +84,8 @@ impl Call for Announced<'_> {
         Ok(buffer.len())
     }
 
-    fn write(&self, _: u64, _: &[u8]) -> Result<usize> {
-        Err(Errno::FAULT)
-    }
-
     fn is_waiting(&self) -> bool {
         poll(&mut [PollFd::new(self.socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(0)
-    }
-
-    fn will_block(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn replace_descriptor(&self, _: RawFd, _: BorrowedFd<'_>, _: bool) -> Result<()> {
-        Err(Errno::NOSYS)
     }
 
     fn relaunch(&self, replacement: &Replacement) -> Result<bool> {

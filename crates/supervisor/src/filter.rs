@@ -523,14 +523,11 @@ pub fn is_listener_taken() -> bool {
 /// A package client that the daemon asks while it starts a session may be a shell script. On an
 /// armed host that would ask for a session in turn, and each would wait for the other.
 pub fn past_the_shim<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Result<T> {
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, || {
-            rustix::thread::set_no_new_privs(true)?;
-            agentsh_sys::seccomp::install(&answer_probe(), 0)?;
-            Ok(work())
-        })?;
-        thread.join().map_err(|_| std::io::Error::other("a thread failed"))?
-    })
+    agentsh_sys::process::on_own_thread(|| {
+        rustix::thread::set_no_new_privs(true)?;
+        agentsh_sys::seccomp::install(&answer_probe(), 0)?;
+        Ok(work())
+    })?
 }
 
 const LOAD: u32 = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;

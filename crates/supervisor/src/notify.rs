@@ -33,7 +33,7 @@ const MAX_WORKERS: usize = 1024;
 const SIBLINGS_ASKED: usize = 4;
 const SPARE_WORKERS: usize = 2;
 /// Something else may have come to a worker's CPU meanwhile.
-const TICKS_PER_SEAT: u64 = 4;
+const TICKS_PER_CPU: u64 = 4;
 /// After this many calls in a row with another waiting, one more worker leads.
 const QUEUED_RUN: u32 = 16;
 /// The kernel wakes every leader for each call.
@@ -75,7 +75,7 @@ struct WorkerPool {
     listener: NotifyFd,
     session: Arc<Supervised>,
     unanswered: Option<Unanswered>,
-    roster: Mutex<PoolState>,
+    state: Mutex<PoolState>,
     vacancy: Condvar,
     stopping: AtomicBool,
     watchdog: OnceLock<Thread>,
@@ -92,7 +92,7 @@ impl Backend {
             listener,
             session,
             unanswered: (!is_shielded).then(Unanswered::default),
-            roster: Mutex::default(),
+            state: Mutex::default(),
             vacancy: Condvar::new(),
             stopping: AtomicBool::new(false),
             watchdog: OnceLock::new(),
@@ -109,7 +109,7 @@ impl Backend {
                 .owner
                 .supervise_as()
                 .map_err(Into::into)
-                .and_then(|()| pool.hire(&mut pool.roster.lock()));
+                .and_then(|()| pool.spawn_worker(&mut pool.state.lock()));
             let _ = ready.send(outcome);
             pool.watch();
         })?;
@@ -131,38 +131,38 @@ impl Drop for Backend {
 }
 
 impl WorkerPool {
-    fn hire(self: &Arc<Self>, roster: &mut PoolState) -> std::io::Result<()> {
+    fn spawn_worker(self: &Arc<Self>, state: &mut PoolState) -> std::io::Result<()> {
         let (pool, worker) = (Arc::clone(self), Arc::<Worker>::default());
         let listed = Arc::clone(&worker);
         std::thread::Builder::new()
             .name("broker".to_owned())
             .stack_size(WORKER_STACK)
             .spawn(move || pool.work(&worker))?;
-        roster.workers.push(listed);
-        roster.idle += 1;
+        state.workers.push(listed);
+        state.idle += 1;
         Ok(())
     }
 
     fn work(self: &Arc<Self>, worker: &Arc<Worker>) {
         worker.thread.store(rustix::thread::gettid().as_raw_pid(), SeqCst);
         broker::prepare_thread();
-        let mut roster = self.roster.lock();
+        let mut state = self.state.lock();
         while !self.stopping.load(SeqCst) {
-            if roster.leaders <= roster.extra_leaders {
-                (roster.leaders, roster.idle) = (roster.leaders + 1, roster.idle - 1);
+            if state.leaders <= state.extra_leaders {
+                (state.leaders, state.idle) = (state.leaders + 1, state.idle - 1);
                 worker.leading.store(true, SeqCst);
-                drop(roster);
+                drop(state);
                 self.lead(worker);
-                roster = self.roster.lock();
-                roster.idle += 1;
-            } else if roster.idle > SPARE_WORKERS {
+                state = self.state.lock();
+                state.idle += 1;
+            } else if state.idle > SPARE_WORKERS {
                 break;
             } else {
-                self.vacancy.wait(&mut roster);
+                self.vacancy.wait(&mut state);
             }
         }
-        roster.idle -= 1;
-        roster.workers.retain(|other| !Arc::ptr_eq(other, worker));
+        state.idle -= 1;
+        state.workers.retain(|other| !Arc::ptr_eq(other, worker));
     }
 
     fn lead(self: &Arc<Self>, worker: &Worker) {
@@ -243,79 +243,79 @@ impl WorkerPool {
     }
 
     /// Has another worker receive calls in place of `worker`.
-    fn relieve(self: &Arc<Self>, worker: &Worker, roster: &mut PoolState) {
+    fn relieve(self: &Arc<Self>, worker: &Worker, state: &mut PoolState) {
         if worker.leading.swap(false, SeqCst) {
-            roster.leaders -= 1;
-            self.fill_vacancy(roster);
+            state.leaders -= 1;
+            self.fill_vacancy(state);
         }
     }
 
-    fn fill_vacancy(self: &Arc<Self>, roster: &mut PoolState) {
-        if roster.idle > 0 {
+    fn fill_vacancy(self: &Arc<Self>, state: &mut PoolState) {
+        if state.idle > 0 {
             self.vacancy.notify_one();
-        } else if roster.workers.len() < MAX_WORKERS {
+        } else if state.workers.len() < MAX_WORKERS {
             // Failing that, the first worker to finish leads again.
-            let _ = self.hire(roster);
+            let _ = self.spawn_worker(state);
         }
     }
 
     fn add_leader(self: &Arc<Self>, worker: &Worker) {
-        let mut roster = self.roster.lock();
+        let mut state = self.state.lock();
         // A new worker would inherit the one CPU.
         worker.affinity.leave(0, self.session.overlay());
         let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize);
-        roster.has_queued = true;
-        if roster.extra_leaders + 1 < cpus.min(MAX_LEADERS) {
-            roster.extra_leaders += 1;
-            self.fill_vacancy(&mut roster);
+        state.has_queued = true;
+        if state.extra_leaders + 1 < cpus.min(MAX_LEADERS) {
+            state.extra_leaders += 1;
+            self.fill_vacancy(&mut state);
         }
     }
 
     /// Unless calls have queued up since the last time. One that is waiting for a call still takes that.
-    fn drop_leader(roster: &mut PoolState) {
-        if std::mem::take(&mut roster.has_queued) || roster.extra_leaders == 0 {
+    fn drop_leader(state: &mut PoolState) {
+        if std::mem::take(&mut state.has_queued) || state.extra_leaders == 0 {
             return;
         }
-        roster.extra_leaders -= 1;
-        if roster.leaders > roster.extra_leaders + 1
-            && roster.workers.iter().any(|worker| worker.leading.swap(false, SeqCst))
+        state.extra_leaders -= 1;
+        if state.leaders > state.extra_leaders + 1
+            && state.workers.iter().any(|worker| worker.leading.swap(false, SeqCst))
         {
-            roster.leaders -= 1;
+            state.leaders -= 1;
         }
     }
 
     fn watch(self: &Arc<Self>) {
         for tick in 0_u64.. {
             let stopping = self.stopping.load(SeqCst);
-            let mut roster = self.roster.lock();
+            let mut state = self.state.lock();
             if stopping {
                 self.vacancy.notify_all();
-                if roster.workers.is_empty() {
+                if state.workers.is_empty() {
                     return;
                 }
             }
             // Set before looking, so that a call which arrives afterwards is sure to clear it.
             self.watchdog_asleep.store(true, SeqCst);
             if tick % TICKS_PER_LEADER == 0 {
-                Self::drop_leader(&mut roster);
+                Self::drop_leader(&mut state);
             }
-            let mut active = stopping || roster.extra_leaders > 0;
+            let mut active = stopping || state.extra_leaders > 0;
             let mut stuck = Vec::new();
-            for worker in roster.workers.clone() {
+            for worker in state.workers.clone() {
                 let progress = worker.progress.load(SeqCst);
                 let moved = worker.seen.swap(progress, SeqCst) != progress;
                 active |= moved || progress % 2 == 1;
-                if !moved || tick % TICKS_PER_SEAT == 0 {
+                if !moved || tick % TICKS_PER_CPU == 0 {
                     worker.affinity.leave(worker.thread.load(SeqCst), self.session.overlay());
                 }
                 if stopping {
                     worker.give_up(progress, libc::ENOSYS);
                 } else if !moved && progress % 2 == 1 {
-                    self.relieve(&worker, &mut roster);
+                    self.relieve(&worker, &mut state);
                     stuck.push((worker, progress));
                 }
             }
-            drop(roster);
+            drop(state);
             for (worker, turn) in stuck.into_iter().filter(|_| tick % TICKS_PER_SIGNAL_CHECK == 0) {
                 if let Some(error) = self.reason_to_give_up(&worker) {
                     worker.give_up(turn, error);
@@ -403,10 +403,10 @@ impl Call for Trapped<'_> {
     }
 
     fn will_block(&self) -> Result<()> {
-        let mut roster = self.pool.roster.lock();
+        let mut state = self.pool.state.lock();
         // A new worker would inherit the one CPU. The lock keeps the watchdog from being half way through this.
         self.worker.affinity.leave(0, self.pool.session.overlay());
-        self.pool.relieve(self.worker, &mut roster);
+        self.pool.relieve(self.worker, &mut state);
         Ok(())
     }
 

@@ -15,6 +15,7 @@ pub mod ptrace;
 pub mod seccomp;
 pub mod signals;
 pub mod sockets;
+pub mod tcp_table;
 
 use std::os::fd::OwnedFd;
 

@@ -158,3 +158,11 @@ pub fn detach(command: &mut std::process::Command) {
     // SAFETY: the child only makes one system call.
     unsafe { std::os::unix::process::CommandExt::pre_exec(command, || Ok(lead_session()?)) };
 }
+
+/// Runs `work` on a new thread, so that what it changes of that thread ends with it.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().map_err(|_| std::io::Error::other("a thread failed"))
+    })
+}

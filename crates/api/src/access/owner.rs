@@ -1,16 +1,12 @@
 //! The socket at the far end of a TCP connection, if it is on this machine.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
+use agentsh_sys::tcp_table::{self, ESTABLISHED, FIN_WAIT1, FIN_WAIT2, LISTEN, SYN_SENT};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const ESTABLISHED: u8 = 1;
-const SYN_SENT: u8 = 2;
-const FIN_WAIT1: u8 = 4;
-const FIN_WAIT2: u8 = 5;
-const LISTEN: u8 = 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FarEnd {
@@ -83,61 +79,15 @@ fn ask_kernel(theirs: SocketAddr, ours: SocketAddr) -> Option<FarEnd> {
     Some(FarEnd::new(message[1], u32::from_ne_bytes(words[16]), u32::from_ne_bytes(words[17]).into()))
 }
 
-/// A line of `/proc/net/tcp` or `tcp6`.
-struct TcpRow {
-    local: SocketAddr,
-    remote: SocketAddr,
-    state: u8,
-    uid: u32,
-    inode: u64,
-}
-
-impl TcpRow {
-    fn parse(line: &str) -> Option<Self> {
-        let address = |field: &str| {
-            let (ip, port) = field.split_once(':')?;
-            let word = |at: usize| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
-            let ip: IpAddr = match ip.len() {
-                8 => Ipv4Addr::from_octets(word(0)?).into(),
-                _ => {
-                    Ipv6Addr::from_octets(*[word(0)?, word(8)?, word(16)?, word(24)?].concat().first_chunk()?)
-                        .into()
-                }
-            };
-            Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
-        };
-        let fields: Vec<&str> = line.split_ascii_whitespace().take(10).collect();
-        let [_, local, remote, state, _, _, _, uid, _, inode] = fields[..] else { return None };
-        Some(Self {
-            local: address(local)?,
-            remote: address(remote)?,
-            state: u8::from_str_radix(state, 16).ok()?,
-            uid: uid.parse().ok()?,
-            inode: inode.parse().ok()?,
-        })
-    }
-}
-
-fn table() -> io::Result<Vec<TcpRow>> {
-    let ipv6 = match std::fs::read_to_string("/proc/self/net/tcp6") {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => String::new(),
-        read => read?,
-    };
-    Ok(std::fs::read_to_string("/proc/self/net/tcp")?
-        .lines()
-        .chain(ipv6.lines())
-        .filter_map(TcpRow::parse)
-        .collect())
-}
-
 fn search_table(theirs: SocketAddr, ours: SocketAddr) -> io::Result<FarEnd> {
-    let row = table()?.into_iter().find(|row| (row.local, row.remote) == (theirs, ours));
+    let row = tcp_table::read()?.into_iter().find(|row| (row.local, row.remote) == (theirs, ours));
     Ok(row.map_or(FarEnd::NotHere, |row| FarEnd::new(row.state, row.uid, row.inode)))
 }
 
 /// The sockets of this machine that are in the middle of connecting to `port`.
 pub fn dialling(port: u16) -> io::Result<Vec<SocketAddr>> {
-    let rows = table()?.into_iter().filter(|row| row.state == SYN_SENT && row.remote.port() == port);
+    let rows =
+        tcp_table::read()?.into_iter().filter(|row| row.state == SYN_SENT && row.remote.port() == port);
     Ok(rows.map(|row| row.local).collect())
 }
 
@@ -160,6 +110,6 @@ mod tests {
         assert_eq!(answers(), owned);
         drop(client);
         assert_eq!(answers(), [FarEnd::Closed; 2]);
-        assert_eq!(far_end(ours, (Ipv4Addr::LOCALHOST, 1).into()).unwrap(), FarEnd::NotHere);
+        assert_eq!(far_end(ours, ([127, 0, 0, 1], 1).into()).unwrap(), FarEnd::NotHere);
     }
 }

@@ -20,7 +20,7 @@ const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Port {
     listener: TcpListener,
-    /// Connections that began before the beacon stood, and so may be a session's.
+    /// Connections that began before the port was marked as ours, and so may be a session's.
     early: Vec<SocketAddr>,
     pub address: SocketAddr,
     _marker: PortMarker,

@@ -1,7 +1,7 @@
 //! The unix socket, and connections on which descriptors can ride.
 
 use std::fs::File;
-use std::io::{self, IoSlice};
+use std::io::{self};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
@@ -15,7 +15,7 @@ use agentsh_session::{Error, Peer};
 use agentsh_supervisor::launch::channel::receive_some;
 use agentsh_sys::sockets::MAX_DESCRIPTORS;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::io::{AsyncRead, Interest, ReadBuf};
 
 use super::RETRY;
 use crate::access::PeerOrigin;
@@ -115,28 +115,29 @@ async fn serve_stream(server: Arc<Server>, stream: tokio::net::UnixStream, peer:
         // gVisor names us as every peer, which is true only of `agentsh run`.
         let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).map(i32::cast_unsigned);
         let pid = pid.filter(|&pid| pid != std::process::id() || !server.engine.is_daemon());
-        super::serve_stream(server, FdStream { stream, files: Arc::clone(&files) }, origin, slot, files, pid)
-            .await;
+        let (reader, writer) = stream.into_split();
+        let stream = tokio::io::join(FdReader { reader, files: Arc::clone(&files) }, writer);
+        super::serve_stream(server, stream, origin, slot, files, pid).await;
     }
 }
 
-struct FdStream {
-    stream: tokio::net::UnixStream,
+struct FdReader {
+    reader: tokio::net::unix::OwnedReadHalf,
     files: PassedFds,
 }
 
-impl AsyncRead for FdStream {
+impl AsyncRead for FdReader {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        let stream = self.reader.as_ref();
         loop {
-            ready!(self.stream.poll_read_ready(context))?;
+            ready!(stream.poll_read_ready(context))?;
             let mut files = self.files.lock();
-            match self.stream.try_io(Interest::READABLE, || {
-                receive_some(&self.stream, buffer.initialize_unfilled(), &mut files)
-            }) {
+            let receive = || receive_some(stream, buffer.initialize_unfilled(), &mut files);
+            match stream.try_io(Interest::READABLE, receive) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 _ if files.len() > MAX_DESCRIPTORS => {
                     return Poll::Ready(Err(io::Error::other("too many descriptors")));
@@ -144,35 +145,5 @@ impl AsyncRead for FdStream {
                 outcome => return Poll::Ready(outcome.map(|count| buffer.advance(count))),
             }
         }
-    }
-}
-
-impl AsyncWrite for FdStream {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, parts)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

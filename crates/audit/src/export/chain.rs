@@ -3,11 +3,12 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::digest::hex;
 use agentsh_policy::keywords;
 use ring::hmac;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, FORMAT_VERSION, hex, unhex};
+use super::{Error, FORMAT_VERSION};
 
 const MIN_KEY_BYTES: usize = 32;
 const MAX_SECRET_BYTES: u64 = 64 << 10;
@@ -130,7 +131,9 @@ impl ChainKey {
     }
 
     pub fn signed(&self, bytes: &[u8], hash: &str) -> bool {
-        unhex(hash.as_bytes()).is_some_and(|tag| hmac::verify(&self.key, bytes, &tag).is_ok())
+        data_encoding::HEXLOWER
+            .decode(hash.as_bytes())
+            .is_ok_and(|tag| hmac::verify(&self.key, bytes, &tag).is_ok())
     }
 
     /// The line for `event`, a JSON object, and its place after `previous`.

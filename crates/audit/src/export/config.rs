@@ -1,13 +1,12 @@
 //! The `audit` and `watchtower` sections of the daemon's config.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
 use agentsh_policy::ValueError;
-use agentsh_policy::yaml::{Count, Either, Flag, Ignored, Span, Spanned, Word, keyword};
+use agentsh_policy::yaml::{Count, Either, Flag, Inert, Span, Spanned, Word, keyword, line};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -28,26 +27,12 @@ pub type InertKey = (u64, &'static str, &'static str);
 type Fault = (u64, String);
 
 type Given<T> = Option<Spanned<T>>;
-type Inert = Given<Ignored>;
-
-fn line<T>(key: &Given<T>) -> Option<u64> {
-    key.as_ref().map(|key| key.line)
-}
 
 fn flag(key: &Given<Word<Flag>>) -> Option<bool> {
     key.as_ref().map(|key| key.value.0.0)
 }
 
-macro_rules! sections {
-    ($($(#[$doc:meta])* $visibility:vis struct $name:ident { $($fields:tt)* })*) => {$(
-        $(#[$doc])*
-        #[derive(Default, Deserialize, JsonSchema)]
-        #[serde(default, deny_unknown_fields)]
-        $visibility struct $name { $($fields)* }
-    )*};
-}
-
-sections! {
+agentsh_policy::sections! {
     /// The `audit` section.
     pub struct AuditConfig {
         enabled: Given<Word<Flag>>,
@@ -148,19 +133,6 @@ impl FromStr for KeySource {
 #[serde(transparent)]
 pub struct Watchtower(Given<Either<Word<Url>, Receiver>>);
 
-// Headers hold tokens, so neither section shows its contents.
-impl fmt::Debug for AuditConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AuditConfig").finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Watchtower {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Watchtower").finish_non_exhaustive()
-    }
-}
-
 impl AuditConfig {
     /// Checks the two sections, anchors their relative paths in `folder`, and lists the keys that have
     /// no effect. An error comes with its line. It reads no file and no variable.
@@ -210,25 +182,18 @@ impl AuditConfig {
             None if signing.is_some() => store.with_file_name(DEFAULT_FILE),
             None => return Ok(None),
         };
-        let count = |name, key: Option<&Spanned<Word<Count>>>, default, max| match key {
+        let count = |name, key: fn(&Rotation) -> &Given<Word<Count>>, default, max| match self
+            .rotation
+            .as_ref()
+            .and_then(|it| key(&it.value).as_ref())
+        {
             Some(key) if !(1..=max).contains(&key.value.0.0) => {
                 Err((key.line, format!("`audit.rotation.{name}` must be from 1 to {max}")))
             }
             key => Ok(key.map_or(default, |key| key.value.0.0)),
         };
-        let rotation = self.rotation.as_ref().map(|rotation| &rotation.value);
-        let size = count(
-            "max_size_mb",
-            rotation.and_then(|keys| keys.max_size_mb.as_ref()),
-            DEFAULT_FILE_MB,
-            1 << 20,
-        )?;
-        let max_backups = count(
-            "max_backups",
-            rotation.and_then(|keys| keys.max_backups.as_ref()),
-            DEFAULT_BACKUPS,
-            MAX_BACKUPS,
-        )?;
+        let size = count("max_size_mb", |it| &it.max_size_mb, DEFAULT_FILE_MB, 1 << 20)?;
+        let max_backups = count("max_backups", |it| &it.max_backups, DEFAULT_BACKUPS, MAX_BACKUPS)?;
         Ok(Some(FileSettings { path, max_bytes: u64::from(size) << 20, max_backups, signing }))
     }
 

@@ -1,9 +1,10 @@
 //! The thread that feeds one sink from the store.
 
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::Error;
@@ -88,10 +89,6 @@ impl SinkProgress {
     }
 }
 
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 #[derive(Default)]
 pub struct Control {
     state: Mutex<ExportState>,
@@ -106,17 +103,17 @@ struct ExportState {
 
 impl Control {
     pub fn stop(&self, patience: Duration) {
-        let mut state = locked(&self.state);
+        let mut state = self.state.lock();
         state.deadline.get_or_insert(Instant::now() + patience);
         self.changed.notify_all();
-        drop(self.changed.wait_timeout_while(state, patience, |state| state.running > 0));
+        self.changed.wait_while_for(&mut state, |state| state.running > 0, patience);
     }
 
     /// Waits for `span` or for the stop, whose deadline it returns.
     fn pause(&self, span: Duration) -> Option<Instant> {
-        let waited =
-            self.changed.wait_timeout_while(locked(&self.state), span, |state| state.deadline.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.deadline
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, |state| state.deadline.is_none(), span);
+        state.deadline
     }
 }
 
@@ -139,11 +136,11 @@ impl Follower {
 
     pub fn spawn(mut self, control: &Arc<Control>) -> std::io::Result<Arc<Mutex<SinkProgress>>> {
         let (progress, for_thread) = (Arc::clone(&self.progress), Arc::clone(control));
-        let mut state = locked(&control.state);
+        let mut state = control.state.lock();
         std::thread::Builder::new().name(format!("audit-{}", self.sink.name())).spawn(move || {
             self.follow(&for_thread);
             drop(self);
-            locked(&for_thread.state).running -= 1;
+            for_thread.state.lock().running -= 1;
             for_thread.changed.notify_all();
         })?;
         state.running += 1;
@@ -190,12 +187,12 @@ impl Follower {
             return Ok(false);
         };
         let cursor = self.resume()?;
-        locked(&self.progress).position = cursor.sequence;
+        self.progress.lock().position = cursor.sequence;
         let mut batch = self.store.after(cursor.sequence, BATCH)?;
         batch.iter_mut().for_each(|stored| self.stamp.apply(stored));
         let Some(first) = batch.first() else {
             self.caught_up = Some(newest);
-            locked(&self.progress).metrics.error = None;
+            self.progress.lock().metrics.error = None;
             return Ok(false);
         };
         if let Ok(missed @ 1..) = u64::try_from(first.sequence - cursor.sequence - 1) {
@@ -204,25 +201,26 @@ impl Follower {
                 gap.with("since", cursor.timestamp.as_str()).with("until", Cursor::of(first).timestamp),
             )?;
             self.sink.commit(&Cursor { sequence: first.sequence - 1, id: String::new(), ..cursor })?;
-            locked(&self.progress).metrics.dropped += missed;
+            self.progress.lock().metrics.dropped += missed;
             return Ok(true);
         }
         let Delivered { count, refused } = self.sink.deliver(&batch)?;
         let done @ [.., last] = &batch[..count] else { return Ok(false) };
         let (last, dropped) = (Cursor::of(last), refused.as_ref().map_or(0, |(count, _)| *count));
         // A receiver that refuses everything would refuse each record of that too, without end.
+        let span = |gap: Event| {
+            gap.with("since", Cursor::of(first).timestamp).with("until", last.timestamp.as_str())
+        };
         if let Some((count, why)) = refused.filter(|_| !done.iter().all(is_about_a_sink)) {
-            let gap = gap(&why).with("count", count).with("since", Cursor::of(first).timestamp);
-            self.record(gap.with("until", last.timestamp.as_str()))?;
+            self.record(span(gap(&why).with("count", count)))?;
         }
         // Noise is trimmed from between other events.
         let missed = (last.sequence - cursor.sequence).cast_unsigned() - count as u64;
         if missed > 0 {
-            let gap = gap(TRIMMED_FIRST).with("count", missed).with("since", Cursor::of(first).timestamp);
-            self.record(gap.with("until", last.timestamp.as_str()))?;
+            self.record(span(gap(TRIMMED_FIRST).with("count", missed)))?;
         }
         self.sink.commit(&last)?;
-        let mut progress = locked(&self.progress);
+        let mut progress = self.progress.lock();
         progress.position = last.sequence;
         progress.metrics.sent += count as u64 - dropped;
         progress.metrics.dropped += dropped + missed;
@@ -272,7 +270,7 @@ impl Follower {
     }
 
     fn note_failure(&mut self, cause: &Error) {
-        let mut progress = locked(&self.progress);
+        let mut progress = self.progress.lock();
         progress.metrics.failed += 1;
         let is_news = progress.metrics.error.replace(cause.to_string()).is_none();
         drop(progress);

@@ -12,7 +12,7 @@ use ureq::tls::{Certificate, PemItem};
 
 use super::follow::{Cursor, Delivered, Sink};
 use super::settings::{SinkEndpoint, cursor_folder};
-use super::{Error, FORMAT_VERSION, hex};
+use super::{Error, FORMAT_VERSION};
 use crate::files::make_folder;
 use crate::{Event, EventStore, StoredEvent};
 
@@ -32,9 +32,14 @@ pub enum SinkReply {
 
 pub trait SinkProtocol: Send {
     const NAME: &'static str;
-    fn content_type(&self) -> &'static str;
+    fn content_type(&self) -> &'static str {
+        "application/json"
+    }
     fn encode(&self, events: &[StoredEvent]) -> Vec<u8>;
-    fn judge(&self, status: StatusCode, reply: &[u8], sent: u64) -> SinkReply;
+    /// No status of an unknown server is taken as leave to drop events.
+    fn judge(&self, status: StatusCode, _reply: &[u8], _sent: u64) -> SinkReply {
+        if status.is_success() { SinkReply::Taken } else { SinkReply::Retry }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -73,10 +78,10 @@ impl<P: SinkProtocol> HttpSink<P> {
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(protocol.content_type()));
         // Another address is another receiver. Another password or query is not.
         let place = format!("{}:{:?}{}", url.host().unwrap_or_default(), url.port_u16(), url.path());
-        let digest = ring::digest::digest(&ring::digest::SHA256, place.as_bytes());
         let folder = cursor_folder(store);
         make_folder(&folder).map_err(Error::io("create", &folder))?;
-        let name = folder.join(format!("{}-{}", P::NAME, hex(&digest.as_ref()[..8])));
+        let name =
+            folder.join(format!("{}-{}", P::NAME, &agentsh_base::digest::sha256(place.as_bytes())[..16]));
         let sink = Self {
             protocol,
             url,

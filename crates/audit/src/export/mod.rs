@@ -31,12 +31,13 @@ mod webhook;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use config::{AuditConfig, InertKey, Watchtower};
 pub use file::reset;
 pub use follow::SinkMetrics;
+use parking_lot::Mutex;
 pub use relay::REPORTED_BY;
 pub use settings::{AuditSettings, Company, FileSettings};
 pub use verify::{ChainStatus, Tolerance, Verified, status, verify};
@@ -163,9 +164,8 @@ impl Exporter {
     }
 
     pub fn metrics(&self) -> Vec<SinkMetrics> {
-        let store = self.store.as_ref().map(|store| store.lock().unwrap_or_else(PoisonError::into_inner));
-        let newest = store.and_then(|store| store.newest().ok());
-        self.sinks.iter().map(|sink| follow::locked(sink).metrics(newest)).collect()
+        let newest = self.store.as_ref().and_then(|store| store.lock().newest().ok());
+        self.sinks.iter().map(|sink| sink.lock().metrics(newest)).collect()
     }
 
     /// [`Self::metrics`] in Prometheus's text format. Empty if there is no sink.
@@ -193,21 +193,6 @@ impl Drop for Exporter {
     fn drop(&mut self) {
         self.stop(Duration::ZERO);
     }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|half| char::from_digit(half.into(), 16))
-        .collect()
-}
-
-/// Lower case only, so that each value has one spelling.
-fn unhex(text: &[u8]) -> Option<Vec<u8>> {
-    let digit = |byte: u8| char::from(byte).to_digit(16).filter(|_| !byte.is_ascii_uppercase());
-    let (pairs, []) = text.as_chunks::<2>() else { return None };
-    pairs.iter().map(|&[high, low]| u8::try_from(digit(high)? << 4 | digit(low)?).ok()).collect()
 }
 
 /// Of the state files and the signed records.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ureq::http::StatusCode;
 
-use super::http::{SinkProtocol, SinkReply};
+use super::http::SinkProtocol;
 use super::settings::SinkEndpoint;
 use crate::{Event, StoredEvent};
 
@@ -40,18 +40,10 @@ pub fn post(socket: &Path, path: &str, body: &[u8], timeout: Duration) -> io::Re
 impl SinkProtocol for Relay {
     const NAME: &'static str = "daemon";
 
-    fn content_type(&self) -> &'static str {
-        "application/json"
-    }
-
     /// What was reported once is not reported again, in case the daemon shares this store.
     fn encode(&self, events: &[StoredEvent]) -> Vec<u8> {
         let parsed = events.iter().filter_map(|stored| serde_json::from_str::<Event>(&stored.json).ok());
         let events: Vec<Event> = parsed.filter(|event| !event.fields.contains_key(REPORTED_BY)).collect();
         serde_json::json!({ "events": events }).to_string().into_bytes()
-    }
-
-    fn judge(&self, status: StatusCode, _: &[u8], _: u64) -> SinkReply {
-        if status.is_success() { SinkReply::Taken } else { SinkReply::Retry }
     }
 }

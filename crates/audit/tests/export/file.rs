@@ -234,7 +234,7 @@ fn a_replaced_store_is_followed_from_its_start() {
     for name in ["events.db", "events.db-wal", "events.db-shm"] {
         std::fs::remove_file(host.path(name)).unwrap();
     }
-    host.log = agentsh_audit::Log::open(&host.settings.store, 0).unwrap();
+    host.log = agentsh_audit::Log::open(&host.settings.store, 0, agentsh_audit::OnCorruption::Fail).unwrap();
     host.record(5);
     host.export();
     assert_eq!(host.written()[3..], host.stored());

@@ -47,7 +47,11 @@ impl Host {
     fn new(config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let settings = settle(config, folder.path()).unwrap().0;
-        let host = Self { log: Log::open(&settings.store, 0).unwrap(), folder, settings };
+        let host = Self {
+            log: Log::open(&settings.store, 0, agentsh_audit::OnCorruption::Fail).unwrap(),
+            folder,
+            settings,
+        };
         host.new_key();
         host
     }

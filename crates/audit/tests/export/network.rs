@@ -217,9 +217,7 @@ fn an_event_becomes_a_log_record_in_its_trace() {
     has(&records[0], "agentsh.policy.rule", json!({"stringValue": "no"}));
     has(&records[0], "agentsh.argv", json!({"arrayValue": {"values": [{"stringValue": "su"}]}}));
     assert_eq!(records.len(), 5);
-    assert!(
-        records[1..].iter().all(|record| record.get("traceId").is_none() && record["severityNumber"] == 9)
-    );
+    assert!(records[1..].iter().all(|record| record["traceId"] == "" && record["severityNumber"] == 9));
 }
 
 #[test]

@@ -33,7 +33,7 @@ fn old_events_go_by_a_limit_that_every_writer_finds_in_the_store() {
     assert_eq!(host.stored().len(), 2);
     host.export();
     host.configure("audit: {}");
-    host.log = Log::open(&host.settings.store, 0).unwrap();
+    host.log = Log::open(&host.settings.store, 0, agentsh_audit::OnCorruption::Fail).unwrap();
     host.export();
     host.record(1);
     let kinds: Vec<_> = host.stored().into_iter().map(|event| event.kind).collect();
@@ -61,7 +61,7 @@ fn a_loss_is_recorded_unprompted_or_by_the_next_process() {
     eventually(|| total(&host.stored_of("audit_events_lost")) == 3);
 
     lose(&host.log, 4);
-    host.log = Log::open(&host.settings.store, 0).unwrap();
+    host.log = Log::open(&host.settings.store, 0, agentsh_audit::OnCorruption::Fail).unwrap();
     other.execute_batch("DROP TRIGGER full").unwrap();
     host.record(1);
     eventually(|| total(&host.stored_of("audit_events_lost")) == 7);

@@ -160,3 +160,9 @@ impl SocketBroker<'_> {
         rustix::net::listen(&socket.file, backlog).map(|()| Reply::DONE)
     }
 }
+
+/// Adds `item`, in place of the oldest if there are `most` already.
+fn remember<T>(items: &mut std::collections::VecDeque<T>, most: usize, item: T) {
+    items.drain(..(items.len() + 1).saturating_sub(most));
+    items.push_back(item);
+}

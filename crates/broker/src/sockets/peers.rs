@@ -27,10 +27,11 @@ pub struct Peers(VecDeque<Diverted>);
 
 impl Peers {
     pub(super) fn note(&mut self, socket: &Socket, listener: SocketAddr, peer: SocketAddr) -> Result<()> {
-        if self.0.len() == MAX_REMEMBERED {
-            self.0.pop_front();
-        }
-        self.0.push_back(Diverted { socket: fstat(&socket.file)?.st_ino, listener, peer });
+        super::remember(
+            &mut self.0,
+            MAX_REMEMBERED,
+            Diverted { socket: fstat(&socket.file)?.st_ino, listener, peer },
+        );
         Ok(())
     }
 }

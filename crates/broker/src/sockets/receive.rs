@@ -39,10 +39,7 @@ impl Resolving {
     ) -> Result<()> {
         let socket = rustix::fs::fstat(&socket.file)?.st_ino;
         self.0.retain(|question| question.socket != socket);
-        if self.0.len() == MAX_REMEMBERED {
-            self.0.pop_front();
-        }
-        self.0.push_back(DnsQuestion { socket, resolver, nameserver });
+        super::remember(&mut self.0, MAX_REMEMBERED, DnsQuestion { socket, resolver, nameserver });
         Ok(())
     }
 }

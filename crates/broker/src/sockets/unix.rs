@@ -46,10 +46,11 @@ impl Bound {
             old.file.as_ref().is_some_and(|file| fs::fstat(&file.pin).is_ok_and(|now| now.st_nlink == 0))
         };
         self.0.retain(|old| !unlinked(old) && (old.file.is_some() || old.name != name));
-        if self.0.len() == MAX_REMEMBERED {
-            self.0.pop_front();
-        }
-        self.0.push_back(Binding { socket: fs::fstat(&socket.file)?.st_ino, name, file });
+        super::remember(
+            &mut self.0,
+            MAX_REMEMBERED,
+            Binding { socket: fs::fstat(&socket.file)?.st_ino, name, file },
+        );
         Ok(())
     }
 

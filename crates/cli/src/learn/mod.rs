@@ -216,24 +216,18 @@ impl Writing {
             crate::print(text.trim_end())?;
         }
         saved.context("the policy went to stdout instead")?;
-        warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-        unmet
-            .iter()
-            .take(UNMET_LINES)
-            .for_each(|line| say(format_args!("warning: the policy refuses {line}")));
+        warnings.iter().for_each(|warning| say!("warning: {warning}"));
+        unmet.iter().take(UNMET_LINES).for_each(|line| say!("warning: the policy refuses {line}"));
         if unmet.len() > UNMET_LINES {
-            say(format_args!("warning: and {} more; --json lists them", unmet.len() - UNMET_LINES));
+            say!("warning: and {} more; --json lists them", unmet.len() - UNMET_LINES);
         }
         if record.refused().len() > 0 && !self.include_blocked {
             let count = plural(record.refused().len(), "refused operation");
-            say(format_args!("the policy leaves out {count}; --include-blocked lists them"));
+            say!("the policy leaves out {count}; --include-blocked lists them");
         }
         if let Some(file) = &self.output {
             let (file, lines) = (Path::new(".").join(file), plural(text.lines().count(), "line"));
-            say(format_args!(
-                "wrote {lines}; read them, then try `agentsh run --policy {} -- ...`",
-                file.display()
-            ));
+            say!("wrote {lines}; read them, then try `agentsh run --policy {} -- ...`", file.display());
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use agentsh_audit::{Event, EventKind, Log};
 use agentsh_base::text::plural;
@@ -15,6 +15,7 @@ use agentsh_shell_shim::{Ending, Inherited, inside_session};
 use agentsh_tools::learn::{Activity, MAX_ENTRIES};
 use agentsh_tools::report::{Denials, Outcome};
 use anyhow::{Result, anyhow, bail};
+use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::args::RunArgs;
@@ -80,13 +81,9 @@ impl RehearsalLog {
         Self { rehearsal, seen: Arc::default() }
     }
 
-    fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn follow(&self, log: &Log) {
         let watch = self.clone();
-        log.tap(move |event| watch.seen().take_in(event, watch.rehearsal));
+        log.tap(move |event| watch.seen.lock().take_in(event, watch.rehearsal));
     }
 
     /// Without the brokers nothing would be recorded, and no secret kept.
@@ -111,7 +108,7 @@ impl RehearsalLog {
     }
 
     pub fn take_record(&self) -> Activity {
-        std::mem::take(&mut self.seen().record)
+        std::mem::take(&mut self.seen.lock().record)
     }
 }
 
@@ -131,7 +128,7 @@ pub fn audit(args: RunArgs, caller: &Inherited) -> Result<i32> {
     }
     let (watch, json, quiet) = (RehearsalLog::new(Rehearsal::Audit), args.json, args.quiet);
     let ending = watch.run(args, caller, json)?;
-    let Seen { session_id, objections, unlisted, .. } = std::mem::take(&mut *watch.seen());
+    let Seen { session_id, objections, unlisted, .. } = std::mem::take(&mut *watch.seen.lock());
     let (waived, denied): (Vec<_>, Vec<_>) = agentsh_tools::report::denials(objections.iter())
         .into_iter()
         .partition(|it| it.outcome == Outcome::WouldDeny);
@@ -155,11 +152,9 @@ fn summarise(waived: &[Denials], unlisted: usize, session_id: &str) {
     for Denials { rule, source, targets, .. } in waived.iter().take(RULES_SHOWN) {
         for it in targets.iter().take(TARGETS_SHOWN) {
             let target: String = it.target.chars().take(TARGET_CHARS).collect();
-            say(format_args!("would deny {} {target} (rule={rule}) [{source}]", it.operation));
+            say!("would deny {} {target} (rule={rule}) [{source}]", it.operation);
         }
     }
     let total = plural(total, "operation");
-    say(format_args!(
-        "audit: {total} went ahead that the policy would have refused; see `agentsh report {session_id}`"
-    ));
+    say!("audit: {total} went ahead that the policy would have refused; see `agentsh report {session_id}`");
 }

@@ -85,7 +85,7 @@ pub fn check(args: &CheckArgs) -> Result<i32> {
     } else {
         print_diagnostics(&diagnostics)?;
         if errors + warnings > 0 {
-            crate::say(format_args!("{}, {}", plural(errors, "error"), plural(warnings, "warning")));
+            say!("{}, {}", plural(errors, "error"), plural(warnings, "warning"));
         }
         is_ok.then(|| crate::print("ok")).transpose()?;
     }

@@ -4,7 +4,7 @@ use agentsh_tools::policy::diff::{DiffSide, Differences, RuleChange, compare};
 use anyhow::Result;
 use clap::Args;
 
-use super::{SessionArgs, open, print_json, print_line};
+use super::{SessionArgs, open, print_json};
 
 #[derive(Args)]
 pub struct DiffArgs {
@@ -31,12 +31,12 @@ fn print_text(Differences { changes, settings, complete }: &Differences) -> Resu
         };
         crate::print(title)?;
         for RuleChange { before, after, examples, .. } in group {
-            print_line(format_args!("  {}, was {}", side(after), side(before)))?;
-            examples.iter().try_for_each(|example| print_line(format_args!("    {sign} {example}")))?;
+            out_line!("  {}, was {}", side(after), side(before))?;
+            examples.iter().try_for_each(|example| out_line!("    {sign} {example}"))?;
         }
     }
     if !settings.is_empty() {
-        crate::print(format_args!("Written differently: {}", settings.join(", ")))?;
+        out!("Written differently: {}", settings.join(", "))?;
     }
     if !complete {
         crate::say("warning: these policies have too many rules to try them all; there may be more");

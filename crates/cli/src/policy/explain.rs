@@ -13,7 +13,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::json;
 
-use super::{SessionArgs, open, oracle, print_json, print_line};
+use super::{SessionArgs, open, oracle, print_json};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -134,11 +134,9 @@ pub fn explain(args: &ExplainArgs) -> Result<()> {
             "notes": notes,
         }));
     }
-    print_line(format_args!("{}: {} {}", rule.decision.as_str(), verdict.operation, verdict.target))?;
-    print_line(format_args!("  rule     {} [{}]", rule.name, rule.origin))?;
-    print_line(format_args!("  layer    {layer}"))?;
-    (!rule.message.is_empty())
-        .then(|| print_line(format_args!("  message  {}", rule.message)))
-        .transpose()?;
-    notes.iter().try_for_each(|note| print_line(format_args!("  note     {note}")))
+    out_line!("{}: {} {}", rule.decision.as_str(), verdict.operation, verdict.target)?;
+    out_line!("  rule     {} [{}]", rule.name, rule.origin)?;
+    out_line!("  layer    {layer}")?;
+    (!rule.message.is_empty()).then(|| out_line!("  message  {}", rule.message)).transpose()?;
+    notes.iter().try_for_each(|note| out_line!("  note     {note}"))
 }

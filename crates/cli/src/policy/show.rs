@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{Lookup, SessionArgs, print_json, print_line};
+use super::{Lookup, SessionArgs, print_json};
 
 #[derive(Args)]
 struct Style {
@@ -51,14 +51,12 @@ pub fn list(args: &ListArgs) -> Result<()> {
             &json!({ "dir": folder, "policies": names, "presets": unshadowed, "agents": agent::names()? }),
         );
     }
-    own.iter().try_for_each(|name| {
-        print_line(format_args!("{name:<18} in {}", folder.as_deref().unwrap_or_default()))
-    })?;
+    own.iter().try_for_each(|name| out_line!("{name:<18} in {}", folder.as_deref().unwrap_or_default()))?;
     for (name, text) in presets::all().filter(|(name, _)| !own.iter().any(|own| own == name)) {
         let document: Value = yaml::parse(name, text.as_bytes())?;
-        print_line(format_args!("{name:<18} {}", plain(&document["description"])))?;
+        out_line!("{name:<18} {}", plain(&document["description"]))?;
     }
-    print_line(format_args!("{:<18} {}", "for --agent:", agent::names()?.join(", ")))
+    out_line!("{:<18} {}", "for --agent:", agent::names()?.join(", "))
 }
 
 pub fn show(args: &ShowArgs) -> Result<()> {
@@ -76,16 +74,16 @@ fn plain(value: &Value) -> String {
 }
 
 fn print_rule(ShownRule { name, origin, translation, decision, keys, .. }: &ShownRule) -> Result<()> {
-    print_line(format_args!("  {decision:<11} {name}  [{origin}]"))?;
+    out_line!("  {decision:<11} {name}  [{origin}]")?;
     let selectors = keys.iter().filter(|(key, _)| !matches!(key.as_str(), "message" | "description"));
     let lines = selectors
         .map(|(key, value)| (key.as_str(), plain(value)))
         .chain(translation.map(|it| ("translated", it.to_owned())));
-    lines.into_iter().try_for_each(|(key, value)| print_line(format_args!("{:14}{key}: {value}", "")))
+    lines.into_iter().try_for_each(|(key, value)| out_line!("{:14}{key}: {value}", ""))
 }
 
 fn print_text(shown: &Explanation) -> Result<()> {
-    print_line(format_args!("{}, from {}", shown.name, shown.sources.join(", ")))?;
+    out_line!("{}, from {}", shown.name, shown.sources.join(", "))?;
     let default = |key: &str| plain(&shown.defaults[key]);
     let beyond = || "allow within the session, deny beyond it".to_owned();
     let sections = [
@@ -102,14 +100,14 @@ fn print_text(shown: &Explanation) -> Result<()> {
     ];
     for (title, rules, otherwise) in sections.into_iter().filter(|it| it.0 != "git_rules" || !it.1.is_empty())
     {
-        crate::print(format_args!("\n{title}"))?;
+        out!("\n{title}")?;
         rules.iter().try_for_each(print_rule)?;
-        print_line(format_args!("  otherwise   {otherwise}"))?;
+        out_line!("  otherwise   {otherwise}")?;
     }
     for (key, written) in &shown.settings {
-        crate::print(format_args!("\n{key}"))?;
+        out!("\n{key}")?;
         for each in written.as_array().into_iter().flatten() {
-            print_line(format_args!("  [{}] {}", plain(&each["origin"]), each["value"]))?;
+            out_line!("  [{}] {}", plain(&each["origin"]), each["value"])?;
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{SessionArgs, open, oracle, print_json, print_line};
+use super::{SessionArgs, open, oracle, print_json};
 
 #[derive(Args)]
 pub struct TestArgs {
@@ -37,26 +37,26 @@ fn described(outcome: &TestOutcome) -> Value {
 fn print_outcome(outcome: &TestOutcome) -> Result<()> {
     let (case, rule) = (&outcome.case, &outcome.answer.verdict.rule);
     let name = case.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    print_line(format_args!(
+    out_line!(
         "{} {}: {}{name}",
         if outcome.passed() { "ok  " } else { "FAIL" },
         case.origin,
         case.operation
-    ))?;
+    )?;
     if outcome.passed() {
         return Ok(());
     }
     let by = case.expected_rule.as_ref().map(|name| format!(" by {name}")).unwrap_or_default();
-    print_line(format_args!(
+    out_line!(
         "     expected {}{by}, got {} by {} [{}]",
         case.expected.as_str(),
         rule.decision.as_str(),
         rule.name,
         rule.origin
-    ))?;
+    )?;
     let inherited = "a policy that this one extends promises it; if you mean it, add a test of your own for this operation";
     let notes = outcome.answer.notes.iter().map(String::as_str).chain(case.inherited.then_some(inherited));
-    notes.into_iter().try_for_each(|note| print_line(format_args!("     note: {note}")))
+    notes.into_iter().try_for_each(|note| out_line!("     note: {note}"))
 }
 
 pub fn test(args: &TestArgs) -> Result<i32> {
@@ -75,7 +75,7 @@ pub fn test(args: &TestArgs) -> Result<i32> {
         )?;
     } else {
         outcomes.iter().filter(|outcome| args.verbose || !outcome.passed()).try_for_each(print_outcome)?;
-        crate::print(format_args!("{passed} passed, {failed} failed"))?;
+        out!("{passed} passed, {failed} failed")?;
     }
     Ok(i32::from(failed > 0))
 }

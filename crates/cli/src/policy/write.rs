@@ -11,7 +11,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::check::{of_failure, print_diagnostics};
-use super::{print_json, print_line};
+use super::print_json;
 
 const STDOUT: &str = "-";
 
@@ -64,7 +64,7 @@ fn save(file: &Path, policy: &str, replace: bool) -> Result<Option<String>> {
 }
 
 fn announce(saved: Option<&str>, policy: &str) -> Result<()> {
-    saved.map_or_else(|| crate::print(policy.trim_end()), |file| print_line(format_args!("wrote {file}")))
+    saved.map_or_else(|| crate::print(policy.trim_end()), |file| out_line!("wrote {file}"))
 }
 
 pub fn init(args: &InitArgs) -> Result<()> {

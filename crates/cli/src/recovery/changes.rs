@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use agentsh_audit::Event;
 use agentsh_base::text::printable_name;
 use agentsh_quarantine::{Missed, Renaming, StepChanges, short_id};
 use agentsh_shell_shim::inside_session;
@@ -10,7 +11,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::owner::OwnerArgs;
-use super::{age, print_lines, real_folder, refuse, relative, shown, timestamp};
+use super::{age, print_lines, real_folder, refuse, relative, shown};
 use crate::{print, print_json, say};
 
 /// The lines that a step gets in a list of many.
@@ -68,8 +69,7 @@ fn outermost(paths: &[Vec<u8>]) -> Vec<(&[u8], usize)> {
     let all: HashSet<_> = paths.iter().map(Vec::as_slice).collect();
     let mut found = std::collections::BTreeMap::new();
     for path in paths {
-        let top =
-            (1..path.len()).filter(|&at| path[at] == b'/').map(|at| &path[..at]).find(|it| all.contains(it));
+        let top = agentsh_base::path::above(path).find(|it| all.contains(it));
         *found.entry(top.unwrap_or(path)).or_default() += usize::from(top.is_some());
     }
     found.into_iter().collect()
@@ -111,7 +111,7 @@ fn describe(step: &StepChanges) -> Value {
         "session": step.session,
         "summary": step.summary,
         "workspace": step.workspace.to_string_lossy(),
-        "time": timestamp(step.at),
+        "time": Event::time(step.at),
         "running": step.is_running,
         "created": list(&step.created),
         "changed": list(&step.changed),

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use agentsh_api::proto;
+use agentsh_audit::Event;
 use agentsh_base::text::printable_name;
 use agentsh_quarantine::{Checkpoint, Checkpoints, Progress};
 use agentsh_session::default_workspace;
@@ -14,9 +15,9 @@ use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use super::owner::{OwnerArgs, OwnerStores};
-use super::{age, count, diff, plain, print_lines, real_folder, refuse, shown, timestamp};
+use super::{age, count, diff, plain, print_lines, real_folder, refuse, shown};
 use crate::args::DaemonArgs;
-use crate::{print, print_json, say};
+use crate::{print, print_json};
 
 /// A job that is over sooner shows no progress bar.
 const QUIET_FOR: Duration = Duration::from_millis(200);
@@ -109,11 +110,11 @@ struct OpenStore {
 impl WorkspaceArgs {
     fn open(&self, daemon: &DaemonArgs) -> Result<OpenStore> {
         // The daemon is asked first, as the user who called.
-        let of_session = self.session.clone().filter(|_| self.workspace.is_none()).map(|id| {
-            daemon.call(daemon.connect()?, async |mut client| {
-                client.get_session(proto::SessionRef { id }).await
-            })
-        });
+        let of_session = self
+            .session
+            .clone()
+            .filter(|_| self.workspace.is_none())
+            .map(|id| daemon.call(async |mut client| client.get_session(proto::SessionRef { id }).await));
         let owner = self.owner.enter()?;
         let storage = self.storage_dir.as_deref().map_or(Ok(Checkpoints::storage_in(&owner.state)), plain)?;
         let store = Checkpoints::new(&storage, &[&owner.state, &owner.trash.settings().home]);
@@ -182,7 +183,7 @@ fn describe(checkpoint: &Checkpoint) -> Value {
         "workspace": checkpoint.workspace.to_string_lossy(),
         "session_id": checkpoint.session,
         "reason": checkpoint.reason,
-        "created_at": timestamp(checkpoint.created),
+        "created_at": Event::time(checkpoint.created),
         "files": checkpoint.files,
         "bytes": checkpoint.bytes,
         "new_bytes": checkpoint.new_bytes,
@@ -216,11 +217,7 @@ pub fn checkpoint(daemon: &DaemonArgs, action: CheckpointAction) -> Result<i32> 
             let OpenStore { store, workspace, .. } = place.open(daemon)?;
             let selected = |checkpoint: &Checkpoint| all || checkpoint.workspace == workspace;
             let (gone, freed) = store.purge(selected, older_than.unwrap_or_default(), keep.unwrap_or(0))?;
-            print(format_args!(
-                "purged {}, {}",
-                count(gone.len(), "checkpoint", "checkpoints"),
-                DecimalBytes(freed)
-            ))
+            out!("purged {}, {}", count(gone.len(), "checkpoint", "checkpoints"), DecimalBytes(freed))
         }
     }
     .map(|()| 0)
@@ -239,17 +236,14 @@ fn create(place: &WorkspaceArgs, daemon: &DaemonArgs, reason: &str, json: bool) 
     let (checkpoint, unreadable) =
         with_bar("saving", |progress| store.create(&workspace, session, reason, progress))?;
     for path in unreadable {
-        say(format_args!(
-            "cannot read {}: it is not saved, and a rollback leaves it alone",
-            printable_name(&path)
-        ));
+        say!("cannot read {}: it is not saved, and a rollback leaves it alone", printable_name(&path));
     }
     if json {
         return print_json(&describe(&checkpoint));
     }
     let Checkpoint { id, files, bytes, new_bytes, .. } = checkpoint;
     let (files, bytes, new) = (count(files, "file", "files"), DecimalBytes(bytes), DecimalBytes(new_bytes));
-    print(format_args!("Checkpoint {id} created: {files}, {bytes} ({new} new) in {}", shown(&workspace)))
+    out!("Checkpoint {id} created: {files}, {bytes} ({new} new) in {}", shown(&workspace))
 }
 
 fn show(opened: &OpenStore, id: &str, diff: bool, json: bool) -> Result<()> {
@@ -261,11 +255,7 @@ fn show(opened: &OpenStore, id: &str, diff: bool, json: bool) -> Result<()> {
     if diff {
         return diff::show(&comparison.changes, |change| comparison.contents(change));
     }
-    print(format_args!(
-        "{}\n{} since",
-        line(checkpoint),
-        count(comparison.changes.len(), "change", "changes")
-    ))?;
+    out!("{}\n{} since", line(checkpoint), count(comparison.changes.len(), "change", "changes"))?;
     diff::list(&comparison.changes)
 }
 
@@ -280,10 +270,10 @@ fn rollback(opened: &OpenStore, id: &str, dry_run: bool) -> Result<()> {
     with_bar("rolling back", |progress| comparison.rollback(&opened.owner.trash, progress))?;
     let (workspace, id) = (shown(&checkpoint.workspace), &checkpoint.id);
     match comparison.changes.len() {
-        0 => print(format_args!("{workspace} already matches checkpoint {id}")),
+        0 => out!("{workspace} already matches checkpoint {id}"),
         changes => {
             let changes = count(changes, "change", "changes");
-            print(format_args!("rolled {workspace} back to {id}: {changes}; `agentsh undo` reverses this"))
+            out!("rolled {workspace} back to {id}: {changes}; `agentsh undo` reverses this")
         }
     }
 }

@@ -54,14 +54,9 @@ pub fn show(
 
 /// A file's content must not be able to redraw the screen of the person who reviews it.
 fn replace_active(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character {
-            '\n' | '\t' | ' '..='~' => escaped.push(character),
-            _ => escaped += &printable_name(character.encode_utf8(&mut [0; 4]).as_bytes()),
-        }
-    }
-    escaped
+    let line =
+        |line: &str| line.split('\t').map(agentsh_base::text::printable).collect::<Vec<_>>().join("\t");
+    text.split('\n').map(line).collect::<Vec<_>>().join("\n")
 }
 
 /// A name as git writes it: in quotes, with octal escapes, unless it is harmless.

@@ -25,9 +25,9 @@ pub use self::undo::{UndoArgs, undo};
 const REFUSED: i32 = 126;
 
 fn refuse(command: &str) -> Result<i32> {
-    crate::say(format_args!(
+    say!(
         "A session cannot run `agentsh {command}`. It can list and restore its own trash. (rule=self-protection)"
-    ));
+    );
     Ok(REFUSED)
 }
 
@@ -83,10 +83,6 @@ fn shown(path: &Path) -> String {
 fn relative(path: &[u8], workspace: &Path) -> String {
     let path = Path::new(std::ffi::OsStr::from_bytes(path));
     shown(path.strip_prefix(workspace).ok().filter(|rest| !rest.as_os_str().is_empty()).unwrap_or(path))
-}
-
-fn timestamp(time: SystemTime) -> String {
-    agentsh_audit::Event::time(time)
 }
 
 /// Such as `3m ago`.

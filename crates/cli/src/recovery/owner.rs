@@ -54,7 +54,7 @@ impl OwnerArgs {
             return Ok(Config::load(self.config.as_deref())?);
         }
         Ok(Config::load(Config::discover().as_deref()).unwrap_or_else(|error| {
-            crate::say(format_args!("{error}; using the default trash"));
+            say!("{error}; using the default trash");
             Config::default()
         }))
     }

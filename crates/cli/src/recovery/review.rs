@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use agentsh_audit::Event;
 use agentsh_base::text::printable_name;
 use agentsh_quarantine::Review;
 use agentsh_shell_shim::inside_session;
@@ -9,8 +10,8 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::owner::{OwnerArgs, OwnerStores};
-use super::{age, count, diff, print_lines, real_folder, refuse, shown, timestamp};
-use crate::{print, print_json, say};
+use super::{age, count, diff, print_lines, real_folder, refuse, shown};
+use crate::{print, print_json};
 
 #[derive(clap::Subcommand)]
 pub enum ReviewAction {
@@ -111,7 +112,7 @@ pub fn review(action: ReviewAction) -> Result<i32> {
                 json!({
                     "session": review.session,
                     "workspace": review.workspace.to_string_lossy(),
-                    "created_at": timestamp(review.created),
+                    "created_at": Event::time(review.created),
                     "running": review.is_running(),
                     "changes": review.changes().ok().map(|changes| changes.len()),
                 })
@@ -131,21 +132,18 @@ pub fn review(action: ReviewAction) -> Result<i32> {
                 diff::show(&changes, |change| review.contents(change))?;
             }
             for change in changes.iter().filter(|change| change.conflicts) {
-                say(format_args!("{} has changed in the workspace too", diff::name(change)));
+                say!("{} has changed in the workspace too", diff::name(change));
             }
         }
         ReviewAction::Apply { which, force } => {
             let (owner, review) = which.one()?;
             let changes = count(review.apply(&owner.trash, force)?.len(), "change", "changes");
-            print(format_args!("applied {changes} to {}", shown(&review.workspace)))?;
+            out!("applied {changes} to {}", shown(&review.workspace))?;
         }
         ReviewAction::Discard { which } => {
             let (_, review) = which.one()?;
             review.discard()?;
-            print(format_args!(
-                "discarded the changes of session {}",
-                printable_name(review.session.as_bytes())
-            ))?;
+            out!("discarded the changes of session {}", printable_name(review.session.as_bytes()))?;
         }
     }
     Ok(0)

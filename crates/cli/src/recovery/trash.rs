@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use agentsh_api::proto;
+use agentsh_audit::Event;
 use agentsh_base::size::parse_size;
 use agentsh_base::text::printable_name;
 use agentsh_quarantine::{Entry, Filter, NodeKind, Purge, Restore, Token};
@@ -14,7 +15,7 @@ use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
 use super::owner::{OwnerArgs, OwnerStores};
-use super::{REFUSED, age, count, current_folder, plain, print_lines, real_folder, refuse, shown, timestamp};
+use super::{REFUSED, age, count, current_folder, plain, print_lines, real_folder, refuse, shown};
 use crate::args::DaemonArgs;
 use crate::{print, print_json, say};
 
@@ -110,7 +111,7 @@ pub fn trash(daemon: &DaemonArgs, action: TrashAction) -> Result<i32> {
             let dest = dest.map(|dest| destination(&dest, &entry)).transpose()?;
             let path = dest.as_deref().map_or_else(|| printable_name(&entry.path), shown);
             owner.trash.restore(&entry, Restore { dest, force })?;
-            print(format_args!("restored to {path}"))?;
+            out!("restored to {path}")?;
         }
         TrashAction::Purge { ttl, quota, all, filter, owner } => {
             let trash = enter(owner)?.trash;
@@ -121,10 +122,7 @@ pub fn trash(daemon: &DaemonArgs, action: TrashAction) -> Result<i32> {
                 trash.purge(Purge { filter: filter.parse()?, ttl, quota })?
             };
             let entries = count(gone.iter().map(|gone| gone.entries).sum::<u64>(), "entry", "entries");
-            print(format_args!(
-                "purged {entries}, {}",
-                DecimalBytes(gone.iter().map(|gone| gone.bytes).sum())
-            ))?;
+            out!("purged {entries}, {}", DecimalBytes(gone.iter().map(|gone| gone.bytes).sum()))?;
             if is_bare && !trash.list(Filter::default())?.is_empty() {
                 say("the rest is within the TTL and the quota; --all empties the trash");
             }
@@ -151,8 +149,8 @@ fn describe(entry: &Entry) -> Value {
         "mode": entry.mode,
         "uid": entry.uid,
         "gid": entry.gid,
-        "mtime": timestamp(entry.modified),
-        "created": timestamp(entry.kept_at),
+        "mtime": Event::time(entry.modified),
+        "created": Event::time(entry.kept_at),
         "session": entry.session,
         "command": entry.command,
         "workspace": entry.workspace.to_string_lossy(),
@@ -192,8 +190,7 @@ fn destination(dest: &Path, entry: &Entry) -> Result<PathBuf> {
 /// A session cannot see the trash. Its daemon shows it its own entries, and checks each restore.
 fn through_daemon(daemon: &DaemonArgs, action: TrashAction) -> Result<i32> {
     let own = || {
-        let reply =
-            daemon.call(daemon.connect()?, async |mut client| client.list_trash(proto::Empty {}).await);
+        let reply = daemon.call(async |mut client| client.list_trash(proto::Empty {}).await);
         reply.map(|list| list.entries)
     };
     let is_own = |owner: &OwnerArgs| owner.user.is_none() && owner.trash_path.is_none();
@@ -233,7 +230,7 @@ fn through_daemon(daemon: &DaemonArgs, action: TrashAction) -> Result<i32> {
                 }
             };
             let request = proto::RestoreRequest { token: token.clone(), force };
-            match daemon.call(daemon.connect()?, async |mut client| client.restore_trash(request).await) {
+            match daemon.call(async |mut client| client.restore_trash(request).await) {
                 Ok(proto::TrashList { entries }) => {
                     let named = entries.iter().find(|entry| entry.token == token).or(entries.first());
                     print_lines(named.map(|entry| format!("restored to {}", printable_name(&entry.path))))

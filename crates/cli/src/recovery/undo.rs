@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::owner::OwnerArgs;
 use super::{age, count, print_lines, real_folder, refuse, relative, shown};
-use crate::{print, say};
+use crate::say;
 
 const NAMED: usize = 5;
 
@@ -51,7 +51,7 @@ pub fn undo(args: UndoArgs) -> Result<i32> {
     let (step, summary) =
         (printable_name(short_id(&undone.command).as_bytes()), printable_name(undone.summary.as_bytes()));
     let verb = if dry_run { "would undo" } else { "undid" };
-    print(format_args!("{verb} `{summary}` (step {step}, {})", age(undone.at)))?;
+    out!("{verb} `{summary}` (step {step}, {})", age(undone.at))?;
     let is_held_up = dry_run && !force && !undone.conflicts.is_empty();
     if dry_run {
         preview(&undone)?;
@@ -59,7 +59,7 @@ pub fn undo(args: UndoArgs) -> Result<i32> {
         report(&undone, &step)?;
     }
     for Missed { path, why } in &undone.missed {
-        say(format_args!("cannot bring back {} as it was: {why}", printable_name(path)));
+        say!("cannot bring back {} as it was: {why}", printable_name(path));
     }
     if is_held_up {
         say("newer work is in the way; with --force, it goes to the trash");

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use agentsh_base::files::replace;
 use anyhow::{Context, Result, bail};
 
-use super::shell::{Shell, replace};
+use super::shell::Shell;
 
 const ADMIN_DIR: &str = "var/lib/dpkg";
 /// The diversions that ours took the place of, such as dash's of `/bin/sh`, as `dpkg-divert` listed them.

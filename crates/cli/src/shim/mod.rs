@@ -5,11 +5,12 @@ mod shell;
 
 use std::path::{Path, PathBuf};
 
+use agentsh_base::files::replace;
 use agentsh_shell_shim::settings::{self, ShimSettings};
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::json;
 
-use self::shell::{Shell, replace};
+use self::shell::Shell;
 use crate::args::{ExecFormat, ShimAction, ShimChange, ShimTarget};
 
 const SHIM_NAME: &str = "agentsh-shell-shim";
@@ -34,7 +35,7 @@ pub fn manage(action: ShimAction) -> Result<()> {
                         .with_context(|| format!("cannot replace {}", shell.path.display()))?;
                 }
                 if let Err(error) = diversions::add(&change.target.root, &shells) {
-                    crate::say(format_args!("warning: upgrading a shell will overwrite the shim: {error:#}"));
+                    say!("warning: upgrading a shell will overwrite the shim: {error:#}");
                 }
             }
             report_change(&change, "install", &shells, Some(force))
@@ -168,7 +169,7 @@ fn report_change(change: &ShimChange, verb: &str, shells: &[Shell], armed: Optio
         } else {
             format!("{}ed", verb.trim_end_matches('e'))
         };
-        crate::print(format_args!("{done} {} (original: {})", shell.path.display(), shell.real.display()))?;
+        out!("{done} {} (original: {})", shell.path.display(), shell.real.display())?;
     }
     match armed {
         Some(armed) if !change.dry_run => crate::print(arming(armed)),
@@ -200,9 +201,7 @@ fn status(target: &ShimTarget, shim: Option<Vec<u8>>) -> Result<()> {
             .map(|shell| json!({ "name": shell.name, "path": shell.path, "state": state(shell) }));
         return crate::print_json(&json!({ "shells": shells, "armed": armed }));
     }
-    shells
-        .iter()
-        .try_for_each(|shell| crate::print(format_args!("{}: {}", shell.path.display(), state(shell))))?;
+    shells.iter().try_for_each(|shell| out!("{}: {}", shell.path.display(), state(shell)))?;
     if shells.iter().any(|shell| state(shell).starts_with("gone")) {
         return crate::print(
             "The host is NOT armed: that shell runs unsupervised until the shim is installed again.",

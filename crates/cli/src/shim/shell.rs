@@ -3,10 +3,10 @@
 //! At every step the shell's name leads to a working program, so a crash leaves a usable system.
 
 use std::fs;
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 
+use agentsh_base::files::replace;
 use agentsh_shell_shim::MARKER;
 
 /// No shim is anywhere near this large, so a larger file need not be searched.
@@ -21,20 +21,6 @@ pub struct Shell {
 
 fn is_present(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
-}
-
-/// Writes a file whole, or not at all.
-pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
-    let draft = path.with_added_extension(format!("agentsh-{}", std::process::id()));
-    let write = || {
-        let mut file = fs::File::options().write(true).create_new(true).mode(mode).open(&draft)?;
-        file.write_all(content)?;
-        file.set_permissions(fs::Permissions::from_mode(mode))?;
-        file.sync_all()?;
-        drop(file);
-        fs::rename(&draft, path)
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
 impl Shell {

@@ -33,9 +33,7 @@ pub struct RefUpdates {
 }
 
 pub fn object_id(hex: &[u8]) -> Option<ObjectId> {
-    let digit = |byte: u8| char::from(byte).to_digit(16);
-    let pairs = matches!(hex.len(), 40 | 64).then(|| hex.chunks(2))?;
-    pairs.map(|pair| Some((digit(pair[0])? << 4 | digit(pair[1])?) as u8)).collect()
+    data_encoding::HEXLOWER_PERMISSIVE.decode(hex).ok().filter(|id| matches!(id.len(), 20 | 32))
 }
 
 /// One pkt-line, or `None` for a flush.

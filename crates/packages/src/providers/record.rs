@@ -16,36 +16,28 @@ pub fn ecosystem_name(ecosystem: Ecosystem) -> &'static str {
     ["npm", "PyPI", "crates.io"][ecosystem as usize]
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Serialize, Deserialize)]
 pub struct OsvRecord {
     pub id: String,
     #[serde(skip_serializing)]
     modified: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     aliases: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     summary: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     withdrawn: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     severity: Option<Vec<Score>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     affected: Option<Vec<Affected>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     database_specific: Option<Extras>,
 }
 
 /// What is used of the fields that each database adds. Their types are that database's choice.
+#[serde_with::apply(Value => #[serde(skip_serializing_if = "Value::is_null")])]
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Extras {
-    #[serde(skip_serializing_if = "Value::is_null")]
     severity: Value,
-    #[serde(skip_serializing_if = "Value::is_null")]
     cwe_ids: Value,
-    #[serde(skip_serializing_if = "Value::is_null")]
     informational: Value,
-    #[serde(skip_serializing_if = "Value::is_null")]
     categories: Value,
 }
 
@@ -60,17 +52,14 @@ struct Score {
     score: String,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Serialize, Deserialize)]
 struct Affected {
     #[serde(default)]
     package: OsvPackage,
-    #[serde(skip_serializing_if = "Option::is_none")]
     severity: Option<Vec<Score>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     ranges: Option<Vec<Range>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     versions: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     database_specific: Option<Extras>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -84,12 +84,7 @@ pub fn record(file: &Path, ecosystem: &'static str, hosts: &Arc<[Endpoint]>) -> 
         entries.iter().fold(HEADER.to_owned(), |text, (name, hosts)| text + &render(name, hosts))
     });
 
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().set_permissions(permissions)?;
-    draft.as_file().sync_all()?;
-    draft.persist(&file)?;
-    Ok(())
+    agentsh_base::files::replace(&file, text.as_bytes(), permissions.mode())
 }
 
 fn replace_entry(old: &str, ecosystem: &str, hosts: &[Endpoint]) -> String {

@@ -10,8 +10,6 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use serde::Deserialize;
-
 pub use self::programs::Programs;
 pub use self::rules::{ProfileInputs, TELEMETRY_RULE, UPDATES_RULE};
 use crate::load::Source;
@@ -32,124 +30,93 @@ macro_rules! embed {
 pub const BUILT_IN: [(&str, &str); 7] =
     embed!["claude", "codex", "gemini", "opencode", "aider", "cursor", "copilot"];
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Profile {
-    version: Spanned<Word<Count>>,
-    pub name: String,
-    pub title: Option<String>,
-    programs: Spanned<Words<String>>,
-    /// Its names in a registry, as `npx` or `uvx` would be given them.
-    #[serde(default)]
-    pub packages: Words<String>,
-    #[serde(default)]
-    pub models: List<Model>,
-    #[serde(default)]
-    pub edits_are_text: Word<Flag>,
-    /// The model's names for its MCP tools do not begin with `mcp_`, so no rule can find them.
-    #[serde(default)]
-    pub unmarked_mcp_tools: Word<Flag>,
-    /// Other hosts that the agent may reach, on port 443.
-    #[serde(default)]
-    pub hosts: Words<String>,
-    /// Hosts, or paths on a model's host, that stay closed without a word.
-    #[serde(default)]
-    telemetry: Words<String>,
-    /// The agent reads all that is in them, and may add files of its own.
-    #[serde(default)]
-    pub folders: Words<String>,
-    /// Files that hold its credentials.
-    #[serde(default)]
-    pub login: Words<String>,
-    /// What the agent changes.
-    #[serde(default)]
-    state: Words<String>,
-    /// What names code to run, and so cannot be changed.
-    #[serde(default)]
-    settings: Words<String>,
-    /// Settings that the agent tries to update unasked. Those attempts are refused without a word.
-    #[serde(default)]
-    updates: Words<String>,
-    #[serde(default)]
-    pub fixed: List<FixedKeys>,
-    /// What tool calls may read in its folders.
-    #[serde(default)]
-    public: Words<String>,
-    /// Where tool calls may add files of their own.
-    #[serde(default)]
-    shared: Words<String>,
-    pub tool_call: Option<Word<ToolCall>>,
-    #[serde(default)]
-    pub environment: BTreeMap<String, String>,
-    #[serde(default)]
-    pub arguments: Words<String>,
-    pub sandbox: Option<OwnSandbox>,
-}
+crate::yaml::mappings! {
+    pub struct Profile {
+        version: Spanned<Word<Count>>,
+        pub name: String,
+        pub title: Option<String>,
+        programs: Spanned<Words<String>>,
+        /// Its names in a registry, as `npx` or `uvx` would be given them.
+        pub packages: Words<String>,
+        pub models: List<Model>,
+        pub edits_are_text: Word<Flag>,
+        /// The model's names for its MCP tools do not begin with `mcp_`, so no rule can find them.
+        pub unmarked_mcp_tools: Word<Flag>,
+        /// Other hosts that the agent may reach, on port 443.
+        pub hosts: Words<String>,
+        /// Hosts, or paths on a model's host, that stay closed without a word.
+        telemetry: Words<String>,
+        /// The agent reads all that is in them, and may add files of its own.
+        pub folders: Words<String>,
+        /// Files that hold its credentials.
+        pub login: Words<String>,
+        /// What the agent changes.
+        state: Words<String>,
+        /// What names code to run, and so cannot be changed.
+        settings: Words<String>,
+        /// Settings that the agent tries to update unasked. Those attempts are refused without a word.
+        updates: Words<String>,
+        pub fixed: List<FixedKeys>,
+        /// What tool calls may read in its folders.
+        public: Words<String>,
+        /// Where tool calls may add files of their own.
+        shared: Words<String>,
+        pub tool_call: Option<Word<ToolCall>>,
+        pub environment: BTreeMap<String, String>,
+        pub arguments: Words<String>,
+        pub sandbox: Option<OwnSandbox>,
+    }
 
-/// One model API, and the keys that are for it.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Model {
-    #[serde(default)]
-    pub urls: Words<ServiceUrl>,
-    /// Whatever these name takes the place of `urls`.
-    #[serde(default)]
-    pub base_url: List<Setting>,
-    /// The names of variables.
-    #[serde(default)]
-    pub keys: Words<String>,
-    #[serde(default)]
-    pub keys_named_by: List<Setting>,
-    /// The policy decides whether tool calls reach the host. They get no key in any case.
-    #[serde(default)]
-    pub tools_may_connect: Word<Flag>,
-}
+    /// One model API, and the keys that are for it.
+    pub struct Model {
+        pub urls: Words<ServiceUrl>,
+        /// Whatever these name takes the place of `urls`.
+        pub base_url: List<Setting>,
+        /// The names of variables.
+        pub keys: Words<String>,
+        pub keys_named_by: List<Setting>,
+        /// The policy decides whether tool calls reach the host. They get no key in any case.
+        pub tools_may_connect: Word<Flag>,
+    }
 
-/// A place where the user can set something for the agent.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Setting {
-    #[serde(default)]
-    pub variable: Words<String>,
-    /// An option with no value.
-    #[serde(default)]
-    pub flag: Words<String>,
-    /// An option with a value, which is `KEY=VALUE` if there is a `key`.
-    #[serde(default)]
-    pub option: Words<String>,
-    pub file: Option<String>,
-    /// The option whose value stands for the `%` in `file`.
-    #[serde(default)]
-    pub named_by: Words<String>,
-    pub key: Option<String>,
-}
+    /// A place where the user can set something for the agent.
+    pub struct Setting {
+        pub variable: Words<String>,
+        /// An option with no value.
+        pub flag: Words<String>,
+        /// An option with a value, which is `KEY=VALUE` if there is a `key`.
+        pub option: Words<String>,
+        pub file: Option<String>,
+        /// The option whose value stands for the `%` in `file`.
+        pub named_by: Words<String>,
+        pub key: Option<String>,
+    }
 
-/// A state file in which some keys name code to run.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct FixedKeys {
-    pub file: String,
-    keys: Option<Words<String>>,
-    except_keys: Option<Words<String>>,
-}
+    /// A state file in which some keys name code to run.
+    pub struct FixedKeys {
+        pub file: String,
+        keys: Option<Words<String>>,
+        except_keys: Option<Words<String>>,
+    }
 
-/// A sandbox of the agent's own, which cannot work inside ours.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct OwnSandbox {
-    /// The first that is set is the user's choice.
-    pub chosen_by: List<Setting>,
-    pub default: String,
-    pub off: String,
-    pub read_only: Option<String>,
-    /// They turn it off where the command line does not choose.
-    #[serde(default)]
-    pub arguments: Words<String>,
+    /// A sandbox of the agent's own, which cannot work inside ours.
+    pub struct OwnSandbox {
+        /// The first that is set is the user's choice.
+        #[serde_with(skip_apply)]
+        pub chosen_by: List<Setting>,
+        pub default: String,
+        pub off: String,
+        pub read_only: Option<String>,
+        /// They turn it off where the command line does not choose.
+        pub arguments: Words<String>,
+    }
 }
 
 /// Finds the model's command in the script that the agent wraps around it.
 #[derive(Debug)]
 pub struct ToolCall(pub regex::Regex);
+
+crate::scalars!(ToolCall);
 
 impl FromStr for ToolCall {
     type Err = ValueError;

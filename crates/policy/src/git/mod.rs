@@ -5,16 +5,13 @@ mod selectors;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
 use self::selectors::{RefPattern, RepoPattern};
 pub use self::selectors::{Repo, is_ref_name, split_repo_pattern};
 use crate::document::{Header, Written, rule};
 use crate::load::Compiler;
 use crate::network::Host;
 use crate::rule::{Decision, Notice, Rule};
-use crate::yaml::{Flag, Ignored, Span, Spanned, Word, Words, present};
+use crate::yaml::{Flag, Ignored, Restriction, Span, Spanned, Word, Words};
 use crate::{LoadError, ValueError, keywords};
 
 /// The name of the rule that refuses a protocol in which pushes cannot be read.
@@ -75,12 +72,9 @@ impl FromStr for RefChange {
 }
 
 rule!(WrittenRule {
-    #[serde(default, deserialize_with = "present")]
-    repos: Option<Words<RepoPattern>>,
-    #[serde(default, deserialize_with = "present")]
-    refs: Option<Words<RefPattern>>,
-    #[serde(default, deserialize_with = "present")]
-    operations: Option<Words<RefOp>>,
+    repos: Restriction<Words<RepoPattern>>,
+    refs: Restriction<Words<RefPattern>>,
+    operations: Restriction<Words<RefOp>>,
 });
 
 #[derive(Debug)]

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::names::Pattern;
-use crate::yaml::{Flag, Ignored, List, Spanned, Word, present};
+use crate::yaml::{Flag, Ignored, List, Restriction, Spanned, Word};
 use crate::{ValueError, keywords};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,58 +49,52 @@ impl FromStr for ContentHash {
     }
 }
 
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct McpServer {
-    pub id: Spanned<Word<Pattern>>,
-}
+crate::yaml::mappings! {
+    #[derive(Clone)]
+    pub struct McpServer {
+        pub id: Spanned<Word<Pattern>>,
+    }
 
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Tool {
-    pub server: Option<Spanned<Word<Pattern>>>,
-    pub tool: Option<Spanned<Word<Pattern>>>,
-    pub content_hash: Option<Spanned<Word<ContentHash>>>,
-}
+    #[derive(Clone)]
+    pub struct Tool {
+        pub server: Option<Spanned<Word<Pattern>>>,
+        pub tool: Option<Spanned<Word<Pattern>>>,
+        pub content_hash: Option<Spanned<Word<ContentHash>>>,
+    }
 
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PinningSection {
-    pub enabled: Option<Word<Flag>>,
-    pub on_change: Option<Word<OnChange>>,
-    pub auto_trust_first: Option<Word<Flag>>,
-    pin_binary: Option<Spanned<Word<Flag>>>,
+    #[derive(Clone)]
+    pub struct PinningSection {
+        pub enabled: Option<Word<Flag>>,
+        pub on_change: Option<Word<OnChange>>,
+        pub auto_trust_first: Option<Word<Flag>>,
+        pin_binary: Option<Spanned<Word<Flag>>>,
+    }
+
+    #[derive(Clone)]
+    pub struct McpSection {
+        pub(super) enforce_policy: Option<Spanned<Word<Flag>>>,
+        pub(super) fail_closed: Option<Spanned<Word<Flag>>>,
+        pub(super) server_policy: Option<Spanned<Word<ListKind>>>,
+        pub(super) tool_policy: Option<Spanned<Word<ListKind>>>,
+        pub(super) allowed_servers: Restriction<Spanned<List<McpServer>>>,
+        pub(super) denied_servers: List<McpServer>,
+        pub(super) allowed_tools: Restriction<Spanned<List<Tool>>>,
+        pub(super) denied_tools: List<Tool>,
+        pub(super) version_pinning: Option<Spanned<PinningSection>>,
+
+        servers: Option<Spanned<List<Ignored>>>,
+        allowed_transports: Option<Spanned<List<Ignored>>>,
+        sampling: Option<Spanned<List<Ignored>>>,
+        output_inspection: Option<Spanned<Unbuilt>>,
+        rate_limits: Option<Spanned<Unbuilt>>,
+        cross_server: Option<Spanned<Unbuilt>>,
+    }
 }
 
 /// A check that this build lacks. It loads only when it is switched off.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 struct Unbuilt {
     enabled: Option<Word<Flag>>,
-}
-
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct McpSection {
-    pub(super) enforce_policy: Option<Spanned<Word<Flag>>>,
-    pub(super) fail_closed: Option<Spanned<Word<Flag>>>,
-    pub(super) server_policy: Option<Spanned<Word<ListKind>>>,
-    pub(super) tool_policy: Option<Spanned<Word<ListKind>>>,
-    #[serde(default, deserialize_with = "present")]
-    pub(super) allowed_servers: Option<Spanned<List<McpServer>>>,
-    #[serde(default)]
-    pub(super) denied_servers: List<McpServer>,
-    #[serde(default, deserialize_with = "present")]
-    pub(super) allowed_tools: Option<Spanned<List<Tool>>>,
-    #[serde(default)]
-    pub(super) denied_tools: List<Tool>,
-    pub(super) version_pinning: Option<Spanned<PinningSection>>,
-
-    servers: Option<Spanned<List<Ignored>>>,
-    allowed_transports: Option<Spanned<List<Ignored>>>,
-    sampling: Option<Spanned<List<Ignored>>>,
-    output_inspection: Option<Spanned<Unbuilt>>,
-    rate_limits: Option<Spanned<Unbuilt>>,
-    cross_server: Option<Spanned<Unbuilt>>,
 }
 
 impl McpSection {

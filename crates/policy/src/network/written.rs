@@ -12,78 +12,89 @@ use super::services::ServiceUrl;
 use super::{Authority, Cidr, DomainPattern, Expression, OnFailure, Ports, Registry, TlsMode, Visibility};
 use crate::document::{Header, Written, rule};
 use crate::rule::Decision;
-use crate::yaml::{Flag, Ignored, List, Span, Spanned, Word, Words, present};
+use crate::yaml::{Flag, Ignored, List, Restriction, Span, Spanned, Word, Words};
 
 pub type HttpServices = Option<List<HttpService>>;
 pub type Providers = Option<BTreeMap<String, Spanned<ProviderSection>>>;
 
 rule!(NetworkRule {
-    #[serde(default, deserialize_with = "present")]
-    pub domains: Option<Words<DomainPattern>>,
-    #[serde(default, deserialize_with = "present")]
-    pub registries: Option<Words<Registry>>,
-    #[serde(default, deserialize_with = "present")]
-    pub cidrs: Option<Words<Cidr>>,
-    #[serde(default, deserialize_with = "present")]
-    pub ports: Option<Words<Ports>>,
+    pub domains: Restriction<Words<DomainPattern>>,
+    pub registries: Restriction<Words<Registry>>,
+    pub cidrs: Restriction<Words<Cidr>>,
+    pub ports: Restriction<Words<Ports>>,
     pub redirect_to: Option<Word<Authority>>,
-    #[serde(default)]
     pub inspect: Word<Flag>,
-    #[serde(default, deserialize_with = "present")]
-    pub methods: Option<Words<Method>>,
-    #[serde(default, deserialize_with = "present")]
-    pub paths: Option<Words<PathGlob>>,
+    pub methods: Restriction<Words<Method>>,
+    pub paths: Restriction<Words<PathGlob>>,
     pub scan: Option<Word<Flag>>,
     pub granted_to: Option<Word<crate::files::Grantee>>,
 });
 
 rule!(ServiceRoute {
-    #[serde(default, deserialize_with = "present")]
-    pub methods: Option<Words<Method>>,
-    #[serde(default, deserialize_with = "present")]
-    pub paths: Option<Words<PathGlob>>,
+    pub methods: Restriction<Words<Method>>,
+    pub paths: Restriction<Words<PathGlob>>,
 });
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct HttpService {
-    pub name: Spanned<String>,
-    #[serde(rename = "description")]
-    _description: Option<Ignored>,
-    pub upstream: Word<ServiceUrl>,
-    pub expose_as: Option<String>,
-    #[serde(default)]
-    pub aliases: Words<String>,
-    #[serde(default)]
-    pub allow_direct: Word<Flag>,
-    pub default: Option<Word<Decision>>,
-    #[serde(default, deserialize_with = "present")]
-    pub rules: Option<List<ServiceRoute>>,
-    pub secret: Option<SecretSection>,
-    pub inject: Option<Inject>,
-    pub scrub_response: Option<Word<Flag>>,
-}
+crate::yaml::mappings! {
+    pub struct HttpService {
+        pub name: Spanned<String>,
+        #[serde(rename = "description")]
+        _description: Option<Ignored>,
+        pub upstream: Word<ServiceUrl>,
+        pub expose_as: Option<String>,
+        pub aliases: Words<String>,
+        pub allow_direct: Word<Flag>,
+        pub default: Option<Word<Decision>>,
+        pub rules: Restriction<List<ServiceRoute>>,
+        pub secret: Option<SecretSection>,
+        pub inject: Option<Inject>,
+        pub scrub_response: Option<Word<Flag>>,
+    }
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SecretSection {
-    #[serde(rename = "ref")]
-    pub reference: String,
-    pub format: Option<Word<Placeholder>>,
-    pub expose_as: Option<String>,
-}
+    pub struct SecretSection {
+        #[serde(rename = "ref")]
+        pub reference: String,
+        pub format: Option<Word<Placeholder>>,
+        pub expose_as: Option<String>,
+    }
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Inject {
-    pub header: InjectedHeader,
-}
+    pub struct Inject {
+        pub header: InjectedHeader,
+    }
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct InjectedHeader {
-    pub name: String,
-    pub template: String,
+    pub struct InjectedHeader {
+        pub name: String,
+        pub template: String,
+    }
+
+    pub struct DnsRedirect {
+        pub name: Option<String>,
+        #[serde(rename = "match")]
+        pub pattern: Spanned<Word<Expression>>,
+        pub resolve_to: Word<IpAddr>,
+        pub message: Option<String>,
+        pub visibility: Option<Word<Visibility>>,
+        /// A fixed answer cannot fail, so every choice holds.
+        #[serde(rename = "on_failure")]
+        _on_failure: Option<Word<OnFailure>>,
+    }
+
+    pub struct ConnectRedirect {
+        pub name: Option<String>,
+        #[serde(rename = "match")]
+        pub pattern: Spanned<Word<Expression>>,
+        pub redirect_to: Option<Word<Authority>>,
+        pub redirect_to_unix: Option<Spanned<String>>,
+        pub tls: Option<RedirectTls>,
+        pub message: Option<String>,
+        pub visibility: Option<Word<Visibility>>,
+        pub on_failure: Option<Word<OnFailure>>,
+    }
+
+    pub struct RedirectTls {
+        pub mode: Option<Word<TlsMode>>,
+        pub sni: Option<Spanned<String>>,
+    }
 }
 
 /// Unknown keys are collected, so that a provider of another type is refused for its type,
@@ -97,39 +108,4 @@ pub struct ProviderSection {
     pub command: Option<Words<String>>,
     #[serde(flatten)]
     pub unknown: BTreeMap<String, Ignored>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct DnsRedirect {
-    pub name: Option<String>,
-    #[serde(rename = "match")]
-    pub pattern: Spanned<Word<Expression>>,
-    pub resolve_to: Word<IpAddr>,
-    pub message: Option<String>,
-    pub visibility: Option<Word<Visibility>>,
-    /// A fixed answer cannot fail, so every choice holds.
-    #[serde(rename = "on_failure")]
-    _on_failure: Option<Word<OnFailure>>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ConnectRedirect {
-    pub name: Option<String>,
-    #[serde(rename = "match")]
-    pub pattern: Spanned<Word<Expression>>,
-    pub redirect_to: Option<Word<Authority>>,
-    pub redirect_to_unix: Option<Spanned<String>>,
-    pub tls: Option<RedirectTls>,
-    pub message: Option<String>,
-    pub visibility: Option<Word<Visibility>>,
-    pub on_failure: Option<Word<OnFailure>>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct RedirectTls {
-    pub mode: Option<Word<TlsMode>>,
-    pub sni: Option<Spanned<String>>,
 }

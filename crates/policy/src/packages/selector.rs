@@ -1,51 +1,41 @@
 //! A package rule's `match`.
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
 use super::facts::{Ecosystem, Fact, FactKind, REASONS, Severity};
 use super::{PackageRef, licences};
 use crate::ValueError;
 use crate::environment::NamePattern;
-use crate::yaml::{Count, Word, Words, present};
+use crate::yaml::{Count, Restriction, Word, Words};
 
 const RECENT_DAYS: u32 = 7;
 const LOW_SCORE: f32 = 4.0;
 
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Selector {
-    #[serde(default, deserialize_with = "present")]
-    packages: Option<Words<String>>,
-    #[serde(default, deserialize_with = "present")]
-    name_patterns: Option<Words<NamePattern>>,
-    ecosystem: Option<Word<Ecosystem>>,
-    finding_type: Option<Word<FactKind>>,
-    #[serde(default)]
-    severity: Words<Severity>,
-    #[serde(default, deserialize_with = "present")]
-    reasons: Option<Words<String>>,
-    license_spdx: Option<Licences>,
-    #[serde(default)]
-    options: MatchOptions,
-}
+crate::yaml::mappings! {
+    #[derive(Clone, Default)]
+    pub(super) struct Selector {
+        packages: Restriction<Words<String>>,
+        name_patterns: Restriction<Words<NamePattern>>,
+        ecosystem: Option<Word<Ecosystem>>,
+        finding_type: Option<Word<FactKind>>,
+        severity: Words<Severity>,
+        reasons: Restriction<Words<String>>,
+        license_spdx: Option<Licences>,
+        #[serde(default)]
+        options: MatchOptions,
+    }
 
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Licences {
-    #[serde(default, deserialize_with = "present")]
-    allow: Option<Words<String>>,
-    #[serde(default)]
-    deny: Words<String>,
-}
+    #[derive(Clone)]
+    struct Licences {
+        allow: Restriction<Words<String>>,
+        deny: Words<String>,
+    }
 
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct MatchOptions {
-    /// A version is too new while it is younger than this.
-    days: Option<Word<Count>>,
-    /// A scorecard is low below this.
-    score: Option<Word<f32>>,
+    #[derive(Clone, Default)]
+    struct MatchOptions {
+        /// A version is too new while it is younger than this.
+        days: Option<Word<Count>>,
+        /// A scorecard is low below this.
+        score: Option<Word<f32>>,
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
@@ -32,9 +32,7 @@ pub(super) fn digest(file: &File) -> Result<(String, u64)> {
             Err(error) => return Err(errno(error)),
         }
     }
-    let mut hex = Vec::with_capacity(64);
-    context.finish().as_ref().iter().try_for_each(|byte| write!(hex, "{byte:02x}")).map_err(errno)?;
-    Ok((String::from_utf8_lossy(&hex).into_owned(), size))
+    Ok((agentsh_base::digest::hex(context.finish().as_ref()), size))
 }
 
 fn is_hash(name: &[u8]) -> bool {

@@ -164,19 +164,7 @@ pub(super) fn candidates(folder: &[u8], mount: MountId, workspace: &[u8]) -> Vec
 /// Mount points, as this thread sees them.
 fn mount_points() -> Vec<Vec<u8>> {
     let table = std::fs::read("/proc/thread-self/mountinfo").unwrap_or_default();
-    let unescape = |field: &[u8]| {
-        let mut pieces = field.split(|&byte| byte == b'\\');
-        let mut point = pieces.next().unwrap_or_default().to_vec();
-        for (octal, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
-            point.push(octal.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
-            point.extend(rest);
-        }
-        point
-    };
-    crate::lines::split(&table)
-        .filter_map(|line| line.split(|&byte| byte == b' ').nth(4))
-        .map(unescape)
-        .collect()
+    agentsh_base::mounts::lines(&table).flatten().map(|mount| mount.point).collect()
 }
 
 impl Trash {

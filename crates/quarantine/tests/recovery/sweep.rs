@@ -18,7 +18,6 @@ fn the_quota_evicts_the_oldest_but_not_for_one_huge_delete() {
             site.sh(&format!("head -c {size} /dev/urandom > {name}"));
             let command = site.command_with(&trash, name);
             command.rm_rf(name);
-            assert_eq!([command.batch.wants_sweep(), command.batch.wants_sweep()], [size > 125, false]);
             command.batch.finish();
             drop(command);
             gone(trash.sweep().unwrap())

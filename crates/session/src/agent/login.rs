@@ -24,10 +24,6 @@ const MIN_SECRET_BYTES: usize = 12;
 const WATCHED_FILES: usize = 64;
 const MAX_SEARCHED_BYTES: u64 = 64 << 20;
 
-pub fn find(text: &[u8], value: &[u8]) -> Option<usize> {
-    memchr::memmem::find(text, value)
-}
-
 pub struct Logins {
     secrets: Arc<Secrets>,
     state: Mutex<LoginState>,

@@ -111,8 +111,9 @@ impl AgentRun {
         }
         let holds_key = |file: &PathBuf| {
             let text = crate::read_text(file).unwrap_or_default();
-            keys.iter()
-                .any(|key| key.value.len() >= MIN_KEY_BYTES && login::find(&text, &key.value).is_some())
+            keys.iter().any(|key| {
+                key.value.len() >= MIN_KEY_BYTES && memchr::memmem::find(&text, &key.value).is_some()
+            })
         };
         let start_up_files = settings.locate(START_UP_FILES).map_err(failed)?;
         found.key_files = start_up_files.into_iter().filter(holds_key).map(|file| bytes(&file)).collect();
@@ -149,7 +150,7 @@ impl AgentRun {
         variables.retain(|entry| {
             !self.keys.iter().any(|key| {
                 key.placeholder.as_bytes()[PLACEHOLDER.len()..] == *environment::name_of(entry)
-                    || (key.value.len() >= MIN_KEY_BYTES && login::find(entry, &key.value).is_some())
+                    || (key.value.len() >= MIN_KEY_BYTES && memchr::memmem::find(entry, &key.value).is_some())
             })
         });
     }
@@ -170,8 +171,7 @@ impl AgentRun {
             programs: self.profile.programs().unwrap_or_default(),
             has_starter: self.has_starter,
             is_key: Box::new(move |entry| {
-                let name = environment::name_of(entry);
-                let value = entry.get(name.len() + 1..).unwrap_or_default();
+                let (name, value) = (environment::name_of(entry), environment::value_of(entry));
                 names.iter().any(|known| known.as_bytes() == name)
                     && !value.is_empty()
                     && !value.starts_with(PLACEHOLDER.as_bytes())

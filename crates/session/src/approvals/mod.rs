@@ -8,8 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use agentsh_audit::EventKind;
+use agentsh_base::text::printable_name;
 use agentsh_broker::{Asking, Record, Subject};
-use agentsh_policy::{Consent, Policy, Rule};
+use agentsh_policy::{Consent, Policy};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
@@ -46,44 +47,25 @@ impl ApprovalKey {
         };
         let target = match record.invocation {
             Some((argv, _)) => command_line(record.target, argv),
-            None => spelt(&record.shown()),
+            None => printable_name(&record.shown()),
         };
-        let Rule { name, origin, .. } = record.rule;
-        Self {
-            kind,
-            operation: record.operation.to_owned(),
-            target,
-            rule: name.clone(),
-            source: origin.to_string(),
-        }
+        let (rule, source) = (record.rule.name.clone(), record.rule.origin.to_string());
+        Self { kind, operation: record.operation.to_owned(), target, rule, source }
     }
 }
 
 /// One file can be many programs, as busybox is, so the name that it is called by counts too.
 fn command_line(program: &[u8], argv: &[Vec<u8>]) -> String {
-    let last_name = |path: &[u8]| quoted(path.rsplit(|&byte| byte == b'/').next().unwrap_or_default());
+    let last_name = |path: &[u8]| quoted(agentsh_base::path::basename(path));
     let called = argv.first().map(|it| last_name(it)).filter(|name| *name != last_name(program));
     let words = argv.iter().skip(1).map(|word| quoted(word));
     let line = std::iter::once(quoted(program)).chain(words).collect::<Vec<_>>().join(" ");
     called.map_or(line.clone(), |name| format!("{name}, which is {line}"))
 }
 
-/// No two names are spelt alike, and none can move the cursor or turn the text around.
-fn spelt(bytes: &[u8]) -> String {
-    let plain = |it: char| matches!(it, '\'' | '"') || it.escape_debug().len() == 1;
-    let mut spelling = String::new();
-    for chunk in bytes.utf8_chunks() {
-        for it in chunk.valid().chars() {
-            if plain(it) { spelling.push(it) } else { spelling.extend(it.escape_debug()) }
-        }
-        spelling += &chunk.invalid().escape_ascii().to_string();
-    }
-    spelling
-}
-
 /// So that it is plain where one argument ends.
 fn quoted(word: &[u8]) -> String {
-    let word = spelt(word);
+    let word = printable_name(word);
     if word.is_empty() || word.contains([' ', '"']) {
         format!("\"{}\"", word.replace('"', "\\\""))
     } else {
@@ -132,7 +114,7 @@ fn operators_policies(policy: &Policy, owner: u32) -> Vec<String> {
 /// One session's way to its approver.
 pub(crate) struct Approvals {
     /// `None` if there is no approver.
-    approval_queue: Option<Arc<ApprovalQueue>>,
+    queue: Option<Arc<ApprovalQueue>>,
     owner: u32,
     /// The policies whose rules are not the owner's to approve.
     operators: OnceLock<Vec<String>>,
@@ -146,7 +128,7 @@ pub(crate) struct Approvals {
 impl Approvals {
     pub fn new(around: &DaemonContext<'_>, owner: u32) -> Arc<Self> {
         Arc::new(Self {
-            approval_queue: around.has_approver().then(|| Arc::clone(around.approval_queue)),
+            queue: around.has_approver().then(|| Arc::clone(around.approval_queue)),
             owner,
             operators: OnceLock::new(),
             is_alone: rustix::process::geteuid().as_raw() == owner,
@@ -162,27 +144,26 @@ impl Approvals {
     }
 
     pub fn has_approver(&self) -> bool {
-        self.approval_queue.is_some()
+        self.queue.is_some()
     }
 
     /// Resolves to `record`'s rule as it was answered. `recorder` is that of the command that asks.
     pub fn ask(self: &Arc<Self>, recorder: &Recorder, record: &Record<'_>) -> Asking {
         let rule = record.rule.clone();
-        let Some(approval_queue) = &self.approval_queue else {
+        let Some(queue) = &self.queue else {
             return Box::pin(std::future::ready(rule.without_approver()));
         };
-        let at_once = |(answer, why): &Answered| -> Asking {
-            Box::pin(std::future::ready(rule.answered(*answer, why)))
-        };
+        let at_once =
+            |answer, why: &str| -> Asking { Box::pin(std::future::ready(rule.answered(answer, why))) };
         let is_operators = self.operators.get().is_some_and(|files| files.contains(&rule.origin.file));
         if is_operators && self.is_alone {
             let why = "It needs an operator's approval, which only a session of root's daemon can ask for.";
-            return at_once(&(Consent::Unasked, why.into()));
+            return at_once(Consent::Unasked, why);
         }
         let mut key = (record.pid, ApprovalKey::of(record), 0);
         let mut ledger = self.ledger.lock();
-        if let Some(told) = ledger.settled.get(&key.1) {
-            return at_once(told);
+        if let Some((answer, why)) = ledger.settled.get(&key.1) {
+            return at_once(*answer, why);
         }
         // An answer is for one operation, so only a question that its asker has left can be taken over.
         while ledger.waiting.get(&key).is_some_and(|other| !other.is_closed()) {
@@ -194,16 +175,10 @@ impl Approvals {
                 waiting.subscribe()
             }
             None if key.1.target.len() > MAX_QUESTION_BYTES => {
-                return at_once(&(
-                    Consent::Unasked,
-                    "It needs approval, and is too long to put to anyone.".into(),
-                ));
+                return at_once(Consent::Unasked, "It needs approval, and is too long to put to anyone.");
             }
             None if ledger.waiting.len() == MAX_PENDING => {
-                return at_once(&(
-                    Consent::Unasked,
-                    "It needs approval, and too many questions are waiting.".into(),
-                ));
+                return at_once(Consent::Unasked, "It needs approval, and too many questions are waiting.");
             }
             None => {
                 let (waiting, answers) = watch::channel(WaitState::default());
@@ -211,10 +186,10 @@ impl Approvals {
                 let timeout = rule.approval.timeout.unwrap_or(self.timeout);
                 let mut pending = Pending::new(recorder, (&key.1, record), self.owner, timeout);
                 pending.is_operators = is_operators;
-                let resolved = approval_queue.post(pending.clone());
+                let resolved = queue.post(pending.clone());
                 let open =
                     OpenApproval { pending, key: key.clone(), waiting, timeout, recorder: recorder.clone() };
-                self.runtime.spawn(open.hold(Arc::clone(self), Arc::clone(approval_queue), resolved));
+                self.runtime.spawn(open.hold(Arc::clone(self), resolved));
                 answers
             }
         };
@@ -227,7 +202,7 @@ impl Approvals {
     }
 }
 
-/// One question, from when it is posted until it is off the desk.
+/// One question, from when it is posted until it is settled.
 struct OpenApproval {
     pending: Pending,
     key: WaitKey,
@@ -237,12 +212,7 @@ struct OpenApproval {
 }
 
 impl OpenApproval {
-    async fn hold(
-        self,
-        approvals: Arc<Approvals>,
-        approval_queue: Arc<ApprovalQueue>,
-        mut resolved: oneshot::Receiver<ApprovalReply>,
-    ) {
+    async fn hold(self, approvals: Arc<Approvals>, mut resolved: oneshot::Receiver<ApprovalReply>) {
         let Self { pending, key, waiting, timeout, recorder } = self;
         let event = |kind| {
             let event =
@@ -265,7 +235,7 @@ impl OpenApproval {
             () = tokio::time::sleep(timeout) => (None, "timed_out"),
             () = abandoned => (None, "withdrawn"),
         };
-        approval_queue.remove(&pending.id);
+        approvals.queue.iter().for_each(|queue| queue.remove(&pending.id));
         // One that was given at the last moment has been acknowledged, and so must count.
         let resolution = resolution.or_else(|| resolved.try_recv().ok());
         let told = match &resolution {

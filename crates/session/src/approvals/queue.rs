@@ -5,12 +5,13 @@ use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use agentsh_audit::{Event, EventKind};
+use agentsh_base::text::printable_name;
 use agentsh_broker::Record;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{ApprovalKey, spelt};
+use super::ApprovalKey;
 use crate::events::Recorder;
 
 /// Its text is redacted, and safe to print.
@@ -51,10 +52,10 @@ impl Pending {
             kind: subject_key.kind,
             operation: subject_key.operation.clone(),
             target: shown(&subject_key.target),
-            rule: spelt(subject_key.rule.as_bytes()),
-            source: spelt(subject_key.source.as_bytes()),
-            message: shown(&spelt(message.as_bytes())),
-            program: shown(&spelt(record.program)),
+            rule: printable_name(subject_key.rule.as_bytes()),
+            source: printable_name(subject_key.source.as_bytes()),
+            message: shown(&printable_name(message.as_bytes())),
+            program: shown(&printable_name(record.program)),
             owner,
             is_operators: false,
             subject_key: subject_key.clone(),

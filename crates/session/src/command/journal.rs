@@ -61,24 +61,13 @@ impl Journal {
         policy: LivePolicy,
         keeps_events: bool,
     ) -> Self {
-        Self {
-            recorder,
-            approvals,
-            policy,
-            refused: Notify::new(),
-            keeps_events,
-            entries: Mutex::default(),
-            within: None,
-        }
+        let (refused, entries, within) = Default::default();
+        Self { recorder, approvals, policy, refused, keeps_events, entries, within }
     }
 
     pub fn for_step(self: &Arc<Self>, number: u32, is_reported: bool) -> Self {
-        let journal = Self::new(
-            self.recorder.for_step(number),
-            Arc::clone(&self.approvals),
-            Arc::clone(&self.policy),
-            false,
-        );
+        let recorder = self.recorder.for_step(number);
+        let journal = Self::new(recorder, Arc::clone(&self.approvals), Arc::clone(&self.policy), false);
         Self { within: is_reported.then(|| Arc::clone(self)), ..journal }
     }
 

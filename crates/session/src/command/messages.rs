@@ -121,3 +121,10 @@ pub struct EventCounts {
     pub blocked: u64,
     pub other: u64,
 }
+
+impl CommandResult {
+    /// `error` without our name and the line's end.
+    pub fn cause(&self) -> &str {
+        self.error.trim_start_matches("agentsh: ").trim_end()
+    }
+}

@@ -36,11 +36,10 @@ pub use self::messages::*;
 pub use self::screen::{Screen, hold_screen};
 use self::steps::StepLog;
 use self::streams::Streams;
-pub use self::streams::open_slave;
+pub use self::streams::open_pty;
 use self::watch::Watch;
 use crate::engine::{Engine, Peer};
 use crate::limits::{self, Allowance, Mark};
-use crate::redaction::abridge;
 use crate::session::{CommandHandle, Session};
 
 const BAD_REQUEST: u32 = 2;
@@ -62,8 +61,10 @@ pub struct CommandClient {
     pub outputs: Outputs,
 }
 
-async fn send(outputs: &Outputs, output: CommandOutput) {
-    let _ = outputs.send(output).await;
+impl CommandClient {
+    async fn send(&mut self, output: CommandOutput) {
+        let _ = self.outputs.send(output).await;
+    }
 }
 
 fn failure(outcome: CommandOutcome, code: u32, error: impl std::fmt::Display) -> CommandResult {
@@ -74,16 +75,14 @@ pub async fn run(engine: Arc<Engine>, mut client: CommandClient, start: CommandR
     let (session, is_new) = match engine.session_for(&client.peer, &start).await {
         Ok(found) => found,
         Err(error) => {
-            return send(
-                &client.outputs,
-                CommandOutput::Exit(failure(CommandOutcome::NoSession, REFUSED, error).into()),
-            )
-            .await;
+            return client
+                .send(CommandOutput::Exit(failure(CommandOutcome::NoSession, REFUSED, error).into()))
+                .await;
         }
     };
     if is_new {
         for notice in session.describe().notices.into_iter().filter(|notice| !notice.routine) {
-            send(&client.outputs, CommandOutput::Note(format!("agentsh: warning: {}\n", notice.text))).await;
+            client.send(CommandOutput::Note(format!("agentsh: warning: {}\n", notice.text))).await;
         }
     }
     let journal = Arc::new(Journal::new(
@@ -94,24 +93,15 @@ pub async fn run(engine: Arc<Engine>, mut client: CommandClient, start: CommandR
     ));
     let (_active, mark) = (session.limits.attend(), session.limits.mark());
     let notices = if is_new { String::new() } else { session.idle_rules(&start) };
-    let mut command = Execution {
-        engine: &engine,
-        session: &session,
-        journal,
-        start,
-        began: Instant::now(),
-        mark,
-        watch: None,
-        steps: None,
-        notices,
-        said: String::new(),
-    };
+    let (engine, session, began) = (&*engine, &session, Instant::now());
+    let (watch, steps, said) = Default::default();
+    let mut command = Execution { engine, session, journal, start, began, mark, watch, steps, notices, said };
     let exit = command.execute(&mut client, files).await.unwrap_or_else(|exit| *exit);
     let exit = command.conclude(exit).await;
 
     // What it left in the background is still its own, and must be watched whether or not the
     // client ever reads the CommandResult.
-    let report = async move { send(&client.outputs, CommandOutput::Exit(exit.into())).await };
+    let report = async move { client.send(CommandOutput::Exit(exit.into())).await };
     let linger = async {
         if let Some(watch) = &mut command.watch {
             watch.until_empty().await;
@@ -151,23 +141,16 @@ impl Execution<'_> {
 
     /// Returns the name under which the trash will know the command.
     fn record_start(&self) -> Label {
-        let (mut words, truncated) = abridge(&self.journal.recorder.redactor(), &self.start.argv);
-        let label = Label {
+        let recorder = &self.journal.recorder;
+        let event =
+            Event { filename: lossy(&self.start.program), ..recorder.event(EventKind::CommandStarted) };
+        Label {
             session: self.session.id.clone(),
             command: self.id().to_owned(),
-            summary: words.join(" "),
+            summary: recorder.record_command(event, &self.start.argv),
             workspace: self.session.workspace.clone(),
             added_folders: self.session.subject.added_folders.clone(),
-        };
-        let arguments = words.split_off(words.len().min(1));
-        let event = self
-            .journal
-            .recorder
-            .event(EventKind::CommandStarted)
-            .with("command", words.concat())
-            .with("args", arguments);
-        self.journal.recorder.record(Event { truncated, filename: lossy(&self.start.program), ..event });
-        label
+        }
     }
 
     /// Either way the result says how the command ended; an error says that it never ran.
@@ -196,9 +179,7 @@ impl Execution<'_> {
         let request::ReadySpawn { mut spawn, hidden, secrets } = prepared.map_err(bad_request)?;
         let is_attached = start.caller.as_ref().is_some_and(|caller| caller.descriptors.is_some());
         match variables::notice(&session.egress.unannounced(secrets)) {
-            notice if is_attached && !notice.is_empty() => {
-                send(&client.outputs, CommandOutput::Note(notice)).await
-            }
+            notice if is_attached && !notice.is_empty() => client.send(CommandOutput::Note(notice)).await,
             notice => self.notices += &notice,
         }
         let agent = agent.transpose().map_err(|error| failure(CommandOutcome::NotStarted, REFUSED, error))?;
@@ -255,11 +236,9 @@ impl Execution<'_> {
             Some(KeeperEvent::NotStarted { bad_directory, errno }) => {
                 let cause = std::io::Error::from_raw_os_error(errno);
                 return Err(Box::new(match errno {
-                    _ if bad_directory => failure(
-                        CommandOutcome::NotStarted,
-                        BAD_REQUEST,
-                        format!("cannot enter {directory}: {cause}"),
-                    ),
+                    _ if bad_directory => {
+                        bad_request(crate::Error::Io { step: format!("enter {directory}"), cause })
+                    }
                     _ if self.journal.has_denials() => denied(),
                     // Provisioners take our name beside this status for a broken installation.
                     libc::ENOENT => not_started(format!("{program}: command not found\n")),
@@ -268,15 +247,8 @@ impl Execution<'_> {
             }
             _ => return Err(session_ended().into()),
         };
-        send(
-            &client.outputs,
-            CommandOutput::Started {
-                command_id: id,
-                session_id: session.id.clone(),
-                pid: pid.cast_unsigned(),
-            },
-        )
-        .await;
+        let (session_id, pid) = (session.id.clone(), pid.cast_unsigned());
+        client.send(CommandOutput::Started { command_id: id, session_id, pid }).await;
 
         let timeout = request::timeout(session, start);
         let notes = (is_attached && self.engine.config.agent.is_none() && request::is_open_ended(start))
@@ -318,11 +290,8 @@ impl Execution<'_> {
             (Some(CommandOutcome::TimedOut), Some((limit, key)), _) => {
                 let limit = limits::spell(limit);
                 limits::record(&self.journal.recorder, key, limit.as_str());
-                failure(
-                    CommandOutcome::TimedOut,
-                    TIMED_OUT,
-                    format!("command timed out after {limit} (limit={key})"),
-                )
+                let error = format!("command timed out after {limit} (limit={key})");
+                failure(CommandOutcome::TimedOut, TIMED_OUT, error)
             }
             (_, _, Some(limit)) => {
                 limits::record(&self.journal.recorder, "max_output_mb", limit);
@@ -360,11 +329,7 @@ impl Execution<'_> {
         }
         exit.duration_ms = self.began.elapsed().as_millis() as u64;
         if matches!(exit.outcome, CommandOutcome::TimedOut | CommandOutcome::Killed) {
-            recorder.record(
-                recorder
-                    .event(EventKind::CommandKilled)
-                    .with("reason", exit.error.trim_start_matches("agentsh: ").trim_end()),
-            );
+            recorder.record(recorder.event(EventKind::CommandKilled).with("reason", exit.cause()));
         }
         recorder.record_changes();
         let finished = recorder

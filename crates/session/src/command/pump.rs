@@ -78,7 +78,7 @@ impl PumpSink {
                 let data = bytes[..bytes.len().min(usize::try_from(*room).unwrap_or(usize::MAX))].to_vec();
                 *room -= data.len() as u64;
                 if let Some(outputs) = outputs.upgrade().filter(|_| !data.is_empty()) {
-                    super::send(&outputs, CommandOutput::Data { stream: *stream, data }).await;
+                    let _ = outputs.send(CommandOutput::Data { stream: *stream, data }).await;
                 }
                 Ok(bytes)
             }

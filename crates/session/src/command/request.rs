@@ -48,9 +48,8 @@ pub fn prepare(
     let is_owner = peer.user().map_or(true, |user| user.uid == session.owner.uid);
     let mut variables =
         caller.filter(|_| is_owner).map_or(&session.base_environment, |caller| &caller.environment).clone();
-    for (name, value) in session.state.lock().exported.iter().filter(|_| !start.in_place) {
-        variables.retain(|entry| environment::name_of(entry) != name);
-        variables.extend(value.iter().map(|value| [name, &b"="[..], value].concat()));
+    if !start.in_place {
+        session.state.lock().apply_exports(&mut variables);
     }
     start.environment.iter().for_each(|entry| environment::set(&mut variables, entry.clone()));
     config.agent.iter().for_each(|agent| agent.withhold_keys(&mut variables));
@@ -143,7 +142,7 @@ pub fn judge_if_missing(session: &Session, spawn: &mut Spawn, journal: &Journal)
 /// A shell that reads commands as they come, and so has no one end at which to report refusals.
 pub fn is_open_ended(start: &CommandRequest) -> bool {
     let program = if start.program.is_empty() { start.argv.first() } else { Some(&start.program) };
-    let name = program.and_then(|program| program.rsplit(|&byte| byte == b'/').next()).unwrap_or_default();
+    let name = program.map_or(&[][..], |program| agentsh_base::path::basename(program));
     let is_plain_option =
         |word: &Vec<u8>| word.starts_with(b"--") || (word.starts_with(b"-") && !word.contains(&b'c'));
     matches!(name.strip_suffix(b".real").unwrap_or(name), b"sh" | b"bash" | b"dash" | b"zsh")

@@ -23,7 +23,6 @@ use tokio::task::JoinSet;
 use super::Denial;
 use super::agent::LiveAgent;
 use super::journal::{self, Journal};
-use crate::redaction::abridge;
 use crate::session::Session;
 
 /// A tool call is told of no more refusals than this.
@@ -90,34 +89,24 @@ impl StepLog {
         state.count += 1;
         // What an agent runs for itself is not the user's to hear of.
         let journal = self.command.for_step(state.count, kind != "helper");
-        let (mut words, truncated) = abridge(&journal.recorder.redactor(), argv);
-        let label = Label {
-            command: journal.recorder.command_id.clone(),
-            summary: words.join(" "),
-            ..(*self.label).clone()
-        };
-        let step = LiveStep {
+        let event = self.event(&journal, (state.count, kind), EventKind::CommandStarted);
+        let (summary, command) =
+            (journal.recorder.record_command(event, argv), journal.recorder.command_id.clone());
+        Arc::new(LiveStep {
             journal,
-            label: Arc::new(label),
+            label: Arc::new(Label { command, summary, ..(*self.label).clone() }),
             kind,
             number: state.count,
             began: Instant::now(),
             stderr: Mutex::new(stderr),
             told: Mutex::default(),
             deserted: Notify::new(),
-        };
-        let arguments = words.split_off(words.len().min(1));
-        let event = self
-            .event(&step, EventKind::CommandStarted)
-            .with("command", words.concat())
-            .with("args", arguments);
-        step.journal.recorder.record(Event { truncated, ..event });
-        Arc::new(step)
+        })
     }
 
-    fn event(&self, step: &LiveStep, kind: EventKind) -> Event {
-        let event = step.journal.recorder.event(kind).with("parent_command", self.label.command.as_str());
-        event.with("step", step.number).with("kind", step.kind)
+    fn event(&self, journal: &Journal, (number, role): (u32, &str), kind: EventKind) -> Event {
+        let event = journal.recorder.event(kind).with("parent_command", self.label.command.as_str());
+        event.with("step", number).with("kind", role)
     }
 
     fn own_step(&self) -> Arc<LiveStep> {
@@ -139,7 +128,8 @@ impl StepLog {
         ended: impl FnOnce() + Send + 'static,
     ) {
         let (Some(runtime), Some(session)) = (&state.runtime, self.session.upgrade()) else { return };
-        let (finished, agent) = (self.event(&step, EventKind::CommandFinished), self.agent.clone());
+        let finished = self.event(&step.journal, (step.number, step.kind), EventKind::CommandFinished);
+        let agent = self.agent.clone();
         let task = async move {
             let (recorder, deserted) = (&step.journal.recorder, step.deserted.notified());
             let process = process.and_then(|process| watch(process, Interest::READABLE).ok());

@@ -161,24 +161,13 @@ impl Streams {
     }
 
     fn open_pty(&mut self, outer: OwnedFd, keys: OwnedFd, owner: &Identity) -> io::Result<OwnedFd> {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = pty::openpt(flags)?;
-        pty::unlockpt(&master)?;
-        let slave = open_slave(&master, flags)?;
+        let (master, slave) = open_pty()?;
         give(&slave, owner)?;
         tcsetattr(&slave, OptionalActions::Now, &tcgetattr(&outer)?)?;
 
         let outer = Arc::new(outer);
-        self.pumps.push((
-            1,
-            Pump::start(
-                master.try_clone()?,
-                PumpSink::file(Arc::clone(&outer), owner),
-                true,
-                self.masking(Consumer::Reader),
-                &self.allowance,
-            )?,
-        ));
+        let (sink, masking) = (PumpSink::file(Arc::clone(&outer), owner), self.masking(Consumer::Reader));
+        self.pumps.push((1, Pump::start(master.try_clone()?, sink, true, masking, &self.allowance)?));
         let keys = tokio::net::unix::pipe::Receiver::from_owned_fd(keys)?;
         let keys = tokio::spawn(relay_keys(keys, master.try_clone()?)).abort_handle();
         let master = Arc::new(master);
@@ -230,14 +219,17 @@ impl Streams {
     }
 }
 
-pub fn open_slave(master: &OwnedFd, flags: OpenptFlags) -> rustix::io::Result<OwnedFd> {
-    match pty::ioctl_tiocgptpeer(master, flags) {
+/// The master and the slave.
+pub fn open_pty() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = pty::openpt(flags)?;
+    pty::unlockpt(&master)?;
+    let slave = match pty::ioctl_tiocgptpeer(&master, flags) {
         // gVisor has only the name.
-        Err(rustix::io::Errno::NOTTY) => {
-            fs::open(pty::ptsname(master, Vec::new())?, flags.into(), fs::Mode::empty())
-        }
+        Err(rustix::io::Errno::NOTTY) => fs::open(pty::ptsname(&master, vec![])?, flags.into(), 0.into()),
         outcome => outcome,
-    }
+    };
+    Ok((master, slave?))
 }
 
 /// Without this the command could not reopen it as `/dev/stdout`.

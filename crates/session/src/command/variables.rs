@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use agentsh_dlp::{Detection, DlpConfig, Redactor, Scope};
-use agentsh_policy::environment::name_of;
+use agentsh_policy::environment::{name_of, value_of};
 
 /// No detector matches less: `a://:pw1@h`.
 const MIN_BYTES: usize = 10;
@@ -21,8 +21,7 @@ const CLIENT_SETTINGS: [&str; 7] =
 pub fn has_secret_value(entry: &[u8]) -> bool {
     static DETECTORS: LazyLock<Redactor> =
         LazyLock::new(|| Redactor::new(&DlpConfig::default(), Scope::Output));
-    let name = name_of(entry);
-    let value = entry.get(name.len() + 1..).unwrap_or_default();
+    let (name, value) = (name_of(entry), value_of(entry));
     // These are long or many, and every start would pay for reading them.
     if value.len() < MIN_BYTES
         || value.starts_with(b"/")

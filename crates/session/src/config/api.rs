@@ -6,11 +6,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use agentsh_policy::ValueError;
-use agentsh_policy::yaml::{Word, keyword};
+use agentsh_policy::yaml::{Word, keyword, line};
 use http::header::HeaderName;
 
 use super::Fault;
-use super::document::{ConfigDocument, line, set_to};
+use super::document::{ConfigDocument, set_to};
 
 const HTTP_PORT: u16 = 18080;
 const GRPC_PORT: u16 = 9090;
@@ -39,31 +39,15 @@ pub struct ApiConfig {
     pub metrics_path: Option<String>,
 }
 
-impl Default for ApiConfig {
-    fn default() -> Self {
-        Self {
-            http: Some(Address { at: (Ipv4Addr::LOCALHOST, HTTP_PORT).into(), is_required: false }),
-            grpc: None,
-            keys_file: None,
-            socket_mode: 0o666,
-            key_header: HeaderName::from_static("x-api-key"),
-            read_timeout: Duration::from_secs(30),
-            max_request_bytes: 10_000_000,
-            health_path: "/health".to_owned(),
-            readiness_path: "/ready".to_owned(),
-            metrics_path: Some("/metrics".to_owned()),
-        }
-    }
-}
-
 impl ApiConfig {
     pub(super) fn read(document: &ConfigDocument, folder: &Path) -> Result<Self, Fault> {
         let ConfigDocument { server, auth, health, metrics, .. } = document;
-        let usual = Self::default();
+        let usual_http = Address { at: (Ipv4Addr::LOCALHOST, HTTP_PORT).into(), is_required: false };
         let chosen =
             |addr: &Option<Word<ListenAddr>>| addr.map(|addr| Address { at: addr.0.0, is_required: true });
         let usual_grpc = Address { at: (Ipv4Addr::LOCALHOST, GRPC_PORT).into(), is_required: true };
-        let route = |path: &Option<Word<UrlPath>>| path.as_ref().map(|path| path.0.0.clone());
+        let route =
+            |path: &Option<Word<UrlPath>>, usual: &str| path.clone().map_or(usual.into(), |it| it.0.0);
 
         let wants_keys = auth.r#type.as_ref().map(|kind| kind.value.0 == AuthType::ApiKey);
         let keys_file = match (wants_keys, &auth.api_key.keys_file) {
@@ -84,32 +68,34 @@ impl ApiConfig {
             Some(span) if span.value.0.0.is_zero() => {
                 return Err((span.line, "no request can be read in no time".to_owned()));
             }
-            given => given.as_ref().map_or(usual.read_timeout, |span| span.value.0.0),
+            given => given.as_ref().map_or(Duration::from_secs(30), |span| span.value.0.0),
         };
         let socket_mode = match &server.unix_socket.permissions {
             Some(mode) => u32::from_str_radix(mode.value.trim_start_matches("0o"), 8)
                 .ok()
                 .filter(|mode| *mode <= 0o777)
                 .ok_or_else(|| (mode.line, format!("`{}` is not a mode such as 0660", mode.value)))?,
-            None => usual.socket_mode,
+            None => 0o666,
         };
         Ok(Self {
             socket_mode,
             http: chosen(&server.http.addr)
-                .or(usual.http)
+                .or(Some(usual_http))
                 .filter(|_| set_to(false, &server.http.enabled).is_none()),
             grpc: chosen(&server.grpc.addr.as_ref().map(|addr| addr.value))
                 .or(set_to(true, &server.grpc.enabled).map(|_| usual_grpc))
                 .filter(|_| set_to(false, &server.grpc.enabled).is_none()),
             keys_file,
-            key_header: auth.api_key.header_name.clone().map_or(usual.key_header, |name| name.0),
+            key_header: auth
+                .api_key
+                .header_name
+                .clone()
+                .map_or(HeaderName::from_static("x-api-key"), |name| name.0),
             read_timeout,
-            max_request_bytes: server.http.max_request_size.map_or(usual.max_request_bytes, |size| size.0.0),
-            health_path: route(&health.path).unwrap_or(usual.health_path),
-            readiness_path: route(&health.readiness_path).unwrap_or(usual.readiness_path),
-            metrics_path: route(&metrics.path)
-                .or(usual.metrics_path)
-                .filter(|_| set_to(false, &metrics.enabled).is_none()),
+            max_request_bytes: server.http.max_request_size.map_or(10_000_000, |size| size.0.0),
+            health_path: route(&health.path, "/health"),
+            readiness_path: route(&health.readiness_path, "/ready"),
+            metrics_path: set_to(false, &metrics.enabled).is_none().then(|| route(&metrics.path, "/metrics")),
         })
     }
 

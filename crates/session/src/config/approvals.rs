@@ -15,12 +15,6 @@ pub struct ApprovalsConfig {
     pub timeout: Duration,
 }
 
-impl Default for ApprovalsConfig {
-    fn default() -> Self {
-        Self::from(&ApprovalsKeys::default())
-    }
-}
-
 impl From<&ApprovalsKeys> for ApprovalsConfig {
     fn from(section: &ApprovalsKeys) -> Self {
         let enabled = section.enabled.as_ref().map(|flag| flag.value.0.0);

@@ -64,7 +64,7 @@ impl Config {
             config.events = places::data_dir().join(places::EVENTS_FILE);
             config.logging.output = None;
             config.feeds.cache_dir = config.events.with_file_name("feeds");
-            config.packages = super::packages::checker(self.package_section.clone(), &config.events);
+            config.packages = super::read::checker(self.package_section.clone(), &config.events);
         }
         config.audit = agentsh_audit::export::AuditSettings::new(config.events.clone());
         config.audit.retention = self.audit.retention;
@@ -94,7 +94,7 @@ impl Config {
             self.dlp = company.dlp.clone();
         }
         if is_theirs("/package_checks") {
-            self.packages = super::packages::checker(company.package_section.clone(), &self.events);
+            self.packages = super::read::checker(company.package_section.clone(), &self.events);
         }
         if is_theirs("/policies/signing") {
             self.signing.clone_from(&company.signing);

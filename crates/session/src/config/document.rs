@@ -6,22 +6,20 @@ use std::path::PathBuf;
 use agentsh_audit::export::{AuditConfig, Watchtower};
 use agentsh_broker::{BlockAction, Family, Syscall};
 use agentsh_egress::feeds::FeedsConfig;
-use agentsh_policy::yaml::{Count, Flag, Ignored, List, Span, Spanned, Word, Words, present};
+use agentsh_policy::yaml::{Count, Flag, Ignored, Inert, List, Span, Spanned, Word, Words, line, present};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::api::{AuthType, ListenAddr, RequestSize, UrlPath};
 use super::{FuseConfig, LogFormat, LogLevel, Mode, ModeChoice};
 
-/// A key that other agentsh daemons act on. It loads here, and is named at start-up.
-pub type Inert = Option<Spanned<Ignored>>;
 pub type Switch = Option<Spanned<Word<Flag>>>;
 pub type Choice = Option<Spanned<String>>;
 pub type InertList = Option<Spanned<List<Ignored>>>;
 
 macro_rules! sections {
     ($($name:ident { $($(#[$how:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
-        #[derive(Debug, Default, Deserialize, JsonSchema)]
+        #[derive(Default, Deserialize, JsonSchema)]
         #[serde(default, deny_unknown_fields)]
         #[allow(dead_code, reason = "some keys are only listed, so that a misspelt one is caught")]
         pub struct $name { $($(#[$how])* pub $field: $type),* }
@@ -185,11 +183,6 @@ pub struct BlockedFamily {
     pub family: Word<Family>,
     #[serde(default)]
     pub action: Word<BlockAction>,
-}
-
-/// The line of a key that is present.
-pub fn line<T>(key: &Option<Spanned<T>>) -> Option<u64> {
-    key.as_ref().map(|found| found.line)
 }
 
 /// The line of a switch that is written as `value`.

@@ -100,9 +100,13 @@ fn a_missing_protection_is_an_error_and_its_harmless_twin_is_named() {
         ("sandbox: {seccomp: {shellc: {opaque: @}}}", "deny", "enforce"),
         ("sandbox: {seccomp: {socket_rules: @, mode: audit}}", "[{name: a, family: AF_INET}]", "[]"),
         ("sandbox: {seccomp: {mitigation_sets: @, mitigation_dirs: [/a]}}", "[some]", "[]"),
-        ("{policies: {symlink_escape: @}, logging: {level: debug}}", "deny", "evaluate"),
-        ("{auth: {type: @}, approvals: {enabled: false, mode: totp}, logging: {}}", "oidc", "none"),
-        ("{approvals: {enabled: true, mode: @, timeout: 1m}, logging: {}}", "totp", "api"),
+        ("{policies: {symlink_escape: @}, logging: {rotation: {}}}", "deny", "evaluate"),
+        (
+            "{auth: {type: @}, approvals: {enabled: false, mode: totp}, logging: {rotation: {}}}",
+            "oidc",
+            "none",
+        ),
+        ("{approvals: {enabled: true, mode: @, timeout: 1m}, logging: {rotation: {}}}", "totp", "api"),
     ] {
         let error = load(&format!("\n{}", shape.replace('@', asking))).unwrap_err();
         assert!(error.starts_with("2: ") && error.ends_with("which this build lacks"), "{shape}: {error}");
@@ -161,7 +165,7 @@ fn an_open_address_needs_keys() {
     let addresses =
         |more: &str| load(&format!("server: {{http: {{addr: ':80'}}}}\n{more}")).unwrap().api.addresses();
     let keys = "auth: {type: api_key, api_key: {keys_file: /keys.yml}}";
-    assert!(addresses("").unwrap_err().to_string().contains("0.0.0.0:80 can be reached from other machines"));
+    assert!(addresses("").unwrap_err().to_string().contains("`0.0.0.0:80` can be reached from"));
     assert!(addresses(&format!("{keys}\ndevelopment: {{disable_auth: true}}")).is_err());
     assert_eq!(addresses(keys).unwrap().len(), 1);
     assert!(load(keys).unwrap().private_files().contains(&"/keys.yml".into()));

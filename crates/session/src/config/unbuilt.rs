@@ -3,10 +3,10 @@
 //! One that asks for a protection is an error, since its writer would go on believing in it. One that
 //! picks a mechanism, tunes one, or would switch a layer off is only named.
 
-use agentsh_policy::yaml::Spanned;
+use agentsh_policy::yaml::{Spanned, line};
 
 use super::Fault;
-use super::document::{Choice, ConfigDocument, InertList, line, set_to};
+use super::document::{Choice, ConfigDocument, InertList, set_to};
 
 fn within<T>(section: &Option<Spanned<T>>, find: impl FnOnce(&T) -> Option<u64>) -> Option<u64> {
     find(&section.as_ref()?.value)

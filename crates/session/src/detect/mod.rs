@@ -161,9 +161,9 @@ fn verdict(held: bool, seen: &str, otherwise: &str) -> Result<String, TrialError
 }
 
 async fn try_brokers(interception: Interception) -> Result<String, TrialError> {
-    let stage = TrialSession::set(interception, Blocklist::default(), Vec::new()).await?;
-    let passed = stage.play("rules").await?.code == 0;
-    let rules = stage.bystander.0.lock().clone();
+    let trial = TrialSession::start(interception, Blocklist::default(), Vec::new()).await?;
+    let passed = trial.run("rules").await?.code == 0;
+    let rules = trial.host.0.lock().clone();
     verdict(
         passed && ["file", "command", "network"].iter().all(|name| rules.iter().any(|rule| rule == name)),
         "a file, a program and an address were each refused by their rule",
@@ -176,9 +176,9 @@ async fn try_static_filter() -> Result<String, TrialError> {
         families: vec![(libc::AF_INET.to_string().parse()?, BlockAction::default())],
         ..Blocklist::default()
     };
-    let stage = TrialSession::set(Interception::FilterOnly, blocklist, Vec::new()).await?;
+    let trial = TrialSession::start(Interception::FilterOnly, blocklist, Vec::new()).await?;
     verdict(
-        stage.play("family").await?.code == 0,
+        trial.run("family").await?.code == 0,
         "a socket family was refused",
         "a blocked call went through",
     )
@@ -195,21 +195,22 @@ async fn try_cgroups(are_unified: &mut bool) -> Result<String, TrialError> {
             .map_err(|cause| format!("no {} cgroup: {cause}", controller.name()))?;
     }
     *are_unified = cgroups.is_unified();
-    let stage = TrialSession::set(Interception::Nothing, Blocklist::default(), cgroups.doors()?).await?;
+    let trial =
+        TrialSession::start(Interception::Nothing, Blocklist::default(), cgroups.entry_files()?).await?;
     verdict(
-        stage.play("crowd").await?.code == 0 && !cgroups.newly_hit().is_empty(),
+        trial.run("crowd").await?.code == 0 && !cgroups.newly_hit().is_empty(),
         "a process limit refused a thread; memory and CPU limits were set, but not run into",
         "a process limit was set, and refused nothing",
     )
 }
 
 async fn try_accounting() -> Result<String, TrialError> {
-    let stage = TrialSession::set(Interception::Nothing, Blocklist::default(), Vec::new()).await?;
-    let census = Census::below(stage.sandbox.warden(), Arc::clone(&stage.callers));
+    let trial = TrialSession::start(Interception::Nothing, Blocklist::default(), Vec::new()).await?;
+    let census = Census::below(trial.sandbox.warden(), Arc::clone(&trial.callers));
     let accountant = Accountant::start(census, &[(Controller::Pids, THREAD_LIMIT)], |_, _| ())?;
     let _active = accountant.attend();
     verdict(
-        stage.play("linger").await?.signal == Some(libc::SIGKILL),
+        trial.run("linger").await?.signal == Some(libc::SIGKILL),
         "a command with too many threads was ended",
         "a command with too many threads went on",
     )

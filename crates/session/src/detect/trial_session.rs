@@ -94,18 +94,18 @@ pub fn no_trash() -> Settings {
 /// It has the production filter and brokers.
 pub struct TrialSession {
     pub sandbox: Sandbox,
-    pub bystander: Arc<TrialHost>,
+    pub host: Arc<TrialHost>,
     pub callers: Arc<Callers>,
 }
 
 impl TrialSession {
-    pub async fn set(
+    pub async fn start(
         interception: Interception,
         blocklist: Blocklist,
         cgroups: Vec<OwnedFd>,
     ) -> Result<Self, TrialError> {
-        let bystander = Arc::new(TrialHost::default());
-        let callers = Callers::new(bystander.clone(), Label::default());
+        let host = Arc::new(TrialHost::default());
+        let callers = Callers::new(host.clone(), Label::default());
         let spec = SandboxSpec {
             interception,
             scoped: false,
@@ -114,7 +114,7 @@ impl TrialSession {
             broker: BrokerSpec {
                 vetter: None,
                 policy: Arc::new(policy()?.into()),
-                egress: bystander.clone(),
+                egress: host.clone(),
                 owner: Identity::current()?,
                 has_setuid: false,
                 blocklist,
@@ -122,15 +122,15 @@ impl TrialSession {
                 mount: None,
                 batches: Arc::new(Batches::new(Trash::new(no_trash()))),
                 shows_trash: None,
-                api: bystander.clone(),
+                api: host.clone(),
             },
         };
         let sandbox = tokio::task::spawn_blocking(|| Sandbox::start(Helpers::start(None)?.0, spec)).await??;
-        Ok(Self { sandbox, bystander, callers })
+        Ok(Self { sandbox, host, callers })
     }
 
     /// Runs [`super::attempt`] on `act`.
-    pub async fn play(&self, act: &str) -> Result<Exit, TrialError> {
+    pub async fn run(&self, act: &str) -> Result<Exit, TrialError> {
         let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
         let spawn = Spawn {
             program: b"/proc/self/exe".to_vec(),
@@ -139,7 +139,7 @@ impl TrialSession {
             descriptors: vec![0, 1, 2],
             ..Spawn::default()
         };
-        let observer = self.bystander.clone();
+        let observer = self.host.clone();
         let command = CommandSpec::new(observer, Arc::default());
         let mut running = self.sandbox.spawn(spawn, &[null.as_fd(); 3], command).await?;
         loop {

@@ -55,8 +55,6 @@ impl AdminLog {
     fn flush(&self) -> Result<(), Error> {
         let (sender, receiver) = std::sync::mpsc::channel();
         self.log.flush(move |outcome| drop(sender.send(outcome)));
-        let outcome =
-            receiver.recv().map_err(std::io::Error::other).and_then(|it| it.map_err(std::io::Error::other));
-        outcome.map_err(Error::io("write audit events"))
+        crate::events::flushed(receiver.recv().ok())
     }
 }

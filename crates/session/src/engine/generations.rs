@@ -22,9 +22,7 @@ impl Engine {
         if current.config.file.is_none() || current.shared.socket.is_none() {
             return Ok(current);
         }
-        tokio::task::spawn_blocking(move || current.successor())
-            .await
-            .map_err(Error::io("read the config"))?
+        super::blocking(move || current.successor()).await
     }
 
     fn successor(self: Arc<Self>) -> Result<Arc<Self>, Error> {

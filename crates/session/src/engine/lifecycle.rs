@@ -57,11 +57,7 @@ impl Engine {
         }
         let (engine, owner) = (Arc::clone(self), user.clone());
         // It is listed by the same task, so a caller that gives up leaves no session unlisted.
-        let starting = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            engine.start_blocking(owner, &request, start_kind)
-        });
-        starting.await.map_err(Error::io("start the session"))?
+        super::blocking(move || (engine.start_blocking(owner, &request, start_kind), turn).0).await
     }
 
     fn start_blocking(
@@ -138,21 +134,18 @@ impl Engine {
         start_kind: &StartKind,
     ) -> Result<Option<Notice>, Error> {
         let store = &self.shared.store;
-        let (record, is_selected_now) = match start_kind {
+        let (record, selected) = match start_kind {
             StartKind::New(creation) => {
                 self.make_room(writer, session.owner.uid)?;
                 let record = SessionFile::new(session, request, &self.config, *creation);
                 let selected = store.selects(&record).then(|| store.next_selection(record.owner));
-                (SessionFile { selected, ..record }, selected.is_some())
+                (record, selected)
             }
-            StartKind::Resumed(resumed) => {
-                let SessionFile { creation, selected, .. } = resumed.record;
-                (
-                    SessionFile { selected, ..SessionFile::new(session, request, &resumed.config, creation) },
-                    false,
-                )
+            StartKind::Resumed(it) => {
+                (SessionFile::new(session, request, &it.config, it.record.creation), it.record.selected)
             }
         };
+        let record = SessionFile { selected, ..record };
         let is_resumed = matches!(start_kind, StartKind::Resumed(_));
         let unstored = match writer.write(&record) {
             // The record that it was resumed from is still there.
@@ -162,7 +155,7 @@ impl Engine {
             }
             outcome => outcome.map(|()| None)?,
         };
-        if is_selected_now {
+        if !is_resumed && selected.is_some() {
             session.recorder.record(session.recorder.event(EventKind::SessionSelected));
         }
         let variables = (request.environment.clone(), session.state.lock().exported.clone());
@@ -185,20 +178,14 @@ impl Engine {
             Some(&it.id) != selected.as_ref() && (it.is_plain() || (is_generated(&it.id) && !it.review))
         };
         match suspended.iter().filter_map(Stored::record).filter(can_go).min_by_key(|it| it.created) {
-            Some(oldest) => self.remove_suspended(writer, &oldest.id, owner, "newer sessions took its place"),
+            Some(oldest) => self.forget(writer, (&oldest.id, owner), "newer sessions took its place"),
             None => Err(Error::Conflict(format!(
                 "you have {MAX_SUSPENDED} stored sessions; destroy some of those in `agentsh session list --all`"
             ))),
         }
     }
 
-    fn remove_suspended(
-        &self,
-        writer: &StoreWriter<'_>,
-        id: &str,
-        owner: u32,
-        reason: &str,
-    ) -> Result<(), Error> {
+    fn forget(&self, writer: &StoreWriter<'_>, (id, owner): (&str, u32), reason: &str) -> Result<(), Error> {
         writer.remove(id)?;
         self.log.record(owner, Event::new(EventKind::SessionDestroyed, id).with("reason", reason));
         Ok(())
@@ -305,7 +292,7 @@ impl Engine {
             let writer = engine.shared.store.writer();
             let Some(session) = session else {
                 let (writer, stored) = writer.zip(stored).ok_or_else(|| Error::NoSession(id.clone()))?;
-                return engine.remove_suspended(&writer, &id, stored.owner, REASON);
+                return engine.forget(&writer, (&id, stored.owner), REASON);
             };
             // Its processes end even if its record cannot be removed.
             let (removed, running) =

@@ -25,6 +25,7 @@ use agentsh_base::path::path;
 use agentsh_broker::{Api, Identity};
 use agentsh_policy::{Policy, environment};
 use parking_lot::Mutex;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::lifecycle::StartKind;
 pub use self::pinned::Resumption;
@@ -81,6 +82,13 @@ pub trait Frontend: Send + Sync {
 /// one. The work holds its turn itself, since its caller may give up.
 type LifecycleLock = tokio::sync::OwnedMutexGuard<()>;
 
+/// Runs `work`, which blocks, to its end even if its caller gives up.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::io("finish the work"))?
+}
+
 struct Running {
     session: Arc<Session>,
     /// The one that started it.
@@ -92,7 +100,7 @@ impl Config {
     pub(crate) fn open_log(&self) -> Result<Log, Error> {
         self.events.parent().map_or(Ok(()), |folder| places::make_own_dir(folder, 0o700))?;
         let how = if self.audit.is_signed() { OnCorruption::Fail } else { OnCorruption::SetAside };
-        Ok(Log::open_with(&self.events, rustix::process::geteuid().as_raw(), how)?)
+        Ok(Log::open(&self.events, rustix::process::geteuid().as_raw(), how)?)
     }
 }
 
@@ -103,11 +111,8 @@ impl Engine {
         config.feeds.is_on_demand = socket.is_none();
         let log = Arc::new(config.open_log()?);
         // Each session, command and blocked call holds a few descriptors.
-        let limits = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-        let _ = rustix::process::setrlimit(
-            rustix::process::Resource::Nofile,
-            rustix::process::Rlimit { current: limits.maximum, ..limits },
-        );
+        let limits = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limits.maximum, ..limits });
         let exporter = Mutex::new(Exporter::start(&config.audit, &log)?);
         let store =
             socket.map(|socket| SessionStore::open(socket, &config.events)).transpose()?.unwrap_or_default();
@@ -172,12 +177,9 @@ impl Engine {
 
     /// The audit key and the sinks' tokens may be in the environment of whoever starts a command.
     pub fn withhold_secrets(&self, variables: &mut Vec<Vec<u8>>) {
-        for name in self.config.audit.secret_variables() {
-            variables.retain(|entry| environment::name_of(entry) != name.as_bytes());
-        }
-        for name in self.config.feeds.secret_variables() {
-            variables.retain(|entry| environment::name_of(entry) != name.as_bytes());
-        }
+        let mut names = self.config.audit.secret_variables();
+        names.extend(self.config.feeds.secret_variables().map(str::to_owned));
+        variables.retain(|entry| names.iter().all(|name| environment::name_of(entry) != name.as_bytes()));
     }
 
     /// Compiles the default policy, so that a broken one stops the daemon and not its first user.
@@ -274,17 +276,13 @@ impl Engine {
         // What is already stored can be read even when nothing more can be written.
         let _ = self.flush().await;
         let file = self.log.path().to_owned();
-        let reading =
-            tokio::task::spawn_blocking(move || events::read_events(&file, EventFilter { owner, ..query }));
-        reading.await.map_err(Error::io("read events"))?
+        blocking(move || events::read_events(&file, EventFilter { owner, ..query })).await
     }
 
     pub async fn flush(&self) -> Result<(), Error> {
         let (sender, receiver) = tokio::sync::oneshot::channel();
         self.log.flush(move |outcome| drop(sender.send(outcome)));
-        let outcome =
-            receiver.await.map_err(std::io::Error::other).and_then(|it| it.map_err(std::io::Error::other));
-        outcome.map_err(Error::io("write audit events"))
+        events::flushed(receiver.await.ok())
     }
 }
 

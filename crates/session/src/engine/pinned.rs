@@ -7,6 +7,7 @@
 
 use std::path::Path;
 
+use agentsh_base::digest::sha256;
 use agentsh_dlp::{Redactor, Scope};
 use agentsh_policy::{Notice, Policy, Source, yaml};
 use parking_lot::Mutex;
@@ -40,14 +41,6 @@ struct PinnedFile {
     sha256: String,
     /// Left out if it may hold a secret.
     text: Option<String>,
-}
-
-fn sha256(text: &[u8]) -> String {
-    ring::digest::digest(&ring::digest::SHA256, text)
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
 }
 
 fn sets_values(node: &Value) -> bool {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use agentsh_audit::Event;
 use agentsh_base::path::{bytes, path};
-use agentsh_policy::environment::{Variables, name_of};
+use agentsh_policy::environment::{Variables, name_of, value_of};
 use serde::{Deserialize, Serialize};
 
 use super::pinned::PinnedPolicy;
@@ -111,8 +111,7 @@ pub(super) struct SessionFile {
 
 /// Whether a variable is surely no secret: a known setting, a switch, or the path of a file.
 fn is_storable(entry: &[u8]) -> bool {
-    let name = name_of(entry);
-    let value = entry.get(name.len() + 1..).unwrap_or_default();
+    let (name, value) = (name_of(entry), value_of(entry));
     name.starts_with(b"LC_")
         || SETTINGS.iter().any(|known| known.as_bytes() == name)
         || matches!(value, [] | [b'0'..=b'9'] | b"true" | b"false")

@@ -6,9 +6,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -237,19 +236,12 @@ impl StoreWriter<'_> {
     /// After a crash the file holds the old record or the new.
     pub fn write(&self, record: &SessionFile) -> Result<(), Error> {
         let file = self.file(record.owner, &record.id);
-        let draft = file.with_extension("new");
         let write = || {
-            let mut options = File::options();
-            let mut opened = options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            opened.write_all(&serde_json::to_vec_pretty(record)?)?;
-            opened.sync_data()?;
-            fs::rename(&draft, &file)?;
+            agentsh_base::files::replace(&file, &serde_json::to_vec_pretty(record)?, 0o600)?;
             File::open(self.folder)?.sync_all()
         };
         places::make_own_dir(self.folder, 0o700)?;
-        write()
-            .inspect_err(|_| drop(fs::remove_file(&draft)))
-            .map_err(Error::io(format!("store session {} in {:?}", record.id, self.folder)))
+        write().map_err(Error::io(format!("store session {} in {:?}", record.id, self.folder)))
     }
 
     /// Makes this daemon go by `stored`.

@@ -88,10 +88,10 @@ impl Applied {
             }
             _ => Ok(()),
         };
-        self.door().map(drop)
+        self.entry_file().map(drop)
     }
 
-    fn door(&self) -> io::Result<OwnedFd> {
+    fn entry_file(&self) -> io::Result<OwnedFd> {
         open(&self.folder.join(if self.is_unified { "cgroup.procs" } else { "tasks" })).map(Into::into)
     }
 }
@@ -156,10 +156,10 @@ impl Cgroups {
     }
 
     /// The files to which a process writes `0` to come under the limits.
-    pub fn doors(&self) -> io::Result<Vec<OwnedFd>> {
+    pub fn entry_files(&self) -> io::Result<Vec<OwnedFd>> {
         let mut groups: Vec<&Applied> = self.0.iter().collect();
         groups.dedup_by_key(|applied| &applied.folder);
-        groups.into_iter().map(Applied::door).collect()
+        groups.into_iter().map(Applied::entry_file).collect()
     }
 
     /// The key and value of each limit that has killed a process, or refused one, since the last call.

@@ -3,6 +3,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::path::path;
+use agentsh_base::text::lossy;
+
 use super::census::ProcessUsage;
 
 /// With cgroup v2, where the daemon goes to leave its group free for children.
@@ -48,14 +51,17 @@ fn own_group(controller: &str) -> io::Result<(PathBuf, bool)> {
     let groups: Vec<_> = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).collect();
     let named = groups.iter().find(|(controllers, _)| has_us(controllers));
     let own = named.or_else(|| groups.iter().find(|(controllers, _)| controllers.is_empty()));
-    let mounts = std::fs::read_to_string("/proc/self/mountinfo")?;
-    let found = mounts.lines().rev().find_map(|line| {
-        let (mount, file_system) = line.split_once(" - ")?;
-        let (mut mount, mut file_system) = (mount.split(' ').skip(3), file_system.split(' '));
-        let (root, at, kind, options) =
-            (mount.next()?, mount.next()?, file_system.next()?, file_system.nth(1)?);
-        let is_ours = if named.is_some() { kind == "cgroup" && has_us(options) } else { kind == "cgroup2" };
-        Some(Path::new(at).join(Path::new(own?.1).strip_prefix(root).ok().filter(|_| is_ours)?))
+    let mounts = std::fs::read("/proc/self/mountinfo")?;
+    let found = agentsh_base::mounts::lines(&mounts).flatten().rev().find_map(|mount| {
+        let is_ours = if named.is_some() {
+            mount.kind == b"cgroup" && has_us(&lossy(&mount.options))
+        } else {
+            mount.kind == b"cgroup2"
+        };
+        Some(
+            path(&mount.point)
+                .join(Path::new(own?.1).strip_prefix(path(&mount.root)).ok().filter(|_| is_ours)?),
+        )
     });
     Ok((found.ok_or_else(|| io::Error::other("no hierarchy has it"))?, named.is_none()))
 }

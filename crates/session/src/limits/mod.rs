@@ -85,8 +85,8 @@ impl Limiter {
     }
 
     /// The files to which the launcher writes `0` to come under the limits.
-    pub fn doors(&self) -> Result<Vec<OwnedFd>, Error> {
-        self.cgroups.doors().map_err(Error::io("open the session's cgroups"))
+    pub fn entry_files(&self) -> Result<Vec<OwnedFd>, Error> {
+        self.cgroups.entry_files().map_err(Error::io("open the session's cgroups"))
     }
 
     /// Starts counting the processes that `census` finds, if any limit needs that.

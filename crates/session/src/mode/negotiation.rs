@@ -215,7 +215,7 @@ impl SandboxInputs<'_> {
             interception: mode.interception(),
             scoped: ruleset.as_ref().is_some_and(|ruleset| ruleset.scoped),
             ruleset: ruleset.map(|ruleset| ruleset.descriptor),
-            cgroups: self.limiter.doors()?,
+            cgroups: self.limiter.entry_files()?,
             broker: BrokerSpec {
                 vetter: self.vetter.clone(),
                 policy: Arc::clone(self.live),
@@ -260,7 +260,7 @@ fn explain(misses: &[(Mode, String)]) -> String {
     reasons.collect::<Vec<_>>().join("; ")
 }
 
-/// Those of every daemon in this network namespace, each of which raises a beacon.
+/// Those of every daemon in this network namespace, each of which marks its port with a socket.
 fn api_ports() -> std::io::Result<Vec<u16>> {
     let sockets = std::fs::read("/proc/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
+use agentsh_base::text::lossy;
 use agentsh_broker::{Identity, LivePolicy};
 use agentsh_dlp::{DlpMode, Redactor, Scope, Secrets};
 use agentsh_egress::{Egress, Gateway, HeldSecret, Scanner};
@@ -165,11 +166,9 @@ impl SessionEgress {
 
     /// Has the values of these variables redacted from now on.
     pub fn learn_hidden(&self, hidden: &[Vec<u8>]) {
-        for entry in hidden {
-            let name = name_of(entry);
-            self.output_secrets
-                .learn(&String::from_utf8_lossy(name), entry.get(name.len() + 1..).unwrap_or_default());
-        }
+        hidden.iter().for_each(|entry| {
+            self.output_secrets.learn(&lossy(name_of(entry)), environment::value_of(entry))
+        });
     }
 
     /// Those of these hidden variables that no caller has been told of yet.

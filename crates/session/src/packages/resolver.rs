@@ -6,7 +6,6 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use agentsh_base::path::bytes;
 use agentsh_broker::{Asking, Candidate, CommandSpec, Observer, Record, Vetted};
 use agentsh_packages::Install;
 use agentsh_packages::resolve::{DaemonMessage, Job, ResolverMessage};
@@ -107,9 +106,7 @@ impl ResolverProcess {
         recorder: &Recorder,
         depth: usize,
     ) -> io::Result<Self> {
-        let own = bytes(&std::env::current_exe()?);
-        // After an upgrade, its successor will do.
-        let own = own.strip_suffix(b" (deleted)").unwrap_or(&own).to_vec();
+        let own = agentsh_base::files::own_program()?;
         // It gets no variable, since one such as LD_PRELOAD would let the session speak for it.
         let spawn = Spawn {
             argv: vec![own.clone(), RESOLVER_ARGUMENT.into()],

@@ -5,45 +5,41 @@ use std::str::FromStr;
 
 use agentsh_base::size::parse_size;
 use agentsh_policy::ValueError;
-use agentsh_policy::yaml::{Flag, Ignored, Span, Spanned, Word, keyword};
+use agentsh_policy::yaml::{Flag, Inert, Span, Spanned, Word, keyword};
 use agentsh_quarantine::{Settings, state_dir};
-use schemars::JsonSchema;
-use serde::Deserialize;
 
-type Inert = Option<Spanned<Ignored>>;
+agentsh_policy::sections! {
+    #[derive(Debug, Clone)]
+    pub struct FuseConfig {
+        /// Unset, the overlay is mounted only for a session that needs it.
+        pub enabled: Option<Word<Flag>>,
+        /// The host may get FUSE only later, so its absence is no fault.
+        pub deferred: Word<Flag>,
+        audit: TrashConfig,
+        mount_base_dir: Inert,
+        deferred_marker_file: Inert,
+        deferred_enable_command: Inert,
+        entry_timeout: Inert,
+        attr_timeout: Inert,
+        negative_timeout: Inert,
+        max_readahead: Inert,
+        async_read: Inert,
+        writeback_cache: Inert,
+        event_batch_size: Inert,
+        event_batch_delay: Inert,
+    }
 
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct FuseConfig {
-    /// Unset, the overlay is mounted only for a session that needs it.
-    pub enabled: Option<Word<Flag>>,
-    /// The host may get FUSE only later, so its absence is no fault.
-    pub deferred: Word<Flag>,
-    audit: TrashConfig,
-    mount_base_dir: Inert,
-    deferred_marker_file: Inert,
-    deferred_enable_command: Inert,
-    entry_timeout: Inert,
-    attr_timeout: Inert,
-    negative_timeout: Inert,
-    max_readahead: Inert,
-    async_read: Inert,
-    writeback_cache: Inert,
-    event_batch_size: Inert,
-    event_batch_delay: Inert,
-}
-
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-struct TrashConfig {
-    trash_path: Option<Spanned<PathBuf>>,
-    ttl: Option<Word<Span>>,
-    quota: Option<Word<Size>>,
-    mode: Option<Word<DeleteMode>>,
-    enabled: Inert,
-    strict_on_audit_failure: Inert,
-    max_event_queue: Inert,
-    hash_small_files_under: Inert,
+    #[derive(Debug, Clone)]
+    struct TrashConfig {
+        trash_path: Option<Spanned<PathBuf>>,
+        ttl: Option<Word<Span>>,
+        quota: Option<Word<Size>>,
+        mode: Option<Word<DeleteMode>>,
+        enabled: Inert,
+        strict_on_audit_failure: Inert,
+        max_event_queue: Inert,
+        hash_small_files_under: Inert,
+    }
 }
 
 #[derive(Debug, Clone, Copy)]

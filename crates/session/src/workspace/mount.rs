@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -182,16 +182,8 @@ impl agentsh_broker::OverlayControl for OverlayHandle {
     }
 }
 
-/// What the overlay has to tell, and where to say that it has been told.
-struct FuseReport {
-    thread: i32,
-    operation: String,
-    path: Vec<u8>,
-    to: Option<Vec<u8>>,
-    rule: Rule,
-    token: Option<String>,
-    done: SyncSender<()>,
-}
+/// Tells the brokers' record what the overlay has decided.
+type FuseReport = Box<dyn FnOnce(&Callers) + Send>;
 
 struct FuseCallers {
     callers: Arc<Callers>,
@@ -203,13 +195,8 @@ impl FuseCallers {
     /// The overlay's threads have a table of their own, so another thread does it for them.
     fn start(callers: &Arc<Callers>) -> std::io::Result<Self> {
         let ((reports, inbox), known) = (channel(), Arc::clone(callers));
-        std::thread::Builder::new().name("overlay-events".to_owned()).spawn(move || {
-            for FuseReport { thread, operation, path, to, rule, token, done } in inbox {
-                let target = FileTarget { path: &path, to: to.as_deref() };
-                known.identify(thread).report(&operation, target, &rule, token.as_deref());
-                let _ = done.send(());
-            }
-        })?;
+        let serve = move || inbox.into_iter().for_each(|report: FuseReport| report(&known));
+        std::thread::Builder::new().name("overlay-events".to_owned()).spawn(serve)?;
         Ok(Self { callers: Arc::clone(callers), reports })
     }
 }
@@ -248,15 +235,14 @@ impl Requester for FuseCaller<'_> {
     /// It waits, so that the process is still there to be looked at.
     fn report(&self, operation: &str, target: FileTarget<'_>, rule: &Rule, token: Option<&str>) {
         let (done, recorded) = sync_channel(1);
-        let _ = self.reports.send(FuseReport {
-            thread: self.thread,
-            operation: operation.to_owned(),
-            path: target.path.to_vec(),
-            to: target.to.map(<[u8]>::to_vec),
-            rule: rule.clone(),
-            token: token.map(str::to_owned),
-            done,
-        });
+        let (thread, operation, rule) = (self.thread, operation.to_owned(), rule.clone());
+        let (path, to, token) =
+            (target.path.to_vec(), target.to.map(<[u8]>::to_vec), token.map(str::to_owned));
+        let _ = self.reports.send(Box::new(move |callers| {
+            let target = FileTarget { path: &path, to: to.as_deref() };
+            callers.identify(thread).report(&operation, target, &rule, token.as_deref());
+            let _ = done.send(());
+        }));
         let _ = recorded.recv();
     }
 }

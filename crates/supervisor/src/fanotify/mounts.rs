@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use agentsh_base::mounts::{self, MountLine};
 use agentsh_base::path::{is_within, within};
 use agentsh_sys as sys;
 use agentsh_sys::Pid;
@@ -22,65 +23,33 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 pub const TABLE: &str = "/proc/self/mountinfo";
 
-/// A line of a mount table.
-#[derive(PartialEq, Eq)]
-pub struct MountLine {
-    id: u64,
-    point: Vec<u8>,
-    kind: Vec<u8>,
-}
-
-fn unescape(field: &[u8]) -> Vec<u8> {
-    let mut pieces = field.split(|&byte| byte == b'\\');
-    let mut text = pieces.next().unwrap_or_default().to_vec();
-    for (octal, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
-        text.push(octal.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
-        text.extend(rest);
-    }
-    text
-}
-
 pub fn read_table(mut file: &File) -> io::Result<Vec<MountLine>> {
     let mut text = Vec::with_capacity(8 << 10);
     file.rewind().and_then(|()| file.read_to_end(&mut text))?;
-    let parse = |line: &[u8]| {
-        let mut fields = line.split(|&byte| byte == b' ');
-        let (id, point) = (procfs::number(fields.next()?)?, unescape(fields.nth(3)?));
-        Some(MountLine { id, point, kind: fields.skip_while(|field| field != b"-").nth(1)?.to_vec() })
-    };
-    let entries: Option<_> =
-        text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()).map(parse).collect();
-    entries.ok_or_else(|| io::ErrorKind::InvalidData.into())
+    mounts::lines(&text).collect::<Option<_>>().ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
-impl MountLine {
-    fn is_in_proc(&self) -> bool {
-        is_within(&self.point, b"/proc")
-    }
+/// Procfs takes no mark, and an automount would never arrive in a private copy. On the others, a
+/// look-up can have the kernel add a mount, which would have no mark.
+fn can_be_copied(entry: &MountLine) -> bool {
+    let adds_mounts = matches!(&entry.kind[..], b"nfs" | b"nfs4" | b"cifs" | b"smb3" | b"afs" | b"virtiofs");
+    is_within(&entry.point, b"/proc") || (takes_a_mark(entry) && !adds_mounts)
+}
 
-    /// Procfs takes no mark, and an automount would never arrive in a private copy. On the others, a
-    /// look-up can have the kernel add a mount, which would have no mark.
-    fn can_be_copied(&self) -> bool {
-        let adds_mounts =
-            matches!(&self.kind[..], b"nfs" | b"nfs4" | b"cifs" | b"smb3" | b"afs" | b"virtiofs");
-        self.is_in_proc() || (self.takes_a_mark() && !adds_mounts)
-    }
+/// Landlock keeps the session's own opens out of `/proc` and `/dev`, except for `/dev/shm`.
+fn guard(entry: &MountLine, mount: BorrowedFd<'_>, group: &Group) -> Result<()> {
+    seal_mount(mount, is_within(&entry.point, b"/dev") && !is_within(&entry.point, b"/dev/shm"))?;
+    if takes_a_mark(entry) { group.mark_mount(mount) } else { Ok(()) }
+}
 
-    /// Landlock keeps the session's own opens out of `/proc` and `/dev`, except for `/dev/shm`.
-    fn guard(&self, mount: BorrowedFd<'_>, group: &Group) -> Result<()> {
-        seal_mount(mount, is_within(&self.point, b"/dev") && within(&self.point, b"/dev/shm").is_none())?;
-        if self.takes_a_mark() { group.mark_mount(mount) } else { Ok(()) }
-    }
-
-    fn takes_a_mark(&self) -> bool {
-        !matches!(&self.kind[..], b"proc" | b"autofs")
-    }
+fn takes_a_mark(entry: &MountLine) -> bool {
+    !matches!(&entry.kind[..], b"proc" | b"autofs")
 }
 
 /// A mount that lies over the root is reached by `/..`, and `/dev` must be able to keep its devices.
 pub fn can_be_marked(table: &[MountLine]) -> bool {
     let count = |point: &[u8]| table.iter().filter(|entry| entry.point == point).count();
-    count(b"/") == 1 && count(b"/dev") > 0 && table.iter().all(MountLine::can_be_copied)
+    count(b"/") == 1 && count(b"/dev") > 0 && table.iter().all(can_be_copied)
 }
 
 fn open_in(root: BorrowedFd<'_>, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
@@ -132,7 +101,7 @@ pub fn mark_all(
     hidden.extend(overlays.iter().map(|overlay| overlay.to_vec()));
     for entry in entries.iter().filter(|entry| !is_covered(entry)) {
         match find(root, &entry.point) {
-            Ok(found) if found.mount == entry.id => entry.guard(found.pin.as_fd(), group)?,
+            Ok(found) if found.mount == entry.id => guard(entry, found.pin.as_fd(), group)?,
             Ok(_) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => hidden.push(entry.point.clone()),
             Err(cause) => return Err(cause.into()),
         }
@@ -212,14 +181,14 @@ impl Mirror {
         };
         let wanted = wanted.filter(|it| it.is_mount || it.inode != place.inode).ok_or(Errno::NOENT)?;
         let source = ours.iter().find(|it| it.id == wanted.mount).ok_or(Errno::NOENT)?;
-        let entry = MountLine { id: source.id, point: point.to_vec(), kind: source.kind.clone() };
-        if !entry.can_be_copied() {
+        let entry = MountLine { point: point.to_vec(), ..source.clone() };
+        if !can_be_copied(&entry) {
             return Err(Errno::NOTSUP);
         }
         let flags =
             OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
         let copy = mount::open_tree(&wanted.pin, "", flags)?;
-        entry.guard(copy.as_fd(), group)?;
+        guard(&entry, copy.as_fd(), group)?;
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         self.inside(|| mount::move_mount(&copy, "", &place.pin, "", flags))
     }
@@ -231,10 +200,7 @@ impl Mirror {
             move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
             rustix::process::fchdir(&self.root).and_then(|()| work())
         };
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, enter);
-            thread.map_err(|cause| sys::errno(&cause))?.join().unwrap_or(Err(Errno::IO))
-        })
+        sys::process::on_own_thread(enter).map_err(|cause| sys::errno(&cause))?
     }
 
     /// If `file` is a folder, the same one on a marked mount or in the overlay.

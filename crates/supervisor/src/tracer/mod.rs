@@ -2,7 +2,7 @@
 //!
 //! Only the thread that attached may touch a tracee, so one thread a session, the tracer, sees every
 //! stop. It judges quick calls itself, since waking another thread costs more than such a call does.
-//! The rest go to workers, which send it errands. A watchdog ends any wait that the tracer gets into
+//! The rest go to workers, which send it tasks. A watchdog ends any wait that the tracer gets into
 //! while it judges, and that call then goes to a worker too.
 
 mod answer;

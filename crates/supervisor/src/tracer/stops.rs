@@ -229,7 +229,7 @@ impl Tracer {
             self.shares_descriptors = true;
             return self.tools.stops.resume(thread, 0);
         }
-        // The tracer must never wait for a lock whose holder may be waiting for an errand.
+        // The tracer must never wait for a lock whose holder may be waiting for a task.
         if !may_take_long(&entry) && !self.jobs.iter().any(|job| locks_layout(job.entry.number)) {
             shared.progress.fetch_add(1, SeqCst);
             shared.alert_watchdog();
@@ -269,7 +269,7 @@ impl Tracer {
         }
     }
 
-    /// A worker's errand.
+    /// A worker's task.
     pub(super) fn work_on<T>(
         &mut self,
         job: &Arc<CallJob>,
@@ -281,7 +281,7 @@ impl Tracer {
         work(&mut self.tools, &mut waiting.stopped)
     }
 
-    /// A worker's last errand.
+    /// A worker's last task.
     pub(super) fn conclude(&mut self, job: &Arc<CallJob>, verdict: CallVerdict) {
         self.jobs.retain(|other| !Arc::ptr_eq(other, job));
         let Some(Waiting { stopped, .. }) =

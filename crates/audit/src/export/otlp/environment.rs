@@ -48,71 +48,44 @@ pub fn names_endpoint() -> bool {
     Variable::option("ENDPOINT").is_some()
 }
 
-type Setter = fn(&mut OtlpSettings, &Variable) -> Result<(), Error>;
-
-fn endpoint(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Error> {
-    if settings.endpoint.url.is_none() {
-        let url: Url = variable.parse()?;
-        settings.endpoint.url =
-            Some(if variable.name.contains("_LOGS_") { url } else { url.with_logs_path() });
-    }
-    Ok(())
-}
-
-fn headers(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Error> {
-    let parsed: Result<Vec<_>, _> =
-        variable.pairs()?.iter().map(|(name, value)| header(name, value)).collect();
-    for (name, value) in parsed.map_err(|cause| variable.invalid(cause))? {
-        settings.endpoint.headers.entry(name).or_insert(value);
-    }
-    Ok(())
-}
-
-fn timeout(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Error> {
-    if settings.endpoint.timeout.is_none() {
-        let millis: u32 = variable.parse()?;
-        settings.endpoint.timeout = (millis > 0).then(|| Duration::from_millis(millis.into()));
-    }
-    Ok(())
-}
-
-fn certificate(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Error> {
-    if settings.endpoint.ca_file.is_none() {
-        read_roots(variable.value.as_ref()).map_err(|cause| variable.invalid(cause))?;
-        settings.endpoint.ca_file = Some(variable.value.clone().into());
-    }
-    Ok(())
-}
-
-fn protocol(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Error> {
-    if settings.encoding.is_none() {
-        settings.encoding = Some(variable.parse()?);
-    }
-    Ok(())
-}
-
-fn resource(settings: &mut OtlpSettings, variable: &Variable) -> Result<(), Error> {
-    let service = || vec![("service.name".to_owned(), variable.value.clone())];
-    for (key, value) in if variable.name == "OTEL_SERVICE_NAME" { service() } else { variable.pairs()? } {
-        settings.resource.entry(key).or_insert(value);
-    }
-    Ok(())
-}
-
 /// Returns what is wrong with the variables that it has passed over. Other programs share them, so
 /// none is a reason to stop.
-pub fn apply(settings: &mut OtlpSettings) -> Vec<Error> {
-    let steps: [(_, Setter); 8] = [
-        (Variable::option("ENDPOINT"), endpoint),
-        (Variable::option("HEADERS"), headers),
-        (Variable::option("TIMEOUT"), timeout),
-        (Variable::option("CERTIFICATE"), certificate),
-        (Variable::option("CLIENT_CERTIFICATE"), |_, it| {
-            Err(it.invalid("this build cannot present a client certificate"))
-        }),
-        (Variable::option("PROTOCOL"), protocol),
-        (Variable::get("OTEL_SERVICE_NAME"), resource),
-        (Variable::get("OTEL_RESOURCE_ATTRIBUTES"), resource),
-    ];
-    steps.into_iter().filter_map(|(variable, step)| step(settings, &variable?).err()).collect()
+pub fn apply(OtlpSettings { endpoint, encoding, resource, .. }: &mut OtlpSettings) -> Vec<Error> {
+    let mut faults = Vec::new();
+    let mut take = |variable: Option<Variable>, set: &mut dyn FnMut(&Variable) -> Result<(), Error>| {
+        faults.extend(variable.and_then(|it| set(&it).err()))
+    };
+    take(Variable::option("ENDPOINT").filter(|_| endpoint.url.is_none()), &mut |it| {
+        let url: Url = it.parse()?;
+        endpoint.url = Some(if it.name.contains("_LOGS_") { url } else { url.with_logs_path() });
+        Ok(())
+    });
+    take(Variable::option("HEADERS"), &mut |it| {
+        let parsed: Result<Vec<_>, _> = it.pairs()?.iter().map(|(name, value)| header(name, value)).collect();
+        for (name, value) in parsed.map_err(|cause| it.invalid(cause))? {
+            endpoint.headers.entry(name).or_insert(value);
+        }
+        Ok(())
+    });
+    take(Variable::option("TIMEOUT").filter(|_| endpoint.timeout.is_none()), &mut |it| {
+        it.parse().map(|ms: u32| endpoint.timeout = (ms > 0).then(|| Duration::from_millis(ms.into())))
+    });
+    take(Variable::option("CERTIFICATE").filter(|_| endpoint.ca_file.is_none()), &mut |it| {
+        let read = read_roots(it.value.as_ref()).map_err(|cause| it.invalid(cause));
+        read.map(|_| endpoint.ca_file = Some(it.value.clone().into()))
+    });
+    take(Variable::option("CLIENT_CERTIFICATE"), &mut |it| {
+        Err(it.invalid("this build cannot present a client certificate"))
+    });
+    take(Variable::option("PROTOCOL").filter(|_| encoding.is_none()), &mut |it| {
+        it.parse().map(|protocol| *encoding = Some(protocol))
+    });
+    if let Some(service) = Variable::get("OTEL_SERVICE_NAME") {
+        resource.entry("service.name".to_owned()).or_insert(service.value);
+    }
+    take(Variable::get("OTEL_RESOURCE_ATTRIBUTES"), &mut |it| {
+        it.pairs()
+            .map(|pairs| pairs.into_iter().for_each(|(key, value)| _ = resource.entry(key).or_insert(value)))
+    });
+    faults
 }

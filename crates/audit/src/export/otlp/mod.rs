@@ -6,18 +6,22 @@ mod wire;
 use std::time::{Duration, SystemTime};
 
 use agentsh_policy::keywords;
+use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest;
+use opentelemetry_proto::tonic::common::v1::{InstrumentationScope, KeyValue};
+use opentelemetry_proto::tonic::logs::v1::{LogRecord, ResourceLogs, ScopeLogs};
+use opentelemetry_proto::tonic::resource::v1::Resource;
 use prost::Message;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ureq::http::StatusCode;
 
 pub use self::environment::HEADER_VARIABLES;
-use self::wire::{KeyValue, LogRecord, Request, Resource, ResourceLogs, Response, Scope, ScopeLogs, Status};
+use self::wire::{Response, Status, any_value, attribute};
+use super::Error;
 use super::http::{SinkProtocol, SinkReply};
 use super::provenance::Provenance;
 use super::settings::{OtlpSettings, SinkEndpoint};
-use super::{Error, unhex};
-use crate::{Event, StoredEvent};
+use crate::{Event, StoredEvent, TraceContext};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const HOLD: Duration = Duration::from_secs(60);
@@ -68,11 +72,9 @@ impl Otlp {
         ] {
             resource.entry(key.to_owned()).or_insert_with(|| value.to_owned());
         }
-        let attributes = resource.into_iter().map(|(key, value)| KeyValue::new(key, value)).collect();
-        Ok(Some((
-            Self { encoding: encoding.unwrap_or_default(), resource: Resource { attributes } },
-            endpoint,
-        )))
+        let attributes = resource.into_iter().map(|(key, value)| attribute(key, value)).collect();
+        let resource = Resource { attributes, ..Resource::default() };
+        Ok(Some((Self { encoding: encoding.unwrap_or_default(), resource }, endpoint)))
     }
 
     fn decode<T: Message + DeserializeOwned + Default>(&self, reply: &[u8]) -> T {
@@ -91,10 +93,16 @@ impl SinkProtocol for Otlp {
     }
 
     fn encode(&self, events: &[StoredEvent]) -> Vec<u8> {
-        let scope = Scope { name: "agentsh.audit".to_owned(), version: VERSION.to_owned() };
-        let scope_logs = vec![ScopeLogs { scope, log_records: events.iter().map(record).collect() }];
-        let request =
-            Request { resource_logs: vec![ResourceLogs { resource: self.resource.clone(), scope_logs }] };
+        let (name, version) = ("agentsh.audit".to_owned(), VERSION.to_owned());
+        let scope = Some(InstrumentationScope { name, version, ..Default::default() });
+        let logs =
+            ScopeLogs { scope, log_records: events.iter().map(record).collect(), ..Default::default() };
+        let logs = ResourceLogs {
+            resource: Some(self.resource.clone()),
+            scope_logs: vec![logs],
+            ..Default::default()
+        };
+        let request = ExportLogsServiceRequest { resource_logs: vec![logs] };
         match self.encoding {
             Encoding::Protobuf => request.encode_to_vec(),
             Encoding::Json => serde_json::to_vec(&request).unwrap_or_default(),
@@ -127,23 +135,25 @@ fn record(stored: &StoredEvent) -> LogRecord {
     let time = humantime::parse_rfc3339(&event.timestamp).ok();
     let nanos =
         time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos().try_into().ok());
-    let is_denial = event.policy.as_ref().is_some_and(|verdict| verdict.effective_decision == "deny");
-    let (number, severity) =
-        if is_denial || event.kind.to_string().starts_with("audit_") { (13, "WARN") } else { (9, "INFO") };
-    let trace = event.fields.get("traceparent").and_then(Value::as_str).and_then(trace_context);
-    let (trace_id, span_id, flags) = trace.unwrap_or_default();
-    let mut attributes = vec![KeyValue::new("log.record.uid", event.id.as_str())];
+    let (number, severity) = if event.is_refusal() || event.kind.to_string().starts_with("audit_") {
+        (13, "WARN")
+    } else {
+        (9, "INFO")
+    };
+    let trace = TraceContext::parse(event.field("traceparent")).unwrap_or_default();
+    let mut attributes = vec![attribute("log.record.uid", event.id.as_str())];
     flatten("agentsh", serde_json::from_str(&stored.json).unwrap_or_default(), &mut attributes);
     LogRecord {
         time_unix_nano: nanos.unwrap_or(0),
         observed_time_unix_nano: nanos.unwrap_or(0),
         severity_number: number,
         severity_text: severity.to_owned(),
-        body: Value::from(summary(&event)).into(),
+        body: Some(any_value(summary(&event).into())),
+        dropped_attributes_count: 0,
         attributes,
-        trace_id,
-        span_id,
-        flags: flags.into(),
+        trace_id: trace.trace_id,
+        span_id: trace.span_id,
+        flags: trace.flags.into(),
         event_name: format!("agentsh.{}", event.kind),
     }
 }
@@ -154,7 +164,7 @@ fn flatten(name: &str, value: Value, attributes: &mut Vec<KeyValue>) {
         Value::Object(pairs) => {
             pairs.into_iter().for_each(|(key, value)| flatten(&format!("{name}.{key}"), value, attributes));
         }
-        value => attributes.push(KeyValue::new(name, value)),
+        value => attributes.push(attribute(name, value)),
     }
 }
 
@@ -166,16 +176,4 @@ fn summary(event: &Event) -> String {
         .as_ref()
         .map(|verdict| format!(": {} (rule={})", verdict.effective_decision, verdict.rule));
     format!("{}{target}{}", event.kind, verdict.unwrap_or_default())
-}
-
-/// The trace id, span id and flags of a W3C `traceparent`, if it is valid.
-fn trace_context(traceparent: &str) -> Option<(Vec<u8>, Vec<u8>, u8)> {
-    let mut parts = traceparent.split('-');
-    let mut next = |length| unhex(parts.next()?.as_bytes()).filter(|bytes| bytes.len() == length);
-    let (version, trace, span, flags) = (next(1)?[0], next(16)?, next(8)?, next(1)?[0]);
-    let is_set = |id: &[u8]| id.iter().any(|&byte| byte != 0);
-    // Only later versions may have more parts.
-    let is_valid =
-        version != 0xff && (version > 0 || parts.next().is_none()) && is_set(&trace) && is_set(&span);
-    is_valid.then_some((trace, span, flags))
 }

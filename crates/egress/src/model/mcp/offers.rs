@@ -1,9 +1,9 @@
 //! Takes refused tools out of a request. The APIs' shapes cannot be taken for one another.
 
+use agentsh_base::digest::sha256;
 use agentsh_policy::mcp::{Definition, ToolName};
 use agentsh_policy::{Decision, Rule};
 
-use super::pins::sha256;
 use super::{ToolJudge, model_name};
 use crate::model::json::{Edit, JsonNode, escape};
 use crate::observer::AppAction;

@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::DirBuilder;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::digest::sha256;
 use agentsh_policy::mcp::ToolName;
 use serde::{Deserialize, Serialize};
 
@@ -37,14 +38,6 @@ pub struct Pin {
     pub hash: Option<String>,
     /// The hash of the latest definition that was not.
     pub offered: Option<String>,
-}
-
-pub fn sha256(bytes: &[u8]) -> String {
-    ring::digest::digest(&ring::digest::SHA256, bytes)
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
 }
 
 /// One user's folder of pins.
@@ -85,10 +78,7 @@ impl PinStore {
         let file = self.file(&pin.agent, &pin.name);
         let write = || -> io::Result<()> {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-            let mut draft = tempfile::NamedTempFile::new_in(&self.0)?;
-            draft.write_all(&serde_json::to_vec(pin)?)?;
-            draft.as_file().sync_data()?;
-            draft.persist(&file).map(drop).map_err(Into::into)
+            agentsh_base::files::replace(&file, &serde_json::to_vec(pin)?, 0o600)
         };
         write().map_err(failed("write", &file))
     }

@@ -3,7 +3,6 @@
 //! They only call the script of each hook's name in `.husky`, which is guarded as a hook itself.
 
 use agentsh_base::path::basename;
-use ring::digest::{SHA256, digest};
 
 const HOOKS: [&str; 14] = [
     "applypatch-msg",
@@ -45,11 +44,7 @@ pub fn is_stock(path: &[u8], content: &[u8]) -> bool {
     let Some((name, text)) = name(path).zip(str::from_utf8(content).ok()) else { return false };
     match name {
         ".gitignore" => text == "*",
-        "h" => {
-            let sum: String =
-                digest(&SHA256, content).as_ref().iter().map(|it| format!("{it:02x}")).collect();
-            RUNNERS.contains(&sum.as_str())
-        }
+        "h" => RUNNERS.contains(&agentsh_base::digest::sha256(content).as_str()),
         "husky.sh" => only_prints(text),
         _ => STUBS.contains(&text),
     }

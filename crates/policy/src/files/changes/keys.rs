@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{git_config, quoted};
@@ -20,14 +18,13 @@ pub(crate) enum KeySyntax {
 
 keywords!(KeySyntax, "format", [("json", Self::Json), ("toml", Self::Toml), ("git", Self::Git)]);
 
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct WrittenKeys {
-    format: Word<KeySyntax>,
-    #[serde(default)]
-    keys: Words<String>,
-    #[serde(default)]
-    except_keys: Words<String>,
+crate::yaml::mappings! {
+    #[derive(Clone)]
+    pub(crate) struct WrittenKeys {
+        format: Word<KeySyntax>,
+        keys: Words<String>,
+        except_keys: Words<String>,
+    }
 }
 
 /// The choices for one name of a key.

@@ -1,7 +1,6 @@
 //! Changes to a file that keeps its name. No write is ever seen, so what it would destroy is kept
 //! when the file is opened for it, once in a step.
 
-use std::fmt::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
@@ -81,9 +80,7 @@ pub(in crate::trash) fn sample(node: impl AsFd, length: u64) -> rustix::io::Resu
         file.read_exact_at(&mut piece, at as u64).map_err(errno)?;
         hash.update(&piece);
     }
-    let mut text = String::new();
-    hash.finish().as_ref()[..16].iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
-    Ok(text)
+    Ok(agentsh_base::digest::hex(&hash.finish().as_ref()[..16]))
 }
 
 impl Batch {

@@ -52,15 +52,6 @@ impl Batch {
         Summary { missed: missed.collect(), evictions, ..state.summary.clone() }
     }
 
-    /// Whether it has kept enough since it last said so for a sweep to be worth while.
-    pub fn wants_sweep(&self) -> bool {
-        let is_due = self.state.lock().unreported > self.trash.settings.quota / 20;
-        if is_due {
-            self.report();
-        }
-        is_due
-    }
-
     fn report(&self) {
         let cost = std::mem::take(&mut self.state.lock().unreported);
         if cost > 0 {
