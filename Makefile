@@ -8,7 +8,7 @@ RUFF := $(BUILD)/ruff/bin/ruff
 DENY := $(BUILD)/deny/bin/cargo-deny
 ADVISORIES := $(or $(CARGO_HOME),$(HOME)/.cargo)/advisory-dbs
 
-.PHONY: build demo test soak fuzz test-thorough test-agents test-browser test-clients test-jobs test-fs test-cgroup2 test-git-install test-aarch64 test-bare-root test-collector lint api-docs check-fuzz deny advisories dist dist-debug bench bench-parts clean
+.PHONY: build demo test soak fuzz test-thorough test-agents test-browser test-clients test-jobs test-fs test-cgroup2 test-git-install test-aarch64 test-bare-root test-collector lint docs api-docs check-fuzz deny advisories dist dist-debug bench bench-parts clean
 
 build:
 	scripts/install-packages build
@@ -118,6 +118,11 @@ $(RUFF):
 	scripts/install-packages lint
 	/usr/bin/python3 -m venv $(BUILD)/ruff
 	$(BUILD)/ruff/bin/pip install --quiet --disable-pip-version-check ruff==0.14.0
+
+# Writes the two pages of the reference that come from the code. `test` fails if they are out of date.
+docs:
+	scripts/install-packages test
+	UPDATE_DOCS=1 scripts/offline cargo test --locked --test e2e manual::generated
 
 api-docs:
 	scripts/install-packages build

@@ -26,7 +26,7 @@ def literals(*globs):
 
 
 def examples():
-    return [block for page in texts("docs/*.md") for block in re.findall(r"```yaml\n(.*?)```", page, re.S)]
+    return [block for page in texts("docs/*/*.md") for block in re.findall(r"```yaml\n(.*?)```", page, re.S)]
 
 
 def policy():
@@ -91,7 +91,7 @@ def redactor():
 
 # The seeds of each target, and the files whose words make its dictionary.
 TARGETS = {
-    "config": (config, ["crates/session/src/config/*.rs", "docs/config.md"]),
+    "config": (config, ["crates/session/src/config/*.rs", "docs/reference/config.md"]),
     "feeds": (feeds, ["crates/egress/src/feeds/list.rs"]),
     "framing": (framing, ["shim/src/settings.rs"]),
     "installs": (installs, ["crates/packages/src/commands/*.rs"]),

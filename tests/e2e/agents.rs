@@ -186,7 +186,7 @@ fn finishes_the_task(agent: &Agent<'_>, user: User, by_key: bool) {
     let (ran, results) = project.play(&format!("{variable} agentsh run -- {command}"), &turns);
     assert_eq!(ran.stderr.matches(&format!("agentsh: profile {name}: ")).count(), 1, "{ran:#?}");
     if by_key && *name != "gemini" {
-        let manual = concat!(include_str!("../../README.md"), include_str!("../../docs/agents.md"));
+        let manual = concat!(include_str!("../../README.md"), include_str!("../../docs/guides/laptop.md"));
         assert_has(manual, ran.stderr.lines().next().unwrap());
     }
     assert_has(&results[2], "tests pass");

@@ -12,7 +12,7 @@ const FSX: &str = "weights = { close_open = 1, invalidate = 1, fsync = 0.1, posi
 /// Leaves root what it has in a session.
 const AS_IN_A_SESSION: &str = "setpriv --bounding-set=-all,+chown,+dac_override,+fowner,+fsetid,+setuid,+setgid,+kill,+net_bind_service,+audit_write";
 
-/// Those that docs/workspace.md gives a reason for.
+/// Those that docs/background/testing.md gives a reason for.
 fn is_exception(name: &str, mode: Mode) -> bool {
     let makes_device =
         name.ends_with("::char") || name.starts_with("mknod::privileged") || name.contains("char_block");

@@ -1,5 +1,5 @@
 //! The same allowed and refused cases in every mode and on every kind of host, held against the table
-//! in `docs/modes.md`. The cases are in `fixtures/modes.py`.
+//! in `docs/reference/modes.md`. The cases are in `fixtures/modes.py`.
 
 use std::collections::BTreeMap;
 
@@ -7,24 +7,24 @@ use serde_json::Value;
 
 use crate::harness::{Host, Machine, Mode, Ran, User};
 
-const DOC: &str = include_str!("../../docs/modes.md");
+const DOC: &str = include_str!("../../docs/reference/modes.md");
 /// The daemon's user and the session's: root alone, a root daemon for another user, and no root at all.
 const PAIRS: &str = "0:0 0:4242 4242:4242";
 
-/// What the table promises in `mode`. A cell such as `ABI 4` holds from that Landlock on.
+/// What the table promises in `mode`. A mode with no column has it all. A cell such as `ABI 4` holds from that Landlock on.
 fn promised(mode: Mode, abi: u64) -> BTreeMap<String, bool> {
     let lines = DOC.lines().skip_while(|line| !line.starts_with("| Protection |"));
     let mut rows = lines
         .take_while(|line| !line.is_empty())
         .map(|line| line.split('|').map(str::trim).collect::<Vec<_>>());
-    let column =
-        rows.next().unwrap().iter().position(|title| title.trim_matches('`') == mode.name()).unwrap();
+    let column = rows.next().unwrap().iter().position(|title| title.trim_matches('`') == mode.name());
+    assert_eq!(column.is_none(), matches!(mode, Mode::Full | Mode::Landlock | Mode::Ptrace));
     let holds = |cell: &str| match cell {
         "yes" => true,
         "no" => false,
         _ => abi >= cell.strip_prefix("ABI ").unwrap().parse().unwrap(),
     };
-    rows.skip(1).map(|cells| (cells[1].to_owned(), holds(cells[column]))).collect()
+    rows.skip(1).map(|cells| (cells[1].to_owned(), column.is_none_or(|at| holds(cells[at])))).collect()
 }
 
 #[track_caller]

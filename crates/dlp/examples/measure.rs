@@ -1,4 +1,4 @@
-//! The figures in docs/redaction.md.
+//! The figures in docs/background/performance.md.
 //!
 //! ```text
 //! measure speed FILE [DLP.yml]   throughput by CPU time, beside cat and grep -E

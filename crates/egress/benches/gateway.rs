@@ -21,7 +21,7 @@ const SOURCES: [&str; 4] = [
     include_str!("../src/proxy/plan.rs"),
     include_str!("../src/proxy/http.rs"),
     include_str!("../src/credentials.rs"),
-    include_str!("../../../docs/network.md"),
+    include_str!("../../../docs/reference/network.md"),
 ];
 
 /// A history of tool calls that have read code and prose, and a token.

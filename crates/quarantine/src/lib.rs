@@ -1,7 +1,7 @@
 //! What can be brought back: the trash, checkpoints, and changes held for review.
 //!
 //! All of it acts with the calling thread's own rights. It trusts its own folders, and nothing in a
-//! workspace: no symlink there is ever followed. `docs/recovery.md` describes what is on disk.
+//! workspace: no symlink there is ever followed. `docs/reference/formats.md` describes what is on disk.
 #![forbid(unsafe_code)]
 
 mod batches;

@@ -1,4 +1,4 @@
-//! Holds `docs/system-calls.md` to the filter, for every call that libseccomp has a name for.
+//! Holds `docs/reference/system-calls.md` to the filter, for every call that libseccomp has a name for.
 
 use agentsh_broker::Syscall;
 use agentsh_sys::ptrace::SyscallEntry;
@@ -6,7 +6,7 @@ use agentsh_sys::ptrace::SyscallEntry;
 use super::*;
 use crate::tracer::bpf::{self, BpfAction};
 
-const DOC: &str = include_str!("../../../../docs/system-calls.md");
+const DOC: &str = include_str!("../../../../docs/reference/system-calls.md");
 const POLICY: &str = "{version: 1, name: all, file_rules: {paths: /a/**, decision: soft_delete},
     unix_socket_rules: {paths: /a/**, operations: listen, decision: allow}}";
 
