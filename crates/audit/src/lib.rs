@@ -1,4 +1,7 @@
 //! The audit log: events in an embedded SQLite database, written off the path of any system call.
+//!
+//! Events come from the daemon, but a session chose the names in them, so each is bounded and stays data. Start
+//! at [`Event`], then `store.rs`. The sinks and the signed log are in `export`.
 #![forbid(unsafe_code)]
 
 mod backlog;

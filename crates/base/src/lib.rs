@@ -1,5 +1,5 @@
-//! Small helpers that several crates need, each written once: paths, accounts, sizes, terminal text and
-//! the HTTP client.
+//! Small helpers that several crates need, each written once: paths, accounts, mounts, sizes, hashes,
+//! terminal text, atomic writes and the HTTP client.
 //!
 //! This crate knows nothing of sessions or policies, and it trusts none of the text that it is given.
 //! The modules are independent, so start with whichever you need.

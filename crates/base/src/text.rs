@@ -57,6 +57,11 @@ pub fn lossy(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
+/// Whether `word` is among the words of `table`, which have blanks between them.
+pub fn is_in(table: &str, word: impl AsRef<[u8]>) -> bool {
+    table.split_ascii_whitespace().any(|listed| listed.as_bytes() == word.as_ref())
+}
+
 /// "1 host", "2 hosts".
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

@@ -94,16 +94,12 @@ pub struct Supervised {
     pub(crate) renames: AtomicU64,
     /// Changes before and after a name is removed, moved or linked.
     pub(crate) name_changes: AtomicU64,
-    pub(crate) fresh: Mutex<Option<crate::files::JustCreated>>,
+    pub(crate) just_created: Mutex<Option<crate::files::JustCreated>>,
     pub drafts: Arc<crate::files::Drafts>,
     /// Held while a folder may become a git repository, or its config is opened.
     pub(crate) repositories: ReentrantMutex<()>,
     pub(crate) starting: Mutex<Vec<crate::exec::images::Starting>>,
-    pub(crate) bound: Mutex<crate::sockets::Bound>,
-    pub(crate) listening: Mutex<crate::sockets::Listening>,
-    pub(crate) resolving: Mutex<crate::sockets::Resolving>,
-    pub(crate) peers: Mutex<crate::sockets::Peers>,
-    pub(crate) last_sender: Mutex<Option<crate::sockets::LastSender>>,
+    pub(crate) sockets: crate::sockets::KnownSockets,
 }
 
 impl Supervised {
@@ -175,13 +171,9 @@ impl Supervised {
             layout: RwLock::default(),
             renames: AtomicU64::default(),
             name_changes: AtomicU64::default(),
-            fresh: Mutex::default(),
+            just_created: Mutex::default(),
             starting: Mutex::default(),
-            bound: Mutex::default(),
-            listening: Mutex::default(),
-            resolving: Mutex::default(),
-            peers: Mutex::default(),
-            last_sender: Mutex::default(),
+            sockets: crate::sockets::KnownSockets::default(),
         })
     }
 }

@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use agentsh_sys as sys;
 use agentsh_sys::{Pid, procfs};
-use rustix::fs::CWD;
 use rustix::io::{Errno, Result};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -51,26 +50,19 @@ pub struct Credentials {
 
 impl Credentials {
     pub fn of(thread: Pid) -> Result<Self> {
-        Self::parse(&procfs::read_at(CWD, &format!("/proc/{thread}/status"))?).ok_or(Errno::SRCH)
+        Self::parse(&procfs::Fields::status(thread)?).ok_or(Errno::SRCH)
     }
 
-    fn parse(status: &[u8]) -> Option<Self> {
-        let value = |key: &str| {
-            let mut lines = status.split(|&byte| byte == b'\n');
-            str::from_utf8(lines.find_map(|line| line.strip_prefix(key.as_bytes()))?).ok()
-        };
-        let numbers = |key: &str| {
-            value(key)?.split_whitespace().map(|it| it.parse().ok()).collect::<Option<Vec<u32>>>()
-        };
+    fn parse(status: &procfs::Fields) -> Option<Self> {
+        let numbers = |key: &str| status.words(key)?.map(|it| it.parse().ok()).collect::<Option<Vec<u32>>>();
         let ids = |key: &str| {
             let [real, effective, saved, filesystem] = numbers(key)?.try_into().ok()?;
             Some(Ids { real, effective, saved, filesystem })
         };
-        let mut groups = numbers("Groups:")?;
+        let mut groups = numbers("Groups")?;
         groups.sort_unstable();
-        let capabilities = u64::from_str_radix(value("CapEff:")?.trim(), 16).ok()?;
-        let capabilities = CapabilitySet::from_bits_retain(capabilities);
-        Some(Self { user: ids("Uid:")?, group: ids("Gid:")?, groups, capabilities })
+        let capabilities = CapabilitySet::from_bits_retain(status.get("CapEff", 16).ok()?);
+        Some(Self { user: ids("Uid")?, group: ids("Gid")?, groups, capabilities })
     }
 
     /// Gives them to the calling thread, with the right to look into the session's processes. Its real
@@ -208,7 +200,7 @@ mod tests {
     fn a_status_gives_each_id_and_a_name_cannot_pass_for_one() {
         let status =
             b"Name:\tUid: 0 0 0 0\nUid:\t1\t2\t3\t4\nGid:\t5\t5\t5\t5\nGroups:\t9 7 \nCapEff:\t0020\n";
-        let found = Credentials::parse(status).unwrap();
+        let found = Credentials::parse(&procfs::Fields(status.to_vec())).unwrap();
         assert_eq!(found.user, Ids { real: 1, effective: 2, saved: 3, filesystem: 4 });
         assert_eq!((found.groups, found.capabilities), (vec![7, 9], CapabilitySet::KILL));
     }

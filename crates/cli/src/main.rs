@@ -1,4 +1,4 @@
-//! The `agentsh` binary.
+//! The `agentsh` binary. It trusts its user, and escapes what a session wrote. Start at `args.rs`.
 //!
 //! It has a C `main`, because Rust's own would ignore SIGPIPE and reopen closed descriptors before
 //! we could note what a command is to inherit.

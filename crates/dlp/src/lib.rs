@@ -1,8 +1,8 @@
 //! Finds secrets in a stream of bytes, and masks them.
 //!
-//! A *rule* is a detector from `detectors.txt`, a custom pattern, or one spelling of a known value.
-//! One pass over the input looks for the rules' literal triggers, and only there does a rule run.
-//! The input is untrusted: no input may cause a panic, or make memory grow without bound.
+//! A *rule* is a detector from `detectors.txt`, a custom pattern, or one spelling of a known value. One pass
+//! over the input looks for the rules' literal triggers, and only there does a rule run. The input is
+//! untrusted: no input may cause a panic, or make memory grow without bound. Start at [`Redactor`].
 #![forbid(unsafe_code)]
 
 mod archive;

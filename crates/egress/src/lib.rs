@@ -1,8 +1,8 @@
-//! What a session may reach: its resolver, its proxy, threat feeds and the package registries.
+//! What a session may reach: its resolver, its proxy and the threat feeds.
 //!
-//! The daemon has one [`Egress`] and each session a [`Gateway`]. The socket broker asks the gateway
-//! how to [route](Gateway::route) every address, and sends what hangs on a name to its listeners.
-//! Nothing that arrives there is trusted.
+//! The daemon has one [`Egress`] and each session a [`Gateway`]. The socket broker asks the gateway how to
+//! [route](Gateway::route) every address, and sends what hangs on a name to its listeners. Nothing that arrives
+//! there is trusted. Start at `gateway.rs`, then `proxy/plan.rs`.
 #![deny(unsafe_code)]
 
 mod agent;

@@ -188,8 +188,8 @@ impl SessionCa {
 /// Many peers close without saying so in TLS, and clients accept that. HTTP's own framing still
 /// shows a message that was cut.
 fn lenient(stream: impl Duplex) -> Box<dyn Duplex> {
-    struct CertReader<R>(R);
-    impl<R: AsyncRead + Unpin> AsyncRead for CertReader<R> {
+    struct EofTolerant<R>(R);
+    impl<R: AsyncRead + Unpin> AsyncRead for EofTolerant<R> {
         fn poll_read(
             mut self: Pin<&mut Self>,
             cx: &mut Context<'_>,
@@ -204,5 +204,5 @@ fn lenient(stream: impl Duplex) -> Box<dyn Duplex> {
         }
     }
     let (reader, writer) = tokio::io::split(stream);
-    Box::new(tokio::io::join(CertReader(reader), writer))
+    Box::new(tokio::io::join(EofTolerant(reader), writer))
 }

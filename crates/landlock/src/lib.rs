@@ -1,8 +1,9 @@
 //! A session's Landlock ruleset.
 //!
-//! Landlock grants whole trees. Under the brokers it is a [`floor`], and they enforce the rest.
-//! Without them it stands [`alone`], comes as close to the policy as it can, and says where it does
-//! not. Either way it keeps signals, abstract sockets and debuggers from reaching any process outside.
+//! Landlock grants whole trees. Under the brokers it is a [`floor`], and they enforce the rest. Without them it
+//! stands [`alone`], comes as close to the policy as it can, and says where it does not. Either way it keeps
+//! signals, abstract sockets and debuggers from reaching any process outside. It trusts the compiled policy and
+//! the kernel. Start at [`floor`].
 
 mod alone;
 mod floor;

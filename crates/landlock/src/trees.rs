@@ -6,10 +6,11 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::path::as_bytes;
 use agentsh_policy::files::{Anyone, Claim, Cover, FileRules, Ops, Sight, Unjudged};
 use agentsh_policy::{Decision, Rule};
 use landlock::{ABI, AccessFs, BitFlags, PathBeneath, RulesetCreated, RulesetCreatedAttr, make_bitflags};
@@ -85,10 +86,6 @@ struct Walk<'a> {
     visits: usize,
 }
 
-fn bytes(path: &Path) -> &[u8] {
-    path.as_os_str().as_bytes()
-}
-
 fn pin(folder: impl AsFd, name: &OsStr) -> Option<OwnedFd> {
     fs::openat(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).ok()
 }
@@ -131,7 +128,7 @@ impl Walk<'_> {
                 let is_for_work = path.starts_with(self.workspace) || stat.st_mode & libc::S_ISVTX != 0;
                 let fills = self.meets(&path.join(ANY_NAME), Need::Permits(Ops::MKFILE));
                 let is_busy = (is_for_work && fills) || path == "/dev/pts";
-                let folder = TreeNode { path, claims: self.rules.claims(bytes(path)), is_busy };
+                let folder = TreeNode { path, claims: self.rules.claims(as_bytes(path)), is_busy };
                 for (rights, needs) in open {
                     let mut unheld = Vec::new();
                     match needs.iter().map(|&need| self.step(&folder, need, &mut unheld)).min() {
@@ -149,7 +146,9 @@ impl Walk<'_> {
             _ => {
                 // The right to read goes to this very file, so it can depend on what the file is.
                 let is_met = |&need: &Need| match need {
-                    Need::Permits(Ops::OPEN) => self.rules.decide(bytes(path), Ops::OPEN, &Anyone).permits(),
+                    Need::Permits(Ops::OPEN) => {
+                        self.rules.decide(as_bytes(path), Ops::OPEN, &Anyone).permits()
+                    }
                     _ => self.meets(path, need),
                 };
                 let met = open.filter(|(_, needs)| needs.iter().all(is_met));
@@ -169,13 +168,13 @@ impl Walk<'_> {
 
     /// A folder that we may not list can still lead to what a rule names.
     fn entries(&self, path: &Path, handle: &OwnedFd) -> BTreeSet<OsString> {
-        let listed = std::fs::read_dir(format!("/proc/self/fd/{}", handle.as_raw_fd())).into_iter().flatten();
+        let listed = std::fs::read_dir(agentsh_base::files::pin_path(&handle)).into_iter().flatten();
         let named = self.roots.iter().filter_map(|root| root.strip_prefix(path).ok()?.iter().next());
         listed.flatten().map(|entry| entry.file_name()).chain(named.map(ToOwned::to_owned)).collect()
     }
 
     fn meets(&self, path: &Path, need: Need) -> bool {
-        need.is_met_by(self.rules.decide_on(bytes(path), need.op(), &Unjudged(&Anyone), Sight::Blind))
+        need.is_met_by(self.rules.decide_on(as_bytes(path), need.op(), &Unjudged(&Anyone), Sight::Blind))
     }
 
     /// `unheld` gets the rules that a grant would break, and the folder if it is only here.

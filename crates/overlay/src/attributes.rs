@@ -4,15 +4,15 @@ use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use agentsh_base::files::thread_pin_path;
 use agentsh_policy::files::Ops;
-use agentsh_quarantine::Intent as Loses;
+use agentsh_quarantine::Intent;
 use rustix::fs::{self, Access, AtFlags, FallocateFlags, Gid, Mode, OFlags, Stat, StatVfs, Timestamps, Uid};
 use rustix::io::{Errno, Result};
 
 use crate::freshness::Cached;
 use crate::nodes::ROOT;
 use crate::rules::Judge;
-use crate::tree::by_descriptor;
 use crate::workspace::Workspace;
 
 pub struct AttrChanges {
@@ -53,7 +53,7 @@ impl Workspace {
         let reached = self.reach(id, OFlags::PATH)?;
         judge.check_reached(reached.path.as_deref(), op)?;
         if op != Ops::TRUNCATE {
-            judge.before(Loses::Attributes, reached.file.as_fd(), reached.path.as_deref(), &reached.stat)?;
+            judge.before(Intent::Attributes, reached.file.as_fd(), reached.path.as_deref(), &reached.stat)?;
         }
         Ok(if self.tree.holds_changes() { self.reach_to_change(id, OFlags::PATH)? } else { reached }.file)
     }
@@ -67,14 +67,17 @@ impl Workspace {
             fs::chownat(self.pin_to_change(judge, id, Ops::CHOWN)?, "", user, group, AtFlags::EMPTY_PATH)?;
         }
         if let Some(mode) = changes.mode {
-            fs::chmod(by_descriptor(&self.pin_to_change(judge, id, Ops::CHMOD)?), Mode::from_raw_mode(mode))?;
+            fs::chmod(
+                thread_pin_path(&self.pin_to_change(judge, id, Ops::CHMOD)?),
+                Mode::from_raw_mode(mode),
+            )?;
         }
         if let Some(length) = changes.length {
             self.truncate(judge, id, changes.handle, length)?;
         // A truncation comes with the time, which the real file system has just set.
         } else if let Some(times) = changes.times {
             let file = self.pin_to_change(judge, id, Ops::TIMES)?;
-            fs::utimensat(fs::CWD, by_descriptor(&file), &times, AtFlags::empty())?;
+            fs::utimensat(fs::CWD, thread_pin_path(&file), &times, AtFlags::empty())?;
         }
         self.current_attributes(id)
     }
@@ -91,7 +94,7 @@ impl Workspace {
             }
         };
         let stat = fs::fstat(&file)?;
-        let access = if length < stat.st_size.cast_unsigned() { Loses::Truncate } else { Loses::Append };
+        let access = if length < stat.st_size.cast_unsigned() { Intent::Truncate } else { Intent::Append };
         judge.before(access, file.as_fd(), path.as_deref(), &stat)?;
         fs::ftruncate(&file, length)
     }
@@ -108,7 +111,7 @@ impl Workspace {
         let file = handle.file();
         if !(mode - FallocateFlags::KEEP_SIZE).is_empty() {
             let path = self.shared.nodes.lock().path(handle.node).ok();
-            judge.before(Loses::Write, file.as_fd(), path.as_deref(), &fs::fstat(&file)?)?;
+            judge.before(Intent::Write, file.as_fd(), path.as_deref(), &fs::fstat(&file)?)?;
         }
         fs::fallocate(file, mode, range.0, range.1)
     }
@@ -116,10 +119,10 @@ impl Workspace {
     /// Calls `work` with a path to the node's real file.
     pub fn inspect<T>(&self, id: u64, work: impl FnOnce(String) -> Result<T>) -> Result<T> {
         if let Some(open) = self.files.any_on(id).filter(|open| !open.is_original()) {
-            return work(by_descriptor(&*open.file()));
+            return work(thread_pin_path(&*open.file()));
         }
         let _layout = self.shared.layout.read();
-        work(by_descriptor(&self.reach(id, OFlags::PATH)?.file))
+        work(thread_pin_path(&self.reach(id, OFlags::PATH)?.file))
     }
 
     /// The kernel asks for one before the first write to each file.
@@ -138,7 +141,7 @@ impl Workspace {
         work: impl FnOnce(String) -> Result<()>,
     ) -> Result<()> {
         let _layout = self.shared.layout.read();
-        work(by_descriptor(&self.pin_to_change(judge, id, Ops::CHMOD)?))
+        work(thread_pin_path(&self.pin_to_change(judge, id, Ops::CHMOD)?))
     }
 
     /// These threads' `CAP_SYS_ADMIN` would show names that the session cannot see.

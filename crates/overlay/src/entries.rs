@@ -1,8 +1,8 @@
 //! Requests that look a name up, or add, remove or move one.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
 
+use agentsh_base::files::thread_pin_path;
 use agentsh_policy::files::Ops;
 use agentsh_quarantine::DirEntryRef;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Stat};
@@ -11,15 +11,8 @@ use rustix::io::{Errno, Result};
 use crate::freshness::{Cached, TTL};
 use crate::nodes::{Known, Name};
 use crate::rules::Judge;
-use crate::tree::{by_descriptor, file_type, is_trash};
+use crate::tree::{file_type, is_trash};
 use crate::workspace::Workspace;
-
-/// What a look-up found.
-pub enum LookupResult {
-    Node(Box<Known>),
-    /// Nothing, which the kernel may remember for this long.
-    Nothing(Duration),
-}
 
 impl Workspace {
     pub fn introduce(&self, name: Name, stat: Stat) -> Known {
@@ -27,14 +20,15 @@ impl Workspace {
         self.shared.nodes.lock().attach(Some(name), stat, true)
     }
 
-    pub fn look_up(&self, name: Name) -> Result<LookupResult> {
+    /// The id 0 says that there is no such name, which the kernel may remember.
+    pub fn look_up(&self, name: Name) -> Result<Known> {
         let _layout = self.shared.layout.read();
         match self.tree.stat(&self.path_in(name.parent, &name.name)?) {
-            Ok(stat) => Ok(LookupResult::Node(Box::new(self.introduce(name, stat)))),
+            Ok(stat) => Ok(self.introduce(name, stat)),
             Err(Errno::NOENT) if self.shared.nodes.lock().is_watched(name.parent) => Err(Errno::NOENT),
             Err(Errno::NOENT) => {
                 self.shared.freshness.note(Cached::Entry(name));
-                Ok(LookupResult::Nothing(TTL))
+                Ok(Known { id: 0, generation: 0, stat: self.root, ttl: TTL })
             }
             // A folder on the way has been replaced outside.
             Err(Errno::LOOP | Errno::NOTDIR) => Err(Errno::STALE),
@@ -90,7 +84,7 @@ impl Workspace {
         }
         let old = if self.tree.holds_changes() { self.reach_to_change(id, OFlags::PATH)? } else { old };
         let folder = self.tree.folder_to_change(&path)?;
-        fs::linkat(fs::CWD, by_descriptor(&old.file), &folder, &*name.name, AtFlags::SYMLINK_FOLLOW)?;
+        fs::linkat(fs::CWD, thread_pin_path(&old.file), &folder, &*name.name, AtFlags::SYMLINK_FOLLOW)?;
         let stat = fs::fstat(&old.file)?;
         judge.linked(old.path.as_deref(), &path, &stat);
         Ok(self.introduce(name, stat))

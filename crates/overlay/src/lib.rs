@@ -5,6 +5,8 @@
 //! the mount, and the kernel lets no thread die while a request of its is in hand. If they shared
 //! a table, a killed daemon would wait forever for itself to close the device. So nothing that owns
 //! a descriptor may pass between [`Overlay`] and those threads, except the device, once.
+//!
+//! No request is trusted. Start at `protocol.rs`, which hands each to the rules and then to the tree.
 
 mod affinity;
 mod attributes;

@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use agentsh_base::files::time;
 use agentsh_policy::files::Ops;
 use agentsh_sys as sys;
 use fuser::{
@@ -19,7 +20,6 @@ use rustix::fs::{self, FileType, Mode, OFlags, SeekFrom, Stat, Timespec, Timesta
 use rustix::io::{Errno, Result};
 
 use crate::attributes::AttrChanges;
-use crate::entries::LookupResult;
 use crate::files::OpenedFile;
 use crate::locks::{LockRange, lock_whole};
 use crate::nodes::{Known, Name};
@@ -44,12 +44,6 @@ macro_rules! answer {
     ($reply:ident, $outcome:expr) => {
         answer!($reply, $outcome, |()| $reply.ok())
     };
-}
-
-fn time(seconds: i64, nanoseconds: u64) -> SystemTime {
-    let whole = Duration::from_secs(seconds.unsigned_abs());
-    let at = if seconds < 0 { UNIX_EPOCH.checked_sub(whole) } else { UNIX_EPOCH.checked_add(whole) };
-    at.and_then(|at| at.checked_add(Duration::from_nanos(nanoseconds))).unwrap_or(UNIX_EPOCH)
 }
 
 fn timespec(time: Option<TimeOrNow>) -> Timespec {
@@ -87,27 +81,6 @@ fn attributes(id: u64, stat: &Stat) -> FileAttr {
         gid: stat.st_gid,
         rdev: stat.st_rdev as u32,
         blksize: stat.st_blksize as u32,
-        flags: 0,
-    }
-}
-
-/// An entry with inode 0 says that there is no such name.
-fn absent() -> FileAttr {
-    FileAttr {
-        ino: INodeNo(0),
-        size: 0,
-        blocks: 0,
-        atime: UNIX_EPOCH,
-        mtime: UNIX_EPOCH,
-        ctime: UNIX_EPOCH,
-        crtime: UNIX_EPOCH,
-        kind: fuser::FileType::RegularFile,
-        perm: 0,
-        nlink: 0,
-        uid: 0,
-        gid: 0,
-        rdev: 0,
-        blksize: 0,
         flags: 0,
     }
 }
@@ -192,10 +165,7 @@ impl fuser::Filesystem for FuseHandler {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, last: &OsStr, reply: ReplyEntry) {
-        answer!(reply, self.here().look_up(name(parent, last)), |found| match found {
-            LookupResult::Node(known) => send_entry(reply, Ok(*known)),
-            LookupResult::Nothing(ttl) => reply.entry(&ttl, &absent(), Generation(0)),
-        });
+        send_entry(reply, self.here().look_up(name(parent, last)));
     }
 
     fn forget(&self, _: &Request, id: INodeNo, lookups: u64) {

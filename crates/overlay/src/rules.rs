@@ -27,14 +27,6 @@ pub struct Judge<'a> {
     requester: OnceCell<Box<dyn Requester + 'a>>,
 }
 
-fn kind_of(file_type: FileType) -> Kind {
-    match file_type {
-        FileType::Directory => Kind::Directory,
-        FileType::Symlink => Kind::Symlink,
-        _ => Kind::File,
-    }
-}
-
 impl<'a> Judge<'a> {
     pub fn new(workspace: &'a Workspace, thread: u32, ids: Option<(u32, u32)>) -> Self {
         Self { workspace, thread: thread.cast_signed(), ids, requester: OnceCell::new() }
@@ -98,7 +90,7 @@ impl<'a> Judge<'a> {
         let Some(from) = from.filter(|_| !self.requester().is_judged()) else {
             return self.check_reached(None, Ops::LINK);
         };
-        let object = Move { from: &self.real(from), to: &self.real(to), kind: kind_of(file_type(stat)) };
+        let object = Move { from: &self.real(from), to: &self.real(to), kind: Kind::from(file_type(stat)) };
         self.enforce(Ops::LINK, object, self.workspace.policy.files.link(object, &Unjudged(self.actor())))
     }
 
@@ -106,7 +98,7 @@ impl<'a> Judge<'a> {
         if self.requester().is_judged() {
             return Ok(());
         }
-        let object = Move { from: &self.real(from), to: &self.real(to), kind: kind_of(file_type(stat)) };
+        let object = Move { from: &self.real(from), to: &self.real(to), kind: Kind::from(file_type(stat)) };
         let rule = self.workspace.policy.files.rename(object, replaces, &Unjudged(self.actor()));
         self.enforce(Ops::RENAME, object, rule)?;
         if object.kind == Kind::Directory { self.check_carried(from, to, MAX_DEPTH) } else { Ok(()) }
@@ -116,7 +108,7 @@ impl<'a> Judge<'a> {
         let tree = &self.workspace.tree;
         for entry in tree.list(from)? {
             let (from, to) = (join(from, &entry.name), join(to, &entry.name));
-            let kind = kind_of(match entry.file_type {
+            let kind = Kind::from(match entry.file_type {
                 FileType::Unknown => file_type(&tree.stat(&from)?),
                 known => known,
             });
@@ -181,7 +173,7 @@ impl<'a> Judge<'a> {
         if tree.holds_changes() || file_type(stat) == FileType::Socket {
             return None;
         }
-        let keeper = |path: &[u8]| policy.files.keeper(path, kind_of(file_type(stat)), self.actor());
+        let keeper = |path: &[u8]| policy.files.keeper(path, Kind::from(file_type(stat)), self.actor());
         keeper(path).or_else(|| keeper(&batches.source(path)?))
     }
 

@@ -3,9 +3,10 @@
 //! Paths are relative to the workspace, and the empty one is its root. None is ever followed through
 //! a symlink: the kernel does that itself, in the session's own view.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
+use agentsh_base::files::thread_pin_path;
 use agentsh_base::path::{join, split};
 use agentsh_quarantine::{Held, TRASH_PREFIX};
 use rustc_hash::FxHashSet;
@@ -47,13 +48,8 @@ pub fn beneath(root: BorrowedFd<'_>, path: &[u8], flags: OFlags) -> Result<Owned
     fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
 }
 
-/// A path to the very file behind a descriptor of these threads' own table.
-pub fn by_descriptor(file: &impl AsFd) -> String {
-    format!("/proc/thread-self/fd/{}", file.as_fd().as_raw_fd())
-}
-
 pub fn reopen(file: impl AsFd, flags: OFlags) -> Result<OwnedFd> {
-    fs::open(by_descriptor(&file), flags | OFlags::CLOEXEC, Mode::empty())
+    fs::open(thread_pin_path(&file), flags | OFlags::CLOEXEC, Mode::empty())
 }
 
 fn read_folder(folder: &OwnedFd, mut visit: impl FnMut(Listed)) -> Result<()> {

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use agentsh_base::files::thread_pin_path;
 use agentsh_policy::Policy;
 use agentsh_quarantine::{Batches, Held, Summary, Trash};
 use parking_lot::{Mutex, RwLock};
@@ -38,6 +39,8 @@ pub struct Workspace {
     pub tree: MergedTree,
     /// The real folder's path, as rules see it.
     pub folder: Vec<u8>,
+    /// That folder, as it was at the start.
+    pub root: Stat,
     pub policy: Arc<Policy>,
     pub requesters: Arc<dyn Requesters>,
     pub batches: Batches,
@@ -82,13 +85,12 @@ impl Workspace {
     pub fn new(spec: Spec) -> std::io::Result<Self> {
         let held = spec.review.map(|review| Held::open(&review.state, &spec.folder, &review.session));
         let held = held.transpose().map_err(std::io::Error::other)?;
-        let held_folder =
-            held.as_ref().map(|held| fs::readlink(tree::by_descriptor(&held.upper()), Vec::new()));
+        let held_folder = held.as_ref().map(|held| fs::readlink(thread_pin_path(&held.upper()), Vec::new()));
         let held_folder = held_folder.transpose()?.map(Vec::from);
         let tree = MergedTree::new(&spec.folder, held)?;
-        let nodes = Nodes::new(&fs::fstat(tree.open(b"", OFlags::PATH)?)?, tree.holds_changes());
+        let root = fs::fstat(tree.open(b"", OFlags::PATH)?)?;
         let shared = FuseShared {
-            nodes: Mutex::new(nodes),
+            nodes: Mutex::new(Nodes::new(&root, tree.holds_changes())),
             layout: RwLock::default(),
             freshness: Freshness::default(),
             affinity: SharedAffinity::default(),
@@ -99,6 +101,7 @@ impl Workspace {
             shared: Arc::new(shared),
             tree,
             folder: spec.folder.into_os_string().into_encoded_bytes(),
+            root,
             policy: spec.policy,
             requesters: spec.requesters,
             batches: Batches::new(Trash::new(spec.trash)),

@@ -2,6 +2,7 @@
 //!
 //! The record is a log that no session can reach, of inodes and of how each looked when a session last
 //! left it. Nothing is stored on the files. Whatever cannot be recorded or looked up is the user's.
+//! Start at [`Tracker`].
 #![forbid(unsafe_code)]
 
 mod git;

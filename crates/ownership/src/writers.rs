@@ -4,8 +4,9 @@
 //! writes in order. A write that comes after the session's last close is somebody else's.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use agentsh_base::files::pin_path;
 use agentsh_policy::files::Owner;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -14,10 +15,6 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use crate::ledger::Ledger;
 use crate::log::LogEntry;
 use crate::look::{FileState, Id};
-
-fn path_to(file: &impl AsRawFd) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
 
 struct WrittenFile {
     /// The real file, wherever it moves.
@@ -58,8 +55,8 @@ impl Writers {
         }
     }
 
-    fn watch(&self, file: &impl AsRawFd, events: WatchFlags) -> Option<i32> {
-        inotify::add_watch(self.inotify.as_ref()?, path_to(file), events | WatchFlags::MASK_ADD).ok()
+    fn watch(&self, file: &impl AsFd, events: WatchFlags) -> Option<i32> {
+        inotify::add_watch(self.inotify.as_ref()?, pin_path(file), events | WatchFlags::MASK_ADD).ok()
     }
 
     fn unwatch(&self, watch: i32) {
@@ -141,7 +138,7 @@ impl Writers {
         self.read_events(files);
         for (id, look) in looks {
             let Some(written) = files.by_id.remove(&id) else { continue };
-            if let (Ok(look), Ok(path)) = (look, rustix::fs::readlink(path_to(&written.pin), Vec::new())) {
+            if let (Ok(look), Ok(path)) = (look, rustix::fs::readlink(pin_path(&written.pin), Vec::new())) {
                 ledger.record(&LogEntry::new(written.owner, &look, path.as_bytes()));
             }
             ledger.unsettled.lock().remove(&id);

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::time::Duration;
 
 use agentsh_policy::Decision;
 use agentsh_policy::packages::{Action, Ecosystem, Fact, PackageRules};
@@ -29,30 +28,20 @@ struct Providers {
     depsdev: Option<DepsDev>,
 }
 
+#[derive(derive_more::Debug)]
+#[debug("{config:?}")]
 pub struct Checker {
     pub config: ChecksConfig,
     cache_dir: PathBuf,
     /// Where OSV records are, if the config names no folder and one of these exists.
     usual_folders: Vec<PathBuf>,
-    client: fn(Duration) -> ureq::Agent,
     providers: OnceLock<Providers>,
 }
 
-impl std::fmt::Debug for Checker {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.config.fmt(f)
-    }
-}
-
 impl Checker {
-    /// Does no I/O. `client` makes an HTTP client with this deadline.
-    pub fn new(
-        config: ChecksConfig,
-        cache_dir: PathBuf,
-        usual_folders: Vec<PathBuf>,
-        client: fn(Duration) -> ureq::Agent,
-    ) -> Self {
-        Self { config, cache_dir, usual_folders, client, providers: OnceLock::new() }
+    /// Does no I/O.
+    pub fn new(config: ChecksConfig, cache_dir: PathBuf, usual_folders: Vec<PathBuf>) -> Self {
+        Self { config, cache_dir, usual_folders, providers: OnceLock::new() }
     }
 
     /// What its verdicts rest on, and so no session may change.
@@ -65,19 +54,11 @@ impl Checker {
             let Self { config, cache_dir, .. } = self;
             let usual = || self.usual_folders.iter().map(PathBuf::as_path).find(|folder| folder.is_dir());
             let (records, ttl) = (config.folder().or_else(usual), config.cache_ttl());
-            let service = |name| {
-                Some(JsonService::new(
-                    name,
-                    config.remote(name, records.is_some())?,
-                    cache_dir,
-                    ttl,
-                    self.client,
-                ))
-            };
+            let service =
+                |name| Some(JsonService::new(name, config.remote(name, records.is_some())?, cache_dir, ttl));
             let osv = service("osv").map(Osv);
             let export = config.export(records.is_some());
-            let export =
-                export.map(|remote| Export(JsonService::new("export", remote, cache_dir, ttl, self.client)));
+            let export = export.map(|remote| Export(JsonService::new("export", remote, cache_dir, ttl)));
             // A URL that is written down outranks a folder that is only found.
             let records =
                 records.filter(|_| config.is_on("osv") && (export.is_none() || config.folder().is_some()));

@@ -1,8 +1,9 @@
 //! Checks packages before they install.
 //!
-//! [`Install`] tells from a command line that something would be installed. [`resolve`] works out
-//! what, in a process of the session, since it reads the session's files and runs its clients. The
-//! daemon's [`Checker`] then gathers facts about those packages and applies the policy's rules.
+//! [`Install`] tells from a command line that something would be installed. [`resolve`] works out what, in a
+//! process of the session, since it reads the session's files and runs its clients. The daemon's [`Checker`]
+//! then gathers facts about those packages and applies the policy's rules. It trusts the config, and no lock
+//! file or service. Start at `commands/mod.rs`.
 #![forbid(unsafe_code)]
 
 mod archive;

@@ -1,7 +1,5 @@
 //! One package, as an install or a lock file has it.
 
-use std::fmt::{self, Display};
-
 use agentsh_policy::packages::{Ecosystem, Fact, PackageRef};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +17,8 @@ pub enum Supply {
     Elsewhere,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display)]
+#[display("{}{}", tidy(name, MAX_NAME_BYTES), version.as_ref().map(|it| format!("@{}", tidy(it, 60))).unwrap_or_default())]
 pub struct Package {
     pub ecosystem: Ecosystem,
     pub name: String,
@@ -118,12 +117,5 @@ impl Package {
     /// What tells it from other packages, in a cache.
     pub(crate) fn key(&self) -> String {
         format!("{} {} {}", self.ecosystem.as_str(), self.name, self.version.as_deref().unwrap_or("*"))
-    }
-}
-
-impl Display for Package {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&tidy(&self.name, MAX_NAME_BYTES))?;
-        self.version.as_ref().map_or(Ok(()), |version| write!(f, "@{}", tidy(version, 60)))
     }
 }

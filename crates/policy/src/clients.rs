@@ -4,6 +4,7 @@
 //! supervisor to find out.
 
 use agentsh_base::path::basename;
+use agentsh_base::text::is_in;
 
 use crate::environment;
 
@@ -80,10 +81,6 @@ pub struct ClientProfile {
     pub proofs: Vec<Proof>,
 }
 
-fn is_one_of(words: &str, word: &[u8]) -> bool {
-    words.split(' ').any(|known| known.as_bytes() == word)
-}
-
 /// Whether a file of this name could be taken for a client or its interpreter, so that it matters who made it.
 pub fn has_program_name(path: &[u8]) -> bool {
     let name = basename(path);
@@ -132,13 +129,12 @@ pub fn recognise(
     let first = words.next().map_or(&[][..], Vec::as_slice);
     // With no package named, `npm init` runs a module of the caller's choice.
     let runs_code = if name == b"bun" {
-        !is_one_of(BUN_FETCHING, first) || args.first().is_some_and(|word| word != first)
+        !is_in(BUN_FETCHING, first) || args.first().is_some_and(|word| word != first)
     } else {
-        is_one_of("init innit create", first) && words.next().is_none()
-            || client.grant == "gem" && is_one_of("exec e console", first)
+        is_in("init innit create", first) && words.next().is_none()
+            || client.grant == "gem" && is_in("exec e console", first)
     };
-    let is_fetching =
-        !runs_code && !is_one_of(SHOWING, first) && !args.iter().any(|it| is_one_of(PUBLISHING, it));
+    let is_fetching = !runs_code && !is_in(SHOWING, first) && !args.iter().any(|it| is_in(PUBLISHING, it));
     is_fetching.then_some(client)
 }
 

@@ -1,6 +1,6 @@
 //! Why a policy or a config, or one value in it, cannot be used.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 use crate::message::abridged;
 
@@ -11,6 +11,7 @@ const MAX_MISSPELT_BYTES: usize = 128;
 
 /// A fault in a file, with the place where it is.
 #[derive(Debug, Clone, thiserror::Error)]
+#[error("{file}{}: {cause}", line.map(|line| format!(":{line}")).unwrap_or_default())]
 pub struct LoadError {
     pub file: String,
     pub line: Option<u64>,
@@ -20,15 +21,6 @@ pub struct LoadError {
 impl LoadError {
     pub fn new(file: &str, line: Option<u64>, cause: impl Display) -> Self {
         Self { file: file.to_owned(), line, cause: abridged(&cause.to_string(), MAX_CAUSE_BYTES) }
-    }
-}
-
-impl Display for LoadError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "{}:{line}: {}", self.file, self.cause),
-            None => write!(f, "{}: {}", self.file, self.cause),
-        }
     }
 }
 

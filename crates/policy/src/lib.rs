@@ -1,6 +1,7 @@
 //! Policies: parsed from YAML, compiled once per session, then asked for verdicts.
 //!
-//! This crate does no I/O. What it needs to know about the machine comes through [`Platform`].
+//! This crate does no I/O. What it needs to know about the machine comes through [`Platform`]. A policy file is
+//! not trusted to be small or well formed. Start at `load.rs`, then `files/mod.rs`.
 #![forbid(unsafe_code)]
 
 pub mod agents;

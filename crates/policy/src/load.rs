@@ -355,13 +355,10 @@ impl<'a> Compiler<'a> {
                 if written.placement().stage == Stage::Default { usize::MAX } else { compiled.len() + 1 };
             let approval = crate::Approval { timeout: header.timeout, answer: None };
             let rule = Rule {
-                name: name.clone(),
-                decision,
-                message,
                 origin: layer.origin(line),
-                waived: None,
                 approval,
                 rank,
+                ..Rule::built_in(&name, decision, &message)
             };
             if decision == Decision::Approve {
                 self.notices.push(Notice::no_approver(&rule));

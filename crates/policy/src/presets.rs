@@ -7,25 +7,18 @@ use crate::load::Source;
 pub const DEFAULT: &str = "agent-default";
 pub const NAMES: [&str; 5] = [DEFAULT, "dev-safe", "ci-strict", "agent-sandbox", "agent-disposable"];
 
+/// The name and the text of each of these files in a folder of `policy/`.
 macro_rules! embed {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../policy/", $name, ".yml")))),*] };
+    ($folder:literal: $($name:literal),*) => {
+        [$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../policy/", $folder, $name, ".yml")))),*]
+    };
 }
+pub(crate) use embed;
 
 /// The presets, and the parts that they are put together from.
-const EMBEDDED: &[(&str, &str)] = &embed![
-    "agent-default",
-    "dev-safe",
-    "ci-strict",
-    "agent-sandbox",
-    "agent-disposable",
-    "parts/guards",
-    "parts/home",
-    "parts/autorun",
-    "parts/workspace",
-    "parts/scratch",
-    "parts/caches",
-    "parts/packages",
-    "parts/toolchains"
+const EMBEDDED: &[(&str, &str)] = &embed!["":
+    "agent-default", "dev-safe", "ci-strict", "agent-sandbox", "agent-disposable", "parts/guards", "parts/home",
+    "parts/autorun", "parts/workspace", "parts/scratch", "parts/caches", "parts/packages", "parts/toolchains"
 ];
 
 /// The name of each, with its whole text.

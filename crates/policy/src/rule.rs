@@ -1,7 +1,7 @@
 //! What all kinds of rule share: a name, a decision and a place in a file.
 
 use std::borrow::Cow;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 use crate::approval::Approval;
 use crate::keywords;
@@ -46,19 +46,13 @@ impl Decision {
 keywords!(Decision, "decision", DECISIONS);
 
 /// Where a rule was written.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
+#[display("{file}{}", line.map(|line| format!(":{line}")).unwrap_or_default())]
 pub struct Origin {
     pub file: String,
     pub line: Option<u64>,
     /// It came with the program, so its author is not the user.
     pub built_in: bool,
-}
-
-impl Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.file)?;
-        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))
-    }
 }
 
 #[derive(Debug, Clone)]
@@ -85,15 +79,8 @@ impl Rule {
     /// The rule that decides what no other rule of `policy_file` matches.
     pub(crate) fn fallback(subject: &str, decision: Decision, policy_file: &str) -> Self {
         let message = if decision.refuses() { "No rule in the policy allows this." } else { "" };
-        Self {
-            name: format!("default-{}-{subject}", decision.as_str()),
-            decision,
-            message: message.to_owned(),
-            origin: Origin { file: policy_file.to_owned(), line: None, built_in: true },
-            waived: None,
-            approval: Approval::default(),
-            rank: usize::MAX,
-        }
+        let rule = Self::built_in(&format!("default-{}-{subject}", decision.as_str()), decision, message);
+        Self { origin: Origin { file: policy_file.to_owned(), ..rule.origin }, rank: usize::MAX, ..rule }
     }
 
     pub fn is_default(&self) -> bool {

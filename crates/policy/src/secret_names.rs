@@ -1,5 +1,7 @@
 //! Tells from a variable's name, in any case, whether it holds a secret.
 
+use agentsh_base::text::is_in;
+
 /// A word that ends in one of these is telling too, as `PGPASSWORD` and `authToken` are.
 const ENDINGS: &str =
     "ACCESSKEY APIKEY CREDENTIAL CREDENTIALS PASSPHRASE PASSWD PASSWORD PRIVATEKEY SECRET SECRETKEY TOKEN";
@@ -14,12 +16,8 @@ const SETTINGS: &str = "ADDR ADDRESS ALIAS ARN COMMAND CMD DIR DOMAIN EMAIL ENDP
 const OTHER_MEANINGS: &str = "BOS CACHE CLS EOS FOREIGN GPG HOST HOT IDEMPOTENCY LEADER MASK MAX META MOD OBJECT PAD PARTITION \
     PREFIX PRIMARY PUB PUBLIC PUBLISHABLE ROUTING SEP SITE SORT STOP UNK";
 
-fn is_among(word: &str, list: &str) -> bool {
-    list.split_ascii_whitespace().any(|listed| listed == word)
-}
-
 fn is_telling(word: &str) -> bool {
-    is_among(word, WORDS) || ENDINGS.split_ascii_whitespace().any(|ending| word.ends_with(ending))
+    is_in(WORDS, word) || ENDINGS.split_ascii_whitespace().any(|ending| word.ends_with(ending))
 }
 
 /// In upper case, and without the digits that end each. `stripeKey2` is `STRIPE` and `KEY`.
@@ -49,21 +47,21 @@ pub(crate) fn is_secret(name: &[u8], value: Option<&[u8]>) -> bool {
     }
     let words = words(name);
     let mut words: Vec<&str> = words.iter().map(String::as_str).collect();
-    while words.pop_if(|last| *last == "V" || is_among(last, SUFFIXES)).is_some() {}
+    while words.pop_if(|last| *last == "V" || is_in(SUFFIXES, last)).is_some() {}
     match words[..] {
         [.., "WEBHOOK", "URL"] | [.., "CONNECTION", "STRING"] | [.., "SEED", "PHRASE"] => {
             value.is_none_or(|value| {
                 value.split(|byte| b"/=".contains(byte)).any(is_opaque) || words.contains(&"SEED")
             })
         }
-        [.., before, "KEY" | "KEYS" | "TOKEN"] if is_among(before, OTHER_MEANINGS) => false,
+        [.., before, "KEY" | "KEYS" | "TOKEN"] if is_in(OTHER_MEANINGS, before) => false,
         // Build tools put these in the page that they make.
         [.., "KEY"] if words.contains(&"PUBLIC") => false,
         // These name a list or a place as often as a secret.
         [.., "AUTH" | "DSN" | "KEYS" | "SECRETS"] | [.., "PROJECT", "KEY"] => value
             .is_none_or(|value| value.split(|byte| b"/@,".contains(byte)).any(is_opaque) || is_login(value)),
         [.., last] if is_telling(last) => true,
-        [.., last] if is_among(last, SETTINGS) => false,
+        [.., last] if is_in(SETTINGS, last) => false,
         _ => words.iter().any(|word| is_telling(word)) && value.is_some_and(is_opaque),
     }
 }

@@ -1,7 +1,8 @@
 //! What can be brought back: the trash, checkpoints, and changes held for review.
 //!
-//! All of it acts with the calling thread's own rights. It trusts its own folders, and nothing in a
-//! workspace: no symlink there is ever followed. `docs/reference/formats.md` describes what is on disk.
+//! All of it acts with the calling thread's own rights. It trusts its own folders, and nothing in a workspace:
+//! no symlink there is ever followed. `docs/reference/formats.md` describes what is on disk. Start at
+//! [`Batch`], which keeps what one command destroys.
 #![forbid(unsafe_code)]
 
 mod batches;

@@ -70,17 +70,6 @@ pub(crate) mod escaped {
     }
 
     pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
-        let text = String::deserialize(deserializer)?;
-        let mut pieces = text.split('%');
-        let mut bytes = Vec::from(pieces.next().unwrap_or_default());
-        for piece in pieces {
-            let decoded = piece
-                .split_at_checked(2)
-                .and_then(|(digits, rest)| Some((u8::from_str_radix(digits, 16).ok()?, rest)));
-            let (byte, rest) = decoded.ok_or_else(|| serde::de::Error::custom("a bad % escape"))?;
-            bytes.push(byte);
-            bytes.extend(rest.as_bytes());
-        }
-        Ok(bytes)
+        Ok(percent_encoding::percent_decode_str(&String::deserialize(deserializer)?).collect())
     }
 }

@@ -5,9 +5,10 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use agentsh_base::files::thread_pin_path;
 use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, Stat, Timespec, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
@@ -57,12 +58,10 @@ pub(crate) fn is_folder(stat: &Stat) -> bool {
     NodeKind::of(stat) == NodeKind::Folder
 }
 
+pub(crate) use agentsh_base::files::inode;
+
 /// Device and inode number.
 pub(crate) type Inode = (u64, u64);
-
-pub(crate) fn inode(stat: &Stat) -> Inode {
-    (stat.st_dev, stat.st_ino)
-}
 
 /// Seconds and nanoseconds since 1970.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -89,9 +88,7 @@ impl Time {
 
 impl From<Time> for SystemTime {
     fn from(Time(seconds, nanos): Time) -> Self {
-        let whole = Duration::from_secs(seconds.unsigned_abs());
-        let time = if seconds < 0 { UNIX_EPOCH.checked_sub(whole) } else { UNIX_EPOCH.checked_add(whole) };
-        time.and_then(|time| time.checked_add(Duration::from_nanos(nanos.into()))).unwrap_or(UNIX_EPOCH)
+        agentsh_base::files::time(seconds, nanos.into())
     }
 }
 
@@ -175,14 +172,14 @@ impl Meta {
         // A new node inherits its folder's default ACL, which the original may not have had.
         for Xattr(name, _) in xattrs(&node) {
             if !name.starts_with(b"security.") && !self.xattrs.iter().any(|kept| kept.0 == name) {
-                let _ = fs::removexattr(by_proc(&node), name);
+                let _ = fs::removexattr(thread_pin_path(&node), name);
             }
         }
         if !self.xattrs.is_empty() && self.kind != NodeKind::Symlink && found.st_mode & 0o200 == 0 {
             chmod(&node, found.st_mode & 0o777 | 0o200)?;
         }
         for Xattr(name, value) in &self.xattrs {
-            match fs::setxattr(by_proc(&node), name, value, XattrFlags::empty()) {
+            match fs::setxattr(thread_pin_path(&node), name, value, XattrFlags::empty()) {
                 Ok(()) | Err(Errno::NOTSUP | Errno::PERM | Errno::ACCESS | Errno::INVAL) => {}
                 Err(cause) => return Err(cause),
             }
@@ -196,13 +193,8 @@ impl Meta {
     pub fn apply_times(&self, node: impl AsFd) -> Result<()> {
         let times =
             fs::Timestamps { last_access: self.accessed.spec(), last_modification: self.modified.spec() };
-        fs::utimensat(CWD, by_proc(&node), &times, AtFlags::empty())
+        fs::utimensat(CWD, thread_pin_path(&node), &times, AtFlags::empty())
     }
-}
-
-/// It borrows, since the path means the node only while the descriptor is open.
-fn by_proc(node: &impl AsFd) -> String {
-    format!("/proc/thread-self/fd/{}", node.as_fd().as_raw_fd())
 }
 
 pub(crate) fn hold(folder: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
@@ -215,7 +207,7 @@ pub(crate) fn lstat(folder: impl AsFd, name: &[u8]) -> Result<Stat> {
 }
 
 pub(crate) fn chmod(node: impl AsFd, mode: u32) -> Result<()> {
-    fs::chmod(by_proc(&node), Mode::from_raw_mode(mode))
+    fs::chmod(thread_pin_path(&node), Mode::from_raw_mode(mode))
 }
 
 /// Those that this user may read.
@@ -229,7 +221,7 @@ fn xattrs(node: impl AsFd) -> Vec<Xattr> {
             Some(buffer)
         })
     }
-    let path = by_proc(&node);
+    let path = thread_pin_path(&node);
     let names = fetch(|buffer| fs::listxattr(&path, buffer)).unwrap_or_default();
     let mut names: Vec<_> = names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).collect();
     names.sort_unstable();
@@ -243,7 +235,7 @@ pub(crate) fn reopen(node: impl AsFd, flags: OFlags) -> Result<File> {
     if NodeKind::of(&stat) != NodeKind::File {
         return Err(Errno::STALE);
     }
-    let open = || fs::open(by_proc(&node), flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
+    let open = || fs::open(thread_pin_path(&node), flags | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
     match open() {
         Err(Errno::ACCESS) if chmod(&node, stat.st_mode & 0o7777 | 0o600).is_ok() => {
             let opened = open();

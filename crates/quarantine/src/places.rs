@@ -117,6 +117,15 @@ pub(crate) fn create(folder: impl AsFd, name: &[u8], flags: OFlags) -> rustix::i
     Ok(file)
 }
 
+/// Has `make` create `staged` and move it to its place. If that fails, nothing is left under that name.
+pub(crate) fn staging<T, E>(
+    folder: impl AsFd,
+    staged: &[u8],
+    make: impl FnOnce() -> Result<T, E>,
+) -> Result<T, E> {
+    make().inspect_err(|_| _ = fs::unlinkat(folder, staged, AtFlags::empty()))
+}
+
 pub(crate) fn open(folder: impl AsFd, name: &[u8]) -> rustix::io::Result<std::fs::File> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(fs::openat(folder, name, flags, Mode::empty())?.into())

@@ -14,6 +14,7 @@ mod relaunch;
 mod sandbox;
 mod tracer;
 mod unanswered;
+mod watchdog;
 
 pub use fanotify::suits_fanotify;
 pub use filter::past_the_shim;

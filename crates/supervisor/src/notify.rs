@@ -5,11 +5,9 @@
 //! notices. While calls queue up, as in a parallel build, more workers lead. The watchdog also ends a blocked operation whose caller has a signal to handle.
 
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
-use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
-use std::time::Duration;
 
 use agentsh_broker as broker;
 use agentsh_broker::{Call, Replacement, Reply, Supervised};
@@ -24,8 +22,8 @@ use rustix::io::{Errno, Result};
 use crate::affinity::CpuAffinity;
 use crate::relaunch::{self};
 use crate::unanswered::{Reads, Unanswered};
+use crate::watchdog::Watchdog;
 
-const TICK: Duration = Duration::from_millis(4);
 /// Looking for a blocked caller's signals costs a read of `/proc`, so it is done less often.
 const TICKS_PER_SIGNAL_CHECK: u64 = 4;
 /// Beyond this many blocked operations, further calls wait for one to end.
@@ -78,8 +76,7 @@ struct WorkerPool {
     state: Mutex<PoolState>,
     vacancy: Condvar,
     stopping: AtomicBool,
-    watchdog: OnceLock<Thread>,
-    watchdog_asleep: AtomicBool,
+    watchdog: Watchdog,
 }
 
 /// Serves the listener until dropped. After that every trapped call fails.
@@ -95,15 +92,14 @@ impl Backend {
             state: Mutex::default(),
             vacancy: Condvar::new(),
             stopping: AtomicBool::new(false),
-            watchdog: OnceLock::new(),
-            watchdog_asleep: AtomicBool::new(false),
+            watchdog: Watchdog::default(),
         });
         let (ready, started) = std::sync::mpsc::sync_channel(1);
         let backend = Self(Arc::clone(&pool));
         std::thread::Builder::new().name("watchdog".to_owned()).spawn(move || {
             // Workers descend from this thread, and inherit its identity and signal mask.
             sys::signals::accept_wakes();
-            pool.watchdog.get_or_init(std::thread::current);
+            pool.watchdog.thread.get_or_init(std::thread::current);
             let outcome = pool
                 .session
                 .owner
@@ -126,7 +122,7 @@ impl Backend {
 impl Drop for Backend {
     fn drop(&mut self) {
         self.0.stopping.store(true, SeqCst);
-        self.0.rouse_watchdog();
+        self.0.watchdog.wake();
     }
 }
 
@@ -190,7 +186,7 @@ impl WorkerPool {
                 Err(Errno::NOENT) if !self.listener.is_deserted() => {}
                 Err(_) => {
                     self.stopping.store(true, SeqCst);
-                    self.rouse_watchdog();
+                    self.watchdog.wake();
                 }
             }
         }
@@ -201,9 +197,7 @@ impl WorkerPool {
         worker.id.store(id, SeqCst);
         worker.caller.store(call.thread(), SeqCst);
         let turn = worker.progress.fetch_add(1, SeqCst) + 1;
-        if self.watchdog_asleep.load(SeqCst) {
-            self.rouse_watchdog();
-        }
+        self.watchdog.wake();
         let decide = || loop {
             match broker::decide(&self.session, call) {
                 Err(Errno::INTR) => match *worker.interrupt.lock() {
@@ -235,11 +229,6 @@ impl WorkerPool {
             unanswered.keep(call, &call.reads, outcome);
         }
         worker.progress.fetch_add(1, SeqCst);
-    }
-
-    fn rouse_watchdog(&self) {
-        self.watchdog_asleep.store(false, SeqCst);
-        self.watchdog.get().into_iter().for_each(Thread::unpark);
     }
 
     /// Has another worker receive calls in place of `worker`.
@@ -294,39 +283,34 @@ impl WorkerPool {
                     return;
                 }
             }
-            // Set before looking, so that a call which arrives afterwards is sure to clear it.
-            self.watchdog_asleep.store(true, SeqCst);
-            if tick % TICKS_PER_LEADER == 0 {
-                Self::drop_leader(&mut state);
-            }
-            let mut active = stopping || state.extra_leaders > 0;
-            let mut stuck = Vec::new();
-            for worker in state.workers.clone() {
-                let progress = worker.progress.load(SeqCst);
-                let moved = worker.seen.swap(progress, SeqCst) != progress;
-                active |= moved || progress % 2 == 1;
-                if !moved || tick % TICKS_PER_CPU == 0 {
-                    worker.affinity.leave(worker.thread.load(SeqCst), self.session.overlay());
+            self.watchdog.round(|| {
+                if tick % TICKS_PER_LEADER == 0 {
+                    Self::drop_leader(&mut state);
                 }
-                if stopping {
-                    worker.give_up(progress, libc::ENOSYS);
-                } else if !moved && progress % 2 == 1 {
-                    self.relieve(&worker, &mut state);
-                    stuck.push((worker, progress));
+                let mut active = stopping || state.extra_leaders > 0;
+                let mut stuck = Vec::new();
+                for worker in state.workers.clone() {
+                    let progress = worker.progress.load(SeqCst);
+                    let moved = worker.seen.swap(progress, SeqCst) != progress;
+                    active |= moved || progress % 2 == 1;
+                    if !moved || tick % TICKS_PER_CPU == 0 {
+                        worker.affinity.leave(worker.thread.load(SeqCst), self.session.overlay());
+                    }
+                    if stopping {
+                        worker.give_up(progress, libc::ENOSYS);
+                    } else if !moved && progress % 2 == 1 {
+                        self.relieve(&worker, &mut state);
+                        stuck.push((worker, progress));
+                    }
                 }
-            }
-            drop(state);
-            for (worker, turn) in stuck.into_iter().filter(|_| tick % TICKS_PER_SIGNAL_CHECK == 0) {
-                if let Some(error) = self.reason_to_give_up(&worker) {
-                    worker.give_up(turn, error);
+                drop(state);
+                for (worker, turn) in stuck.into_iter().filter(|_| tick % TICKS_PER_SIGNAL_CHECK == 0) {
+                    if let Some(error) = self.reason_to_give_up(&worker) {
+                        worker.give_up(turn, error);
+                    }
                 }
-            }
-            if active {
-                self.watchdog_asleep.store(false, SeqCst);
-                std::thread::park_timeout(TICK);
-            } else {
-                std::thread::park();
-            }
+                active || self.stopping.load(SeqCst)
+            });
         }
     }
 

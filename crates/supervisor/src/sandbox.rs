@@ -406,7 +406,7 @@ impl Running {
         }
     }
 
-    /// Moves the command to its terminal's foreground or background. [`KeeperEvent::Seated`] follows.
+    /// Moves the command to its terminal's foreground or background. [`KeeperEvent::Foregrounded`] follows.
     pub async fn set_foreground(&mut self, foreground: bool) -> io::Result<()> {
         self.stream.write_all(&channel::encode(&Instruction::SetForeground { foreground })?).await
     }

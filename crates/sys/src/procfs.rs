@@ -166,11 +166,15 @@ impl Stat {
 }
 
 /// A file of `Key: value` lines.
-pub struct Fields(Vec<u8>);
+pub struct Fields(pub Vec<u8>);
 
 impl Fields {
+    pub fn of(thread: Pid, file: &str) -> Result<Self> {
+        read_at(CWD, &format!("/proc/{thread}/{file}")).map(Self)
+    }
+
     pub fn status(thread: Pid) -> Result<Self> {
-        read_at(CWD, &format!("/proc/{thread}/status")).map(Self)
+        Self::of(thread, "status")
     }
 
     /// The first lines of an open `status`, as they are now.
@@ -180,14 +184,18 @@ impl Fields {
     }
 
     pub fn descriptor(pid: Pid, number: i32) -> Result<Self> {
-        read_at(CWD, &format!("/proc/{pid}/fdinfo/{number}")).map(Self)
+        Self::of(pid, &format!("fdinfo/{number}"))
+    }
+
+    pub fn words(&self, key: &str) -> Option<std::str::SplitWhitespace<'_>> {
+        let mut lines = self.0.split(|&byte| byte == b'\n');
+        let value = lines.find_map(|line| line.strip_prefix(key.as_bytes())?.strip_prefix(b":"))?;
+        Some(str::from_utf8(value).ok()?.split_whitespace())
     }
 
     /// The first word of a value.
     pub fn get(&self, key: &str, radix: u32) -> Result<u64> {
-        let mut lines = self.0.split(|&byte| byte == b'\n');
-        let value = lines.find_map(|line| line.strip_prefix(key.as_bytes())?.strip_prefix(b":"));
-        let word = value.and_then(|value| str::from_utf8(value).ok()?.split_whitespace().next());
+        let word = self.words(key).and_then(|mut words| words.next());
         word.and_then(|word| u64::from_str_radix(word, radix).ok()).ok_or(Errno::SRCH)
     }
 

@@ -27,9 +27,11 @@ pub enum Algorithm {
 keywords!(Algorithm, "algorithm", [("hmac-sha256", Self::Sha256), ("hmac-sha512", Self::Sha512)]);
 
 /// Where a key or token is kept.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Display)]
 pub enum Secret {
+    #[display("{_0:?}")]
     File(PathBuf),
+    #[display("the variable {_0}")]
     Variable(String),
 }
 
@@ -56,15 +58,6 @@ fn read_small(path: &Path) -> std::io::Result<Vec<u8>> {
         return Err(std::io::Error::other("it is larger than 64 KiB"));
     }
     Ok(bytes)
-}
-
-impl std::fmt::Display for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::File(path) => write!(f, "{path:?}"),
-            Self::Variable(name) => write!(f, "the variable {name}"),
-        }
-    }
 }
 
 /// A record's place in the chain. The default is the place before the first.

@@ -114,8 +114,7 @@ impl ExecBroker<'_> {
         };
         let is_safe =
             |step: &[u8]| files.is_for_programs(step) || place.path.starts_with(&[step, b"/"].concat());
-        let mut folders =
-            (1..path.len()).filter(|&at| path[at] == b'/').map(|at| self.find(&path[..at], Last::Entry));
+        let mut folders = agentsh_base::path::above(path).map(|it| self.find(it, Last::Entry));
         folders.all(|step| step.is_some_and(|step| is_safe(&step.path)))
             && place.links.iter().all(|link| files.is_for_programs(link))
             && self.is_installed_file(&place.path)

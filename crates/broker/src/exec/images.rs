@@ -110,7 +110,7 @@ impl ExecBroker<'_> {
     }
 
     fn expect(&self, expected: impl FnOnce(&OwnedFd) -> Expected) -> Result<()> {
-        self.session.last_sender.lock().take();
+        self.session.sockets.last_sender.lock().take();
         let pid = self.process()?;
         let handle = procfs::open(pid)?;
         let entry = Starting { thread: self.call.thread(), pid, expected: expected(&handle), handle };

@@ -48,9 +48,9 @@ impl SetAttr {
 
 impl FileBroker<'_> {
     pub(crate) fn change(&self, at: At, change: SetAttr) -> Result<Reply> {
-        let fresh = at.path.is_none().then(|| self.fresh_file(at.folder, change)).flatten();
-        let is_fresh = fresh.is_some();
-        let (node, _own_change) = match fresh {
+        let created = at.path.is_none().then(|| self.just_created(at.folder, change)).flatten();
+        let is_new = created.is_some();
+        let (node, _own_change) = match created {
             Some(node) => (node, None),
             None => match self.file_to_change(at, change)? {
                 Some(found) => found,
@@ -60,7 +60,7 @@ impl FileBroker<'_> {
         // Going through the mount would cost several requests, but an older file's attributes are kept there.
         if let (SetAttr::Mode(_) | SetAttr::Owner(..) | SetAttr::Times(..), Some(mount)) =
             (change, self.mount_of(&node))
-            && is_fresh
+            && is_new
             && let Some(pin) = self.behind(&node)
         {
             self.apply(&Node { pin, stat: node.stat }, change)?;

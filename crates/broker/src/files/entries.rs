@@ -9,7 +9,7 @@ use agentsh_policy::files::{Kind, Move, Ops, Sight};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 
-use super::resolve::{Last, Place, kind_of};
+use super::resolve::{Last, Place};
 use super::{At, FileBroker, pin_name};
 use crate::call::Reply;
 use crate::caller::Act;
@@ -236,7 +236,7 @@ impl FileBroker<'_> {
         for entry in Dir::read_from(&opened)? {
             let entry = entry?;
             let name = entry.file_name().to_bytes();
-            let kind = kind_of(match entry.file_type() {
+            let kind = Kind::from(match entry.file_type() {
                 _ if name == b"." || name == b".." => continue,
                 FileType::Unknown => {
                     FileType::from_raw_mode(fs::statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)

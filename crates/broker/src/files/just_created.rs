@@ -58,7 +58,7 @@ impl FileBroker<'_> {
         self.made_at(&whole, || Ok(file.stat));
         self.change.get_or_init(|| (Ops::MKFILE, whole, None));
         let (inode, until) = ((file.stat.st_dev, file.stat.st_ino), Instant::now() + LIFETIME);
-        *session.fresh.lock() = Some(JustCreated { inode, until, name_changes, allowed });
+        *session.just_created.lock() = Some(JustCreated { inode, until, name_changes, allowed });
         Ok(Some(file.pin))
     }
 
@@ -73,19 +73,20 @@ impl FileBroker<'_> {
             .is_some_and(|folder| !fs::fstat(folder.as_fd()).is_ok_and(|it| mount.holds(&it)))
     }
 
-    /// The file behind this descriptor, if it is the fresh one and `change` was allowed with it.
-    pub(super) fn fresh_file(&self, number: i32, change: SetAttr) -> Option<Node> {
+    /// The file behind this descriptor, if it is the one just created and `change` was allowed with it.
+    pub(super) fn just_created(&self, number: i32, change: SetAttr) -> Option<Node> {
         let is_good = |it: &&JustCreated| {
             it.allowed.contains(change.op())
                 && it.name_changes == self.session.name_changes.load(SeqCst)
                 && Instant::now() < it.until
         };
         // Only a quick look at the descriptor is worth it.
-        let known = self.session.fresh.lock().as_ref().filter(is_good).map(|it| it.inode);
+        let known = self.session.just_created.lock().as_ref().filter(is_good).map(|it| it.inode);
         let inode = known.filter(|_| self.session.takes_descriptors)?;
         let node = self.node(self.descriptor_of(self.call.thread(), number).ok()?).ok()?;
         // It may have been deleted, and its number reused, while we looked.
-        let is_same = self.session.fresh.lock().as_ref().filter(is_good).is_some_and(|it| it.inode == inode);
+        let is_same =
+            self.session.just_created.lock().as_ref().filter(is_good).is_some_and(|it| it.inode == inode);
         (is_same && (node.stat.st_dev, node.stat.st_ino) == inode).then_some(node)
     }
 }

@@ -40,6 +40,7 @@ pub use self::resolve::{Last, Node, Place, lexical};
 use crate::caller::{Act, Caller};
 use crate::interfaces::record::Subject;
 use crate::processes::ProcessBroker;
+pub(crate) use agentsh_base::files::pin_path;
 
 thread_local! {
     static OWN_DIRECTORIES: Cell<bool> = const { Cell::new(false) };
@@ -79,11 +80,6 @@ impl At {
 /// The name under which [`crate::Supervised::pinned`] lists this descriptor.
 fn pin_name(file: &OwnedFd) -> String {
     file.as_raw_fd().to_string()
-}
-
-/// A path to the very file behind this descriptor, for calls that take no folder.
-pub fn pin_path(file: &OwnedFd) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 impl FileBroker<'_> {

@@ -6,6 +6,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::LazyLock;
 
+use agentsh_base::files::inode;
 use agentsh_base::path::{is_within, join};
 use agentsh_policy::files::Kind;
 use agentsh_sys::procfs;
@@ -46,19 +47,11 @@ impl Node {
     }
 
     pub fn kind(&self) -> Kind {
-        kind_of(self.file_type())
+        Kind::from(self.file_type())
     }
 
     pub fn is(&self, other: &Stat) -> bool {
-        (self.stat.st_dev, self.stat.st_ino) == (other.st_dev, other.st_ino)
-    }
-}
-
-pub fn kind_of(file_type: FileType) -> Kind {
-    match file_type {
-        FileType::Directory => Kind::Directory,
-        FileType::Symlink => Kind::Symlink,
-        _ => Kind::File,
+        inode(&self.stat) == inode(other)
     }
 }
 

@@ -106,7 +106,7 @@ impl SocketBroker<'_> {
                         && is_served
                         && !is_datagram
                         && destination(peer.ip()).is_loopback()
-                        && self.session.listening.lock().has_port(peer.port())
+                        && self.session.sockets.listening.lock().has_port(peer.port())
                 });
                 self.enforce(Act { probe, ..act }, own.unwrap_or(verdict)).map(|()| address)
             }
@@ -139,9 +139,9 @@ impl SocketBroker<'_> {
             _ => sys::errno(&cause),
         })?;
         if is_datagram {
-            self.session.resolving.lock().note(socket, listener, peer)?;
+            self.session.sockets.resolving.lock().note(socket, listener, peer)?;
         }
-        self.session.peers.lock().note(socket, listener, peer)?;
+        self.session.sockets.peers.lock().note(socket, listener, peer)?;
         Ok(encode(listener, socket.family))
     }
 
@@ -165,7 +165,7 @@ impl SocketBroker<'_> {
     fn sender(&self) -> Result<Arc<Sender>> {
         let thread = self.call.thread();
         let is_current = |known: &&LastSender| known.thread == thread && procfs::is_alive(&known.handle);
-        if let Some(known) = self.session.last_sender.lock().as_ref().filter(is_current) {
+        if let Some(known) = self.session.sockets.last_sender.lock().as_ref().filter(is_current) {
             return Ok(Arc::clone(&known.sender));
         }
         let handle = procfs::open(thread)?;
@@ -176,7 +176,8 @@ impl SocketBroker<'_> {
             program,
             grant: self.grant().map(Arc::from),
         });
-        *self.session.last_sender.lock() = Some(LastSender { thread, handle, sender: Arc::clone(&sender) });
+        *self.session.sockets.last_sender.lock() =
+            Some(LastSender { thread, handle, sender: Arc::clone(&sender) });
         Ok(sender)
     }
 

@@ -15,21 +15,27 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use agentsh_policy::sockets::SocketOps;
 use agentsh_sys as sys;
+use parking_lot::Mutex;
 use rustix::fs::{self, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, netlink, sockopt};
 
-pub use self::internet::LastSender;
-pub use self::listening::Listening;
-pub use self::peers::Peers;
-pub use self::receive::Resolving;
-pub use self::unix::Bound;
 use crate::blocklist::Family;
 use crate::call::Reply;
 use crate::caller::{Act, Caller};
 use crate::files::FileBroker;
 use crate::interfaces::record::Subject;
 use crate::processes::ProcessBroker;
+
+/// What the socket broker remembers of a session between calls.
+#[derive(Default)]
+pub struct KnownSockets {
+    bound: Mutex<unix::Bound>,
+    listening: Mutex<listening::Listening>,
+    resolving: Mutex<receive::Resolving>,
+    peers: Mutex<peers::Peers>,
+    pub last_sender: Mutex<Option<internet::LastSender>>,
+}
 
 const MAX_ADDRESS: usize = size_of::<libc::sockaddr_storage>();
 const DNS_PORT: u16 = 53;
@@ -155,7 +161,7 @@ impl SocketBroker<'_> {
         if socket.family == AddressFamily::UNIX {
             self.judge_listen(&socket)?;
         } else {
-            self.session.listening.lock().add(&socket)?;
+            self.session.sockets.listening.lock().add(&socket)?;
         }
         rustix::net::listen(&socket.file, backlog).map(|()| Reply::DONE)
     }

@@ -47,7 +47,7 @@ impl SocketBroker<'_> {
     }
 
     fn meant_peer(&self, number: i32) -> Option<Vec<u8>> {
-        let peers = &self.session.peers;
+        let peers = &self.session.sockets.peers;
         if peers.lock().0.is_empty() {
             return None;
         }

@@ -53,11 +53,18 @@ struct SourceSlot {
 
 impl SocketBroker<'_> {
     fn asker(&self, number: i32, flags: i32) -> Option<(Socket, DnsQuestion)> {
-        if flags & libc::MSG_ERRQUEUE != 0 || self.session.resolving.lock().0.is_empty() {
+        if flags & libc::MSG_ERRQUEUE != 0 || self.session.sockets.resolving.lock().0.is_empty() {
             return None;
         }
         let question_of = |stat: &Stat| {
-            self.session.resolving.lock().0.iter().rfind(|question| question.socket == stat.st_ino).copied()
+            self.session
+                .sockets
+                .resolving
+                .lock()
+                .0
+                .iter()
+                .rfind(|question| question.socket == stat.st_ino)
+                .copied()
         };
         let file = self.descriptor_if(number, |stat| question_of(stat).is_some())?;
         let question = question_of(&rustix::fs::fstat(&file).ok()?)?;

@@ -106,7 +106,7 @@ impl SocketBroker<'_> {
         let path = match parse(&address)? {
             SocketName::Abstract(SESSION_API_NAME) => return Ok(Destination::OurApi),
             name @ SocketName::Abstract(bytes) => {
-                let in_session = self.session.bound.lock().has_abstract(bytes);
+                let in_session = self.session.sockets.bound.lock().has_abstract(bytes);
                 self.judge_socket(name, op, in_session)?;
                 return Ok(Destination::as_given(address));
             }
@@ -122,7 +122,7 @@ impl SocketBroker<'_> {
         if self.session.api.listens_at(&place.path) {
             return Ok(Destination::OurApi);
         }
-        let in_session = self.session.bound.lock().has_file(&node);
+        let in_session = self.session.sockets.bound.lock().has_file(&node);
         if !in_session && place.path.ends_with(DAEMON_SOCKET) {
             let act = Act::new(Subject::UnixSocket, op.name(), &place.path);
             return Err(self.refuse(
@@ -168,7 +168,7 @@ impl SocketBroker<'_> {
                 (bound.abstract_name().unwrap_or_default().to_vec(), None)
             }
         };
-        self.session.bound.lock().add(socket, name, file)
+        self.session.sockets.bound.lock().add(socket, name, file)
     }
 
     fn bind_path(&self, socket: &Socket, path: &[u8]) -> Result<(Vec<u8>, Node)> {
@@ -223,7 +223,7 @@ impl SocketBroker<'_> {
 
     pub(super) fn judge_listen(&self, socket: &Socket) -> Result<()> {
         let inode = fs::fstat(&socket.file)?.st_ino;
-        let bound = self.session.bound.lock();
+        let bound = self.session.sockets.bound.lock();
         // A socket that we did not bind was handed in from outside.
         let binding = bound.0.iter().find(|binding| binding.socket == inode);
         binding.map_or(Ok(()), |binding| self.judge_socket(binding.name(), SocketOps::LISTEN, true))

@@ -27,10 +27,9 @@ pub struct CachedFeed {
 
 impl FeedCache {
     pub fn new(folder: &Path, url: &str, format: FeedFormat) -> Self {
-        // FNV-1a is the same in every build, and keeps an access key in the URL off the disk.
-        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        let hash = url.bytes().chain([format as u8]).fold(0xcbf2_9ce4_8422_2325, step);
-        Self { folder: folder.to_owned(), file: folder.join(format!("{hash:016x}.feed")) }
+        // A hash keeps an access key in the URL off the disk.
+        let hash = agentsh_base::digest::short(url.bytes().chain([format as u8]));
+        Self { folder: folder.to_owned(), file: folder.join(format!("{hash}.feed")) }
     }
 
     /// A cache that is missing, damaged or of another version is no cache: the feed is fetched anew.

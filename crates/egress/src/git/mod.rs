@@ -18,14 +18,15 @@ use agentsh_policy::network::{Host, percent_decode};
 use agentsh_policy::{Decision, Rule};
 use flate2::bufread::MultiGzDecoder;
 use hyper::body::{Body as _, Incoming};
-use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT};
-use hyper::{HeaderMap, Method, Request, Response};
+use hyper::header::{CONTENT_TYPE, EXPECT};
+use hyper::{Method, Request, Response};
 
 use self::body::BodyReader;
 pub use self::commands::{RefUpdate, RefUpdates};
 use self::push::MAX_READ;
 pub use self::push::{Malformed, read};
 use crate::listeners::Flow;
+use crate::model::content::Coding;
 use crate::observer::AppAction;
 use crate::proxy::body::{Body, unchanged};
 use crate::proxy::plan::{DialError, Plan};
@@ -66,15 +67,6 @@ fn is_dumb_push(request: &Request<Incoming>) -> bool {
     }
 }
 
-fn is_gzip(headers: &HeaderMap) -> Result<bool, Malformed> {
-    let values = headers.get_all(CONTENT_ENCODING).iter();
-    match values.flat_map(|value| value.as_bytes().to_ascii_lowercase()).collect::<Vec<u8>>().as_slice() {
-        b"" | b"identity" => Ok(false),
-        b"gzip" | b"x-gzip" => Ok(true),
-        _ => Err(Malformed::Encoding),
-    }
-}
-
 /// Lets all but a push pass unread. The request's path has been normalised.
 pub(crate) async fn screen(
     request: Request<Incoming>,
@@ -101,7 +93,11 @@ pub(crate) async fn screen(
     let (mut head, incoming) = request.into_parts();
     let folder = head.uri.path().strip_suffix(SERVICE).filter(|folder| folder.ends_with('/'));
     let repo = folder.and_then(|it| Repo::new(host.clone(), it)).ok_or(Malformed::Path).map_err(refuse)?;
-    let is_gzip = is_gzip(&head.headers).map_err(refuse)?;
+    let is_gzip = match Coding::of(&head.headers) {
+        Ok(Coding::Identity) => false,
+        Ok(Coding::Gzip) => true,
+        _ => return Err(refuse(Malformed::Encoding)),
+    };
 
     let turn = caller.session.pushes.acquire().await.map_err(DialError::other)?;
     let mut recorder = BodyReader::new(incoming, 2 * MAX_READ);

@@ -2,7 +2,6 @@
 
 use agentsh_policy::Rule;
 use hyper::Response;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
 
 use super::commands::{MAX_LINE, RefUpdates};
 use crate::proxy::body::{self, Body};
@@ -43,9 +42,5 @@ pub fn rejection(commands: &RefUpdates, verdicts: &[Rule]) -> Option<Response<Bo
         plain.chunks(MAX_LINE - 5).for_each(|chunk| write_line(&mut report, &[b"\x01", chunk]));
         report.extend_from_slice(FLUSH);
     }
-    let mut reply = Response::new(body::whole(report));
-    reply
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static("application/x-git-receive-pack-result"));
-    Some(reply)
+    Some(body::reply(hyper::StatusCode::OK, "application/x-git-receive-pack-result", report))
 }

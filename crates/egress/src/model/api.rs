@@ -1,6 +1,5 @@
 //! Which API a request is for, and how that API words an error.
 
-use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{HeaderMap, Response, StatusCode};
 use serde_json::json;
 
@@ -76,10 +75,7 @@ impl ModelApi {
                 json!({"error": {"code": status.as_u16(), "status": google, "message": message}})
             }
         };
-        let mut reply = Response::new(body::whole(error.to_string()));
-        *reply.status_mut() = status;
-        reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        reply
+        body::reply(status, "application/json", error.to_string())
     }
 }
 

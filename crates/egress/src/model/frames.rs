@@ -60,8 +60,10 @@ impl Frames {
         self.cut(self.buffer.len())
     }
 
-    pub fn held(&self) -> usize {
-        self.buffer.len() - self.start
+    /// Fails if the unfinished frame, with `queued` bytes that wait for it, is too long to hold.
+    pub fn check_length(&self, queued: usize) -> std::io::Result<()> {
+        let fits = queued + self.buffer.len() - self.start <= super::content::MAX_BODY;
+        fits.then_some(()).ok_or_else(|| std::io::Error::other("an event of the model's reply is too long"))
     }
 
     /// Of a reply that is a single object: its beginning, as far as its strings are whole.

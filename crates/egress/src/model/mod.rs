@@ -4,7 +4,7 @@
 //! A request is read whole before any of it is sent. A reply is never held for longer than a marker takes.
 
 mod api;
-mod content;
+pub mod content;
 mod events;
 mod frames;
 mod json;

@@ -13,7 +13,6 @@ use bytes::Bytes;
 use hyper::HeaderMap;
 
 use super::CallLog;
-use super::content::MAX_BODY;
 use super::events::{self, Channel, Delta, Payload};
 use super::frames::Frames;
 use super::json::{self, Edit, Json, JsonNode};
@@ -182,10 +181,7 @@ impl BodyFilter for ModelReply {
                 self.early += more.len();
             }
         }
-        if self.queued + self.frames.held() > MAX_BODY {
-            return Err(io::Error::other("an event of the model's reply is too long"));
-        }
-        Ok(())
+        self.frames.check_length(self.queued)
     }
 
     fn finish(&mut self, output: &mut Vec<u8>, _: Option<&mut HeaderMap>) -> io::Result<()> {

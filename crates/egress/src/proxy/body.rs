@@ -7,8 +7,9 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, Full};
-use hyper::HeaderMap;
 use hyper::body::{Frame, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{HeaderMap, Response, StatusCode};
 
 pub type Body = Either<Incoming, UnsyncBoxBody<Bytes, io::Error>>;
 
@@ -18,6 +19,14 @@ pub fn unchanged(body: Incoming) -> Body {
 
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Either::Right(Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync())
+}
+
+/// A reply of our own.
+pub fn reply(status: StatusCode, kind: &'static str, bytes: impl Into<Bytes>) -> Response<Body> {
+    let mut reply = Response::new(whole(bytes));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    reply
 }
 
 /// An error from `filter` breaks the body off, so that its receiver does not take it for whole.

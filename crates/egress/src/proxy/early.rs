@@ -7,7 +7,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use agentsh_policy::network::Host;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use tokio::sync::oneshot;
@@ -74,7 +73,7 @@ fn hops_for(plan: &Plan, peer: SocketAddr) -> Option<Vec<Hop>> {
 }
 
 async fn dry_run(caller: &Flow, peer: SocketAddr) -> Option<Prediction> {
-    let bare = Target { host: Host::Address(peer.ip()), port: peer.port(), dialled: Some(peer.ip()) };
+    let bare = Target::at(peer);
     let names = caller.session.names_of(peer.ip());
     // A client that has an address from elsewhere can still claim a name, unless the server speaks first.
     let mut may_refuse =

@@ -114,10 +114,7 @@ impl Connection {
         let addressed = match self.origin {
             HttpOrigin::Proxy if services::is_addressed(session, &request) => {
                 let Some(service) = services::redirect(session, &mut request) else {
-                    return Ok(text(
-                        StatusCode::NOT_FOUND,
-                        "agentsh: the policy has no such service\n".into(),
-                    ));
+                    return Ok(text(StatusCode::NOT_FOUND, "agentsh: the policy has no such service"));
                 };
                 Some(service)
             }
@@ -125,10 +122,7 @@ impl Connection {
         };
         let Some(target) = addressed.as_deref().map(services::target).or_else(|| self.target(&request))
         else {
-            return Ok(text(
-                StatusCode::BAD_REQUEST,
-                "agentsh: the request does not name one valid host\n".into(),
-            ));
+            return Ok(text(StatusCode::BAD_REQUEST, "agentsh: the request does not name one valid host"));
         };
         if request.method() == Method::CONNECT {
             return Ok(Box::pin(self.connect(request, target)).await);
@@ -329,11 +323,8 @@ fn as_judged(request: &mut Request<Incoming>) -> Result<(), hyper::http::Error> 
     Ok(())
 }
 
-fn text(status: StatusCode, body: String) -> HttpReply {
-    let mut reply = Response::new(body::whole(body));
-    *reply.status_mut() = status;
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    reply
+fn text(status: StatusCode, line: &str) -> HttpReply {
+    body::reply(status, "text/plain; charset=utf-8", format!("{line}\n"))
 }
 
 /// In what form a client can be told why its request failed.
@@ -356,7 +347,7 @@ fn explain(Target { host, port, .. }: &Target, failure: &DialError, audience: Er
         ),
     };
     let mut reply = match audience {
-        ErrorFormat::Anyone => text(status, format!("{}\n", message.trim_end())),
+        ErrorFormat::Anyone => text(status, message.trim_end()),
         ErrorFormat::Grpc => grpc_error(status, message.trim_end()),
         ErrorFormat::Model(api) => api.error(status, message.trim_end()),
     };
@@ -374,9 +365,8 @@ fn grpc_error(status: StatusCode, message: &str) -> HttpReply {
     const PERMISSION_DENIED: u16 = 7;
     const UNAVAILABLE: u16 = 14;
     const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-    let mut reply = Response::new(body::whole(""));
+    let mut reply = body::reply(StatusCode::OK, GRPC, "");
     let headers = reply.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static(GRPC));
     headers.insert(
         "grpc-status",
         if status == StatusCode::FORBIDDEN { PERMISSION_DENIED } else { UNAVAILABLE }.into(),

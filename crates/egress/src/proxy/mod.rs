@@ -17,7 +17,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use agentsh_policy::network::Host;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -59,11 +58,7 @@ impl From<DialError> for io::Error {
 pub async fn serve(caller: &Flow, client: TcpStream, peer: Option<SocketAddr>) -> io::Result<()> {
     let client = Wire::new(client);
     let outcome = match peer {
-        Some(peer) => {
-            let target =
-                Target { host: Host::Address(peer.ip()), port: peer.port(), dialled: Some(peer.ip()) };
-            carry(caller, client.share(), target, None).await
-        }
+        Some(peer) => carry(caller, client.share(), Target::at(peer), None).await,
         None => Box::pin(explicit(caller, &client)).await,
     };
     if outcome.is_err() {

@@ -28,6 +28,10 @@ pub struct Target {
 }
 
 impl Target {
+    pub fn at(peer: SocketAddr) -> Self {
+        Self { host: Host::Address(peer.ip()), port: peer.port(), dialled: Some(peer.ip()) }
+    }
+
     /// The same destination, under the name that a ClientHello or a request gives.
     pub fn claiming(&self, name: Option<String>) -> Self {
         Self { host: name.map_or_else(|| self.host.clone(), Host::Name), ..self.clone() }
@@ -273,14 +277,10 @@ impl Planner<'_> {
         let vouched = vouched || is_endpoint;
         let (traffic, mut verdicts) = (self.carrying.traffic(), Vec::new());
         for address in or_unresolved(list) {
-            verdicts.push((
-                address,
-                session
-                    .ask(|hosts| {
-                        network.judge_granted(&target.query(address, vouched), traffic, hosts, self.granted)
-                    })
-                    .await,
-            ));
+            let query = target.query(address, vouched);
+            let verdict =
+                session.ask(|hosts| network.judge_traffic(&query, traffic, hosts, self.granted)).await;
+            verdicts.push((address, verdict));
         }
         let &(address, verdict) = verdicts.iter().find(|(_, it)| !it.rule.refuses()).unwrap_or(&verdicts[0]);
         let mut plan = self.empty(target, verdict.rule, address.or(target.dialled));

@@ -12,13 +12,14 @@ use agentsh_policy::{Decision, Rule};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Either};
 use hyper::body::Body as _;
-use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT, HOST, HeaderValue, LOCATION};
+use hyper::header::{CONTENT_TYPE, EXPECT, HOST, HeaderValue, LOCATION};
 use hyper::{HeaderMap, Request, Response, Uri};
 use parking_lot::Mutex;
 
 use super::body::{self, Body, BodyFilter};
 use super::plan::{DialError, Plan};
 use crate::listeners::Flow;
+use crate::model::content::Coding;
 use crate::recent::Recent;
 
 const RULE: &str = "dlp-outbound";
@@ -109,14 +110,14 @@ impl Scanner {
         if response.body().is_end_stream() {
             return response;
         }
-        let encoding = headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
+        let encoding = Coding::of(headers).ok();
         let (mut seen, mut work) = (Vec::new(), 0);
         let read = move |frame: hyper::body::Frame<Bytes>| {
             if let Some(data) =
                 frame.data_ref().filter(|_| seen.len() < MAX_REPLY_BYTES && work < MAX_REPLY_WORK)
             {
                 seen.extend_from_slice(&data[..data.len().min(MAX_REPLY_BYTES - seen.len())]);
-                let text = unpack(&seen, encoding.as_deref());
+                let text = unpack(&seen, encoding);
                 work += seen.len().max(text.len());
                 issued.add_tokens(&redactor, &host, &text);
             }
@@ -170,10 +171,10 @@ impl Scanner {
 }
 
 /// As much of a body as its beginning gives.
-fn unpack(bytes: &[u8], encoding: Option<&[u8]>) -> Vec<u8> {
+fn unpack(bytes: &[u8], encoding: Option<Coding>) -> Vec<u8> {
     let reader: Box<dyn Read + '_> = match encoding {
-        Some(b"gzip" | b"x-gzip") => Box::new(flate2::read::GzDecoder::new(bytes)),
-        Some(b"deflate") => Box::new(flate2::read::ZlibDecoder::new(bytes)),
+        Some(Coding::Gzip) => Box::new(flate2::read::GzDecoder::new(bytes)),
+        Some(Coding::Deflate) => Box::new(flate2::read::ZlibDecoder::new(bytes)),
         _ => Box::new(bytes),
     };
     let mut text = Vec::new();

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use agentsh_base::text::is_in;
+
 #[derive(Debug, Clone)]
 enum Argument {
     Operand {
@@ -25,11 +27,6 @@ pub struct Line {
     items: Vec<Argument>,
     /// Where the unknown options are whose values the verb or the program may really be.
     pub doubts: Vec<usize>,
-}
-
-/// Tables here are words with blanks between them.
-pub fn is_in(table: &str, word: &str) -> bool {
-    table.split_ascii_whitespace().any(|listed| listed == word)
 }
 
 /// Which other spellings of an option a client takes.
@@ -175,7 +172,7 @@ impl Line {
     pub fn join_flag_values(&mut self) {
         self.items.dedup_by(|next, item| match (item, next) {
             (Argument::Option { name, value: value @ None, words }, Argument::Operand { word, .. })
-                if is_in("true false", word) || (name == "--color" && word == "always") =>
+                if is_in("true false", &*word) || (name == "--color" && word == "always") =>
             {
                 *value = Some(word.clone());
                 words.push(word.clone());

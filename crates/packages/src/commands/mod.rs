@@ -10,8 +10,9 @@ use agentsh_policy::packages::Ecosystem;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::clients::{Client, Task};
-pub(crate) use self::line::{Line, OptionStyle, Options, is_in};
+pub(crate) use self::line::{Line, OptionStyle, Options};
 pub(crate) use self::reading::Parsed;
+pub(crate) use agentsh_base::text::is_in;
 
 /// Options with which node takes the next word.
 const NODE_VALUED: &str = "-r --require --import --loader --experimental-loader -C --conditions --env-file --title \

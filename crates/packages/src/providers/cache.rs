@@ -120,8 +120,6 @@ impl Cache {
 
     fn replace(&self, lines: &str) -> io::Result<()> {
         self.make_folder()?;
-        let mut file = tempfile::NamedTempFile::new_in(self.file.parent().unwrap_or(&self.file))?;
-        file.write_all([HEADER, lines].concat().as_bytes())?;
-        Ok(file.persist(&self.file).map(drop)?)
+        agentsh_base::files::replace(&self.file, [HEADER, lines].concat().as_bytes(), 0o600)
     }
 }

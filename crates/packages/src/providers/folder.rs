@@ -14,7 +14,7 @@ use super::cache::Cache;
 use super::record::OsvRecord;
 use crate::ProviderError;
 use crate::package::Package;
-use crate::resolve::InputStamp;
+use agentsh_base::stamp::FileStamp;
 
 const MAX_DEPTH: usize = 8;
 /// Names are spread over this many entries of the cache, so that a check parses few of them.
@@ -23,7 +23,7 @@ const STAMPS_KEY: &str = "stamps";
 
 type Bucket = BTreeMap<String, Vec<PathBuf>>;
 /// Each folder as it was when it was listed, and what could not be read.
-type Survey = (Vec<(PathBuf, InputStamp)>, Option<String>);
+type Survey = (Vec<(PathBuf, FileStamp)>, Option<String>);
 
 pub struct OsvFolder {
     path: PathBuf,
@@ -54,7 +54,7 @@ impl OsvFolder {
     pub fn ask(&self, packages: &[&Package]) -> Answers {
         let _turn = self.indexing.lock();
         let is_current =
-            |(stamps, _): &Survey| stamps.iter().all(|(folder, stamp)| InputStamp::of(folder) == *stamp);
+            |(stamps, _): &Survey| stamps.iter().all(|(folder, stamp)| FileStamp::of(folder) == *stamp);
         // The margin keeps the shelves from expiring while they are read.
         let survey =
             self.cache.get_within(STAMPS_KEY, self.cache.ttl - Duration::from_secs(30)).filter(is_current);
@@ -86,7 +86,7 @@ impl OsvFolder {
         let (mut stamps, mut problem, mut records) = (Vec::new(), None, 0);
         let mut waiting = vec![(self.path.clone(), 0)];
         while let Some((folder, depth)) = waiting.pop() {
-            stamps.push((folder.clone(), InputStamp::of(&folder)));
+            stamps.push((folder.clone(), FileStamp::of(&folder)));
             let entries = folder
                 .read_dir()
                 .map_err(|cause| problem = Some(format!("cannot read {}: {cause}", folder.display())));

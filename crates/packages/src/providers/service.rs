@@ -31,7 +31,6 @@ pub const MAX_PAGES: usize = 100;
 pub struct JsonService {
     remote: Remote,
     pub cache: Cache,
-    client: fn(Duration) -> Agent,
     agent: OnceLock<Agent>,
 }
 
@@ -42,14 +41,8 @@ pub struct ServiceCalls<'a> {
 }
 
 impl JsonService {
-    pub fn new(
-        name: &str,
-        remote: Remote,
-        cache_dir: &Path,
-        ttl: Duration,
-        client: fn(Duration) -> Agent,
-    ) -> Self {
-        Self { cache: Cache::new(cache_dir, name, &remote.url, ttl), remote, client, agent: OnceLock::new() }
+    pub fn new(name: &str, remote: Remote, cache_dir: &Path, ttl: Duration) -> Self {
+        Self { cache: Cache::new(cache_dir, name, &remote.url, ttl), remote, agent: OnceLock::new() }
     }
 
     pub fn calls(&self) -> ServiceCalls<'_> {
@@ -91,10 +84,8 @@ impl ServiceCalls<'_> {
             Ok((429, ..)) => Err(ProviderError::RateLimited),
             Ok((status, _, reply)) => {
                 let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
-                Err(ProviderError::Status(
-                    status,
-                    format!(" {}", reply["message"].as_str().unwrap_or_default()),
-                ))
+                let message = reply["message"].as_str().unwrap_or_default();
+                Err(ProviderError::Status(status, format!(" {message}")))
             }
             Err(error) => Err(self.explain(error, began)),
         }
@@ -156,8 +147,8 @@ impl ServiceCalls<'_> {
     }
 
     fn request(&self, path: &str, body: Option<&Value>) -> Result<Response<Body>, Error> {
-        let JsonService { remote, client, agent, .. } = self.service;
-        let agent = agent.get_or_init(|| client(remote.timeout));
+        let JsonService { remote, agent, .. } = self.service;
+        let agent = agent.get_or_init(|| agentsh_base::http::client(remote.timeout));
         let left = self
             .deadline
             .checked_duration_since(Instant::now())

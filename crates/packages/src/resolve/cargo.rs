@@ -236,6 +236,6 @@ fn alone(cx: &mut ResolveCtx<'_>, line: &Line, start: &Path, spec: &str) -> Resu
             packages.extend(locks::read(&lock)?);
         }
     }
-    cx.add(packages.into_iter().map(|package| Package { is_new: true, ..package }));
+    cx.add_new(packages);
     Ok(())
 }

@@ -7,13 +7,14 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use agentsh_base::stamp::FileStamp;
 use agentsh_policy::environment;
 use agentsh_policy::packages::Ecosystem;
 use tempfile::TempDir;
 
 use super::link::Link;
 use super::shadow::Shadow;
-use super::{InputStamp, Job, Resolution, ResolverMessage, origin};
+use super::{Job, Resolution, ResolverMessage, origin};
 use crate::commands::{Client, Line};
 use crate::package::{Package, tidy};
 use crate::settings::ClientSettings;
@@ -152,17 +153,29 @@ impl<'a> ResolveCtx<'a> {
         self.name(specs.filter_map(|spec| Package::named(ecosystem, spec)).collect())
     }
 
+    /// Adds what a lock file of our own making lists, all of which the command would bring.
+    pub fn add_new(&mut self, packages: Vec<Package>) {
+        self.add(packages.into_iter().map(|it| Package { is_new: true, ..it }));
+    }
+
+    /// A path among `specs` is meant from where the command was given.
+    pub fn anchored(&self, specs: Vec<String>) -> Vec<String> {
+        let anchor =
+            |it: String| if it.starts_with('.') { self.here.join(it).display().to_string() } else { it };
+        specs.into_iter().map(anchor).collect()
+    }
+
     pub fn add(&mut self, packages: impl IntoIterator<Item = Package>) {
         self.found.packages.extend(packages);
     }
 
     /// Notes that the answer rests on this file, and returns whether there is one.
     pub fn consult(&mut self, file: &Path) -> bool {
-        let stamp = InputStamp::of(file);
+        let stamp = FileStamp::of(file);
         if !self.found.stamps.iter().any(|(known, _)| known == file) {
             self.found.stamps.push((file.to_owned(), stamp));
         }
-        stamp.0.is_some()
+        stamp.exists()
     }
 
     /// Empty if it cannot be read, which the client will complain of.

@@ -17,9 +17,9 @@ mod shadow;
 mod uv;
 mod wheelhouse;
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use agentsh_base::stamp::FileStamp;
 use serde::{Deserialize, Serialize};
 
 use self::context::ResolveCtx;
@@ -71,22 +71,7 @@ pub struct Resolution {
     /// It may rest on other files than those in `stamps`.
     pub is_unrepeatable: bool,
     /// The files that it rests on, each as it was before it was read.
-    pub stamps: Vec<(PathBuf, InputStamp)>,
-}
-
-/// Differs once a file has been changed, made or removed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct InputStamp(Option<[i64; 5]>);
-
-impl InputStamp {
-    pub fn of(path: &Path) -> Self {
-        let found = path.metadata().ok();
-        Self(
-            found.map(|it| {
-                [it.size().cast_signed(), it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()]
-            }),
-        )
-    }
+    pub stamps: Vec<(PathBuf, FileStamp)>,
 }
 
 /// `agentsh --resolve-packages`.

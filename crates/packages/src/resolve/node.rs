@@ -286,13 +286,9 @@ fn alone(
         cx.write(&lock, "")?;
     }
     let added = words(&lock_only(cx, &mut shadow, project, "add")?.join(" "));
-    // A path is meant from where the command was given.
-    let anchored =
-        |spec: String| if spec.starts_with('.') { cx.here.join(spec).display().to_string() } else { spec };
-    let specs = specs.into_iter().map(anchored).collect();
+    let specs = cx.anchored(specs);
     cx.run(&shadow.place(project), &[words("add"), registry_options(line), added, specs].concat())?;
-    let packages = crate::locks::read(&lock)?;
-    cx.add(packages.into_iter().map(|package| Package { is_new: true, ..package }));
+    cx.add_new(crate::locks::read(&lock)?);
     Ok(())
 }
 

@@ -3,7 +3,6 @@
 use super::context::{ResolveCtx, words};
 use super::shadow::Shadow;
 use crate::commands::{Line, Parsed, Task};
-use crate::package::Package;
 use crate::{ResolveError, locks};
 
 const FOLDER: &str = "-C --directory -P --project";
@@ -52,7 +51,7 @@ fn itself(cx: &mut ResolveCtx<'_>, verb: &str, line: &Line) -> Result<(), Resolv
 
 /// Resolves what `poetry add` would bring to a project with this manifest, or to an empty one.
 fn alone(cx: &mut ResolveCtx<'_>, manifest: &str, specs: Vec<String>) -> Result<(), ResolveError> {
-    let (folder, here) = (cx.scratch("alone")?, cx.here.clone());
+    let folder = cx.scratch("alone")?;
     let mut manifest = manifest.to_owned();
     if manifest.is_empty() {
         cx.write(&folder.join("pyproject.toml"), "[tool.poetry]\npackage-mode = false\n")?;
@@ -62,10 +61,8 @@ fn alone(cx: &mut ResolveCtx<'_>, manifest: &str, specs: Vec<String>) -> Result<
     }
     cx.write(&folder.join("pyproject.toml"), &manifest)?;
     let verb = if specs.is_empty() { "lock --no-interaction" } else { "add --no-interaction --lock" };
-    let anchored =
-        |spec: String| if spec.starts_with('.') { here.join(spec).display().to_string() } else { spec };
-    cx.run(&folder, &[words(verb), specs.into_iter().map(anchored).collect()].concat())?;
-    cx.add(locks::read(&folder.join("poetry.lock"))?.into_iter().map(|it| Package { is_new: true, ..it }));
+    cx.run(&folder, &[words(verb), cx.anchored(specs)].concat())?;
+    cx.add_new(locks::read(&folder.join("poetry.lock"))?);
     Ok(())
 }
 

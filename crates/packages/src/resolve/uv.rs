@@ -288,7 +288,7 @@ fn project(cx: &mut ResolveCtx<'_>, task: Task, verb: &str, line: &Line) -> Resu
     files.dedup();
     let is_edit = matches!(task, Task::Add | Task::Change);
     let is_on = |name: &&str| {
-        cx.variable(name).is_some_and(|it| is_in("1 true t yes y on", &it.to_string_lossy().to_lowercase()))
+        cx.variable(name).is_some_and(|it| is_in("1 true t yes y on", it.to_string_lossy().to_lowercase()))
     };
     let is_locked = (line.has("--frozen --locked") || ["UV_FROZEN", "UV_LOCKED"].iter().any(is_on))
         && !line.has("--no-frozen --no-locked");

@@ -20,15 +20,9 @@ use crate::{LoadError, ValueError};
 /// The name by which rules grant something to the agent's own process.
 pub const GRANT: &str = "agent";
 
-macro_rules! embed {
-    ($($name:literal),*) => {
-        [$(($name, include_str!(concat!("../../../../policy/agents/", $name, ".yml")))),*]
-    };
-}
-
 /// The name and text of each profile that ships inside the binary.
 pub const BUILT_IN: [(&str, &str); 7] =
-    embed!["claude", "codex", "gemini", "opencode", "aider", "cursor", "copilot"];
+    crate::presets::embed!["agents/": "claude", "codex", "gemini", "opencode", "aider", "cursor", "copilot"];
 
 crate::yaml::mappings! {
     pub struct Profile {

@@ -31,7 +31,9 @@ use crate::tree::PathTree;
 
 /// The process that asks. It is consulted only for a rule that has `programs` or `granted_to`.
 pub trait Actor {
-    fn program(&self) -> Option<&[u8]>;
+    fn program(&self) -> Option<&[u8]> {
+        None
+    }
 
     /// The name of the grant that this very process holds.
     fn grant(&self) -> Option<&str> {
@@ -52,20 +54,12 @@ pub trait Actor {
 /// No process in particular: rules with `programs` refuse it and grant it nothing.
 pub struct Anyone;
 
-impl Actor for Anyone {
-    fn program(&self) -> Option<&[u8]> {
-        None
-    }
-}
+impl Actor for Anyone {}
 
 /// Whichever process may do the most: rules with `programs` grant it all, and refuse it nothing.
 pub struct MostPrivileged;
 
 impl Actor for MostPrivileged {
-    fn program(&self) -> Option<&[u8]> {
-        None
-    }
-
     fn is_favoured(&self) -> bool {
         true
     }

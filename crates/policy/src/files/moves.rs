@@ -1,6 +1,8 @@
 //! Renames and links: a new name must not lift the protection of an old one, nor take the place
 //! of a protected file.
 
+use rustix::fs::FileType;
+
 use super::grants::Ungranted;
 use super::{Actor, FileRules, Ops, Sight, Unjudged};
 use crate::rule::Rule;
@@ -10,6 +12,16 @@ pub enum Kind {
     File,
     Directory,
     Symlink,
+}
+
+impl From<FileType> for Kind {
+    fn from(file_type: FileType) -> Self {
+        match file_type {
+            FileType::Directory => Self::Directory,
+            FileType::Symlink => Self::Symlink,
+            _ => Self::File,
+        }
+    }
 }
 
 /// One object getting a new name.

@@ -3,7 +3,7 @@
 use crate::keywords;
 
 bitflags::bitflags! {
-    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
     pub struct Ops: u16 {
         /// Open a file for reading, or execute it.
         const OPEN = 1 << 0;

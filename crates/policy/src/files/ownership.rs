@@ -4,6 +4,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use agentsh_base::path::parent;
+
 use super::{Anyone, FileRule, FileRules, Ops, PatternRef};
 use crate::paths::{PathPattern, Segment};
 use crate::rule::Rule;
@@ -114,10 +116,6 @@ impl Condition {
         let whose = only.or((!unless.is_empty()).then_some(unless));
         Ok(whose.map(|whose| Self { whose, halves: OnceLock::new() }))
     }
-}
-
-fn parent(path: &[u8]) -> &[u8] {
-    &path[..path.iter().rposition(|&byte| byte == b'/').unwrap_or(0)]
 }
 
 impl FileRules {

@@ -2,7 +2,6 @@
 
 mod selectors;
 
-use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use self::selectors::{RefPattern, RepoPattern};
@@ -30,29 +29,19 @@ impl RefOp {
     pub const ALL: [Self; 4] = [Self::Create, Self::Update, Self::Force, Self::Delete];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Create => "create",
-            Self::Update => "update",
-            Self::Force => "force",
-            Self::Delete => "delete",
-        }
+        ["create", "update", "force", "delete"][self as usize]
     }
 }
 
 keywords!(RefOp, "operation", Self::ALL.map(|it| (it.name(), it)));
 
 /// What a push does to one ref. It is written as `REPO REF OPERATION`, in tests and in the log.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Display)]
+#[display("{repo} {name} {}", operation.name())]
 pub struct RefChange {
     pub repo: Repo,
     pub name: String,
     pub operation: RefOp,
-}
-
-impl Display for RefChange {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {}", self.repo, self.name, self.operation.name())
-    }
 }
 
 impl FromStr for RefChange {

@@ -1,7 +1,6 @@
 //! `repos` and `refs`. Servers differ in how they read a repository's path, and many ignore case, so
 //! a rule that allows has to match every reading, and a rule that refuses only one.
 
-use std::fmt::{self, Display};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -11,7 +10,8 @@ use crate::tree::PathTree;
 use crate::{ValueError, paths};
 
 /// A repository, as a request names it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Display)]
+#[display("{host}{}", String::from_utf8_lossy(without_suffix(path.as_bytes())))]
 pub struct Repo {
     pub host: Host,
     path: String,
@@ -32,12 +32,6 @@ impl Repo {
         let readings = Request { methods: Vec::new(), path: &path, service: None }.readings()?;
         let joined = readings.iter().map(|names| [b"/", names.join(&b'/').as_slice()].concat());
         Some(Self { host, readings: joined.map(|it| without_suffix(&it).to_vec()).collect(), path })
-    }
-}
-
-impl Display for Repo {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.host, String::from_utf8_lossy(without_suffix(self.path.as_bytes())))
     }
 }
 

@@ -1,7 +1,6 @@
 //! The names of MCP servers and tools. An agent joins the two into one name for the model, and replaces the
 //! characters that its API does not take. So case is ignored, and all punctuation counts as `_`.
 
-use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use crate::ValueError;
@@ -69,7 +68,8 @@ impl Pattern {
 }
 
 /// A tool of an MCP server. It is written as `SERVER/TOOL`, in tests and in the log.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
+#[display("{server}/{tool}")]
 pub struct ToolName {
     pub server: String,
     pub tool: String,
@@ -99,12 +99,6 @@ impl ToolName {
         let (server, tool) =
             if others.is_empty() { (rest.to_owned(), String::new()) } else { others.remove(0) };
         Some(Self { server, tool, others })
-    }
-}
-
-impl Display for ToolName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.server, self.tool)
     }
 }
 

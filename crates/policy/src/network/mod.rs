@@ -183,21 +183,11 @@ impl NetworkRules {
 
     /// The verdict on a connection. Without an address, rules with `cidrs` do not match.
     pub fn judge(&self, query: &Query<'_>, hosts: &dyn RegistryHosts) -> NetVerdict<'_> {
-        self.judge_traffic(query, Traffic::Unread, hosts)
+        self.judge_traffic(query, Traffic::Unread, hosts, &[])
     }
 
-    /// The verdict on what a connection carries.
-    pub fn judge_traffic(
-        &self,
-        query: &Query<'_>,
-        traffic: Traffic<'_>,
-        hosts: &dyn RegistryHosts,
-    ) -> NetVerdict<'_> {
-        self.judge_granted(query, traffic, hosts, &[])
-    }
-
-    /// The same, once a person has lifted each of `granted`.
-    pub fn judge_granted<'a>(
+    /// The verdict on what a connection carries, once a person has lifted each of `granted`.
+    pub fn judge_traffic<'a>(
         &'a self,
         query: &Query<'_>,
         traffic: Traffic<'_>,

@@ -89,15 +89,9 @@ fn rule(
     message: Option<&str>,
     visibility: Option<Word<Visibility>>,
 ) -> Rule {
-    Rule {
-        name,
-        decision: visibility.map_or(Decision::Audit, |word| word.0.0),
-        message: message.unwrap_or_default().trim().to_owned(),
-        origin: layer.origin(line),
-        waived: None,
-        approval: crate::Approval::default(),
-        rank: 0,
-    }
+    let (decision, message) =
+        (visibility.map_or(Decision::Audit, |word| word.0.0), message.unwrap_or_default());
+    Rule { origin: layer.origin(line), ..Rule::built_in(&name, decision, message.trim()) }
 }
 
 pub(super) fn compile_dns(compiler: &Compiler<'_>) -> Vec<DnsRedirect> {

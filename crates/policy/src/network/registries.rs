@@ -1,6 +1,5 @@
 //! The hosts that `registries:` in a network rule stands for. `agentsh-packages` finds them.
 
-use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -32,7 +31,8 @@ pub trait RegistryRecord: Send + Sync {
 }
 
 /// A host and a port: all that is kept of a registry's URL.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{}:{port}", if host.contains(':') { format!("[{host}]") } else { host.clone() })]
 pub struct Endpoint {
     /// A name in lower case, or an address without brackets.
     pub host: String,
@@ -71,9 +71,7 @@ impl Endpoint {
         };
         host.split('.').all(is_label).then_some(Self { host, port })
     }
-}
 
-impl Endpoint {
     /// The distinct ones, in order. Maven blocks a repository by mirroring it at 0.0.0.0.
     pub fn from_urls(urls: &[String]) -> Vec<Self> {
         let mut endpoints = Vec::new();
@@ -100,12 +98,5 @@ impl FromStr for Endpoint {
             if text.contains("://") { Self::from_url(text) } else { Self::from_authority(text.trim(), 443) };
         // The message leaves the text out, because a URL may hold a password.
         parsed.ok_or("this is not a host, a host:port or a URL; wildcards belong in a rule's `domains`")
-    }
-}
-
-impl Display for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }

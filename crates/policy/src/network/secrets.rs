@@ -1,6 +1,5 @@
 //! Where a service's secret comes from and where it goes. The secret itself is never in a policy.
 
-use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use super::written;
@@ -40,26 +39,20 @@ impl FromStr for ProviderKind {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
 pub enum SecretSource {
     /// In the daemon's environment.
+    #[display("the variable {_0}")]
     Variable(String),
     /// An absolute path.
+    #[display("the file {_0}")]
     File(String),
     /// One that was written with `~`. The user chooses where that leads.
+    #[display("the file {_0}")]
     HomeFile(String),
     /// A program and its arguments.
+    #[display("the command {}", _0.first().map_or("", String::as_str))]
     Command(Vec<String>),
-}
-
-impl Display for SecretSource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Variable(name) => write!(f, "the variable {name}"),
-            Self::File(path) | Self::HomeFile(path) => write!(f, "the file {path}"),
-            Self::Command(words) => write!(f, "the command {}", words.first().map_or("", String::as_str)),
-        }
-    }
 }
 
 /// The shape of a placeholder.

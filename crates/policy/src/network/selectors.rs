@@ -1,6 +1,5 @@
 //! The words of a network rule, and the one spelling in which names and addresses are judged.
 
-use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -109,9 +108,11 @@ pub fn normalize(text: &str) -> Option<String> {
     (name.len() <= 253 && !numeric && name.split('.').all(is_label)).then_some(name)
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// It is shown as it stands in a URL.
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
 pub enum Host {
     Name(String),
+    #[display("{}", if _0.is_ipv6() { format!("[{_0}]") } else { _0.to_string() })]
     Address(IpAddr),
 }
 
@@ -122,17 +123,6 @@ impl Host {
         match bare.parse() {
             Ok(address) => Some(Self::Address(destination(address))),
             Err(_) => normalize(text).map(Self::Name),
-        }
-    }
-}
-
-/// As it stands in a URL.
-impl Display for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Name(name) => f.write_str(name),
-            Self::Address(IpAddr::V4(address)) => address.fmt(f),
-            Self::Address(IpAddr::V6(address)) => write!(f, "[{address}]"),
         }
     }
 }

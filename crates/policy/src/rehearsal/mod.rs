@@ -21,10 +21,7 @@ pub enum Rehearsal {
 
 impl Rehearsal {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Audit => "audit",
-            Self::Learn => "learn",
-        }
+        ["audit", "learn"][self as usize]
     }
 
     /// What takes the place of [`Policy::compile_as`].

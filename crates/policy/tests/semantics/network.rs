@@ -183,7 +183,7 @@ fn a_redirect_that_cannot_be_enforced_is_an_error_with_its_line() {
 
 fn on_api(policy: &Policy, traffic: Traffic<'_>) -> (String, bool) {
     let query = Query { name: Some("api.test"), address: None, port: 443, vouched: false };
-    let verdict = policy.network.judge_traffic(&query, traffic, &Mirrors);
+    let verdict = policy.network.judge_traffic(&query, traffic, &Mirrors, &[]);
     (verdict.rule.name.clone(), verdict.inspect)
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use agentsh_base::path::{as_bytes, join};
-use rustix::fs::{self, AtFlags, FlockOperation, OFlags, Stat};
+use rustix::fs::{self, FlockOperation, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::objects::Objects;
@@ -64,11 +64,8 @@ impl Checkpoints {
         header.files = readable.iter().filter(|saved| saved.meta.kind != NodeKind::Folder).count() as u64;
         header.bytes = readable.iter().map(|saved| saved.meta.size).sum();
         let checkpoint = Checkpoint::new(places::new_id(), header);
-        write(&storage, &checkpoint, &entries).step("write to", as_bytes(&self.storage)).inspect_err(
-            |_| {
-                let _ = fs::unlinkat(&storage, STAGED, AtFlags::empty());
-            },
-        )?;
+        places::staging(&storage, STAGED, || write(&storage, &checkpoint, &entries))
+            .step("write to", as_bytes(&self.storage))?;
         Ok((checkpoint, unreadable.into_iter().map(|saved| saved.path.clone()).collect()))
     }
 }

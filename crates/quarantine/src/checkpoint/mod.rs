@@ -144,9 +144,7 @@ impl Checkpoints {
                 continue;
             };
             let header = lines::header(&text, VERSION, &path)?;
-            let header = header.ok_or_else(|| {
-                Error::Invalid(format!("{} is damaged", agentsh_base::text::printable_name(&path)))
-            })?;
+            let header = header.ok_or_else(|| damaged(&path))?;
             checkpoints.push(Checkpoint::new(id.to_owned(), header));
         }
         checkpoints.sort_by_key(|checkpoint| checkpoint.created);
@@ -162,7 +160,7 @@ impl Checkpoints {
             .map(|saved| (saved.path.clone(), saved))
             .collect();
         if entries.len() != checkpoint.header.entries {
-            return Err(Error::Invalid(format!("{} is damaged", agentsh_base::text::printable_name(&path))));
+            return Err(damaged(&path));
         }
         Ok(entries)
     }
@@ -225,6 +223,10 @@ impl Checkpoints {
         let freed = remove().step("purge", as_bytes(&self.storage))?;
         Ok((gone, freed))
     }
+}
+
+fn damaged(path: &[u8]) -> Error {
+    Error::Invalid(format!("{} is damaged", agentsh_base::text::printable_name(path)))
 }
 
 fn can_list(tree: &Tree, folder: &[u8]) -> bool {

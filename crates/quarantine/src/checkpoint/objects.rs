@@ -61,14 +61,11 @@ impl Objects {
         if self.has(&hash, size) {
             return Ok((hash, size, false));
         }
-        let copy = || {
+        places::staging(&self.0, STAGED, || {
             node::copy_content(file, &places::create(&self.0, STAGED, OFlags::TRUNC)?.into())?;
             // The file may be changing, so only the copy can give the name.
             let (hash, size) = digest(&places::open(&self.0, STAGED)?)?;
             fs::renameat(&self.0, STAGED, &self.0, &hash).map(|()| (hash, size, true))
-        };
-        copy().inspect_err(|_| {
-            let _ = fs::unlinkat(&self.0, STAGED, AtFlags::empty());
         })
     }
 

@@ -186,9 +186,7 @@ impl Held {
             // To the session, nothing has happened in the folder.
             before.apply_times(parent)
         };
-        copy().step(HOLD, path).inspect_err(|_| {
-            let _ = fs::unlinkat(&self.folder, STAGED, AtFlags::empty());
-        })
+        places::staging(&self.folder, STAGED, copy).step(HOLD, path)
     }
 
     /// Hides the workspace's own entry and all beneath it, if it has one.

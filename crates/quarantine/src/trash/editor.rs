@@ -139,9 +139,8 @@ impl Editor {
             self.staging_in = split(path).0.to_vec();
             let _ = places::ensure(&self.home, STAGING, &self.staging_in);
         }
-        let clear = || fs::unlinkat(&folder, &staged, AtFlags::empty());
-        let _ = clear();
-        let place = || {
+        let _ = fs::unlinkat(&folder, &staged, AtFlags::empty());
+        places::staging(&folder, &staged, || {
             let stat = make(folder.as_fd(), &staged)
                 .and_then(|()| meta.apply(node::hold(&folder, &staged)?))
                 .and_then(|()| node::lstat(&folder, &staged))
@@ -149,9 +148,6 @@ impl Editor {
             let is_new = !self.remove(path, Loss::Replaced)?;
             self.batch.note_edit(path, Snapshot::of(&stat), is_new)?;
             node::rename_new(&folder, &staged, &folder, split(path).1).step("write", path)
-        };
-        place().inspect_err(|_| {
-            let _ = clear();
         })
     }
 

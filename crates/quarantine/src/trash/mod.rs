@@ -55,16 +55,11 @@ impl Settings {
 }
 
 /// Names an entry: its batch, a dash, and its number there.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("{batch}-{number}")]
 pub struct Token {
     batch: String,
     number: u64,
-}
-
-impl std::fmt::Display for Token {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{}-{}", self.batch, self.number)
-    }
 }
 
 impl std::str::FromStr for Token {
@@ -112,33 +107,26 @@ impl Loss {
 }
 
 /// Why something cannot be brought back.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Unrecoverable {
+    #[display("it was too large to keep")]
     TooLarge,
+    #[display("the disk was full")]
     DiskFull,
+    #[display("it could not be read")]
     Unreadable,
+    #[display("the trash dropped it to make room")]
     Evicted,
-    /// Only the length of a file that was added to is kept, and it has changed in other ways too.
+    /// Only the length of a file that was added to is kept.
+    #[display("it was opened for an append, and then changed in place")]
     Rewritten,
-    /// The file that was renamed or added to is not there any more.
+    /// Of a file that was renamed or added to.
+    #[display("it has been deleted or moved since")]
     Vanished,
-    /// A deleted file was written through a descriptor or another name.
+    /// Through a descriptor or another name.
+    #[display("it was written after its delete, and comes back with that change")]
     ChangedSince,
-}
-
-impl std::fmt::Display for Unrecoverable {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(match self {
-            Self::TooLarge => "it was too large to keep",
-            Self::DiskFull => "the disk was full",
-            Self::Unreadable => "it could not be read",
-            Self::Evicted => "the trash dropped it to make room",
-            Self::Rewritten => "it was opened for an append, and then changed in place",
-            Self::Vanished => "it has been deleted or moved since",
-            Self::ChangedSince => "it was written after its delete, and comes back with that change",
-        })
-    }
 }
 
 /// A file whose earlier content the trash does not have.

@@ -64,12 +64,8 @@ fn own_name() -> Vec<u8> {
     format!("{TRASH_PREFIX}-{}", geteuid().as_raw()).into()
 }
 
-/// FNV-1a, which is the same in every build.
 fn register_name(path: &[u8]) -> Vec<u8> {
-    let hash = path.iter().fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    });
-    format!("{hash:016x}").into()
+    agentsh_base::digest::short(path.iter().copied()).into()
 }
 
 impl Store {

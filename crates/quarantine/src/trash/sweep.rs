@@ -27,24 +27,14 @@ const LONGEST_LEDGER: usize = 32 << 10;
 /// A file that takes more than this part of what there is room for goes ahead of the rest of its batch.
 const LARGE_SHARE: u64 = 100;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub enum Reason {
     Ttl,
     Quota,
     /// Their disk was full.
     Space,
     Purge,
-}
-
-impl std::fmt::Display for Reason {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(match self {
-            Self::Ttl => "ttl",
-            Self::Quota => "quota",
-            Self::Space => "space",
-            Self::Purge => "purge",
-        })
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

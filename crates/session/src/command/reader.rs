@@ -5,11 +5,12 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use agentsh_base::files::pin_path;
 use agentsh_broker::Identity;
 use rustix::fs::{FileType, Stat};
 
@@ -51,7 +52,7 @@ impl Consumer {
             // A file with no name is how some programs capture output.
             FileType::RegularFile if stat.st_nlink > 0 => Self::Data,
             FileType::BlockDevice => Self::Data,
-            FileType::Fifo => fs::read_link(format!("/proc/self/fd/{}", stdout.as_raw_fd()))
+            FileType::Fifo => fs::read_link(pin_path(&stdout))
                 .map_or(Self::Reader, |name| Self::Pipe(Pipe { name, caller, owner: owner.clone() })),
             _ => Self::Reader,
         }

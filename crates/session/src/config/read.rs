@@ -25,7 +25,7 @@ fn inert((line, key, why): (u64, impl AsRef<str>, &str)) -> (u64, String) {
 pub fn checker(section: ChecksConfig, events: &Path) -> Arc<Checker> {
     let records = places::config_dirs().iter().map(|folder| folder.join("osv")).collect();
     let cache = events.with_file_name("package-cache");
-    Arc::new(Checker::new(section, cache, records, agentsh_base::http::client))
+    Arc::new(Checker::new(section, cache, records))
 }
 
 impl Config {

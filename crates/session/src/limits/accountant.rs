@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::Controller;
 use super::census::{Census, ProcessUsage, SECONDS_PER_TICK};
@@ -130,7 +130,7 @@ impl UsageTotals {
         let Some(limit) = self.memory_mb else { return };
         let is_within = |bytes: u64| bytes <= limit.saturating_mul(1 << 20);
         self.doomed = self.doomed.filter(|&pid| members.iter().any(|it| it.pid == pid));
-        if is_within(members.iter().map(|it| it.resident_bytes).sum()) {
+        if is_within(members.iter().map(|it| it.resident_bytes()).sum()) {
             return;
         }
         let by_id: HashMap<i32, &ProcessUsage> = members.iter().map(|&it| (it.pid, it)).collect();
@@ -158,21 +158,26 @@ impl UsageTotals {
 
         let deadline = Instant::now() + KILL_DEADLINE;
         let mut left: Vec<ProcessUsage> = members.iter().map(|&it| it.clone()).collect();
+        let mut stopped = HashSet::new();
         loop {
             left.retain(|it| it.keeper == Some(keeper) && (it.state != b'Z' || it.threads > 1));
-            if left.is_empty() || Instant::now() > deadline {
-                break;
-            }
             // No fork slips past a signal to a group. The keeper leads their session, so no stranger
             // is in one, but it may be itself.
             for group in left.iter().filter_map(|it| Pid::from_raw(it.group)).collect::<HashSet<_>>() {
                 let _ = kill_process_group(group, Signal::STOP);
+                stopped.insert(group);
             }
             left.iter().for_each(|it| it.signal(Signal::KILL));
+            if left.is_empty() || Instant::now() > deadline {
+                break;
+            }
             std::thread::sleep(Duration::from_millis(1));
             left = self.census.take();
         }
-        let _ = Pid::from_raw(keeper).map(|keeper| kill_process(keeper, Signal::CONT));
+        // A process that the census missed would hold the command's pipes for good if it stayed stopped.
+        for group in stopped {
+            let _ = kill_process_group(group, Signal::CONT);
+        }
     }
 }
 

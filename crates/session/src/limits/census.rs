@@ -5,7 +5,7 @@ use std::os::unix::fs::DirEntryExt;
 use std::sync::{Arc, LazyLock};
 
 use agentsh_broker::Callers;
-use agentsh_sys::procfs::Stat;
+use agentsh_sys::procfs::{Fields, Stat};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// The warden, the launcher and a keeper stand above a command's processes.
@@ -16,20 +16,13 @@ pub const SECONDS_PER_TICK: f64 = 0.01;
 static PAGE_SIZE: LazyLock<u64> =
     LazyLock::new(|| rustix::fs::statvfs("/proc").map_or(4096, |it| it.f_bsize));
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Deref)]
 pub struct ProcessUsage {
     pub pid: i32,
-    pub parent: i32,
-    pub group: i32,
-    pub state: u8,
-    pub threads: u64,
-    /// Its own CPU time, and that of the children that it has reaped.
-    pub ticks: u64,
-    pub resident_bytes: u64,
     /// The keeper of its command, unless it is one of our helpers.
     pub keeper: Option<i32>,
-    started: u64,
-    virtual_bytes: u64,
+    #[deref]
+    stat: Stat,
 }
 
 pub fn is_possible() -> bool {
@@ -38,20 +31,11 @@ pub fn is_possible() -> bool {
 
 impl ProcessUsage {
     pub fn read(pid: i32) -> Option<Self> {
-        let Stat { state, parent, group, ticks, threads, started, virtual_bytes, resident_pages, .. } =
-            Stat::of(pid).ok()?;
-        Some(Self {
-            pid,
-            state,
-            parent,
-            group,
-            ticks,
-            threads,
-            started,
-            virtual_bytes,
-            resident_bytes: resident_pages * *PAGE_SIZE,
-            keeper: None,
-        })
+        Some(Self { pid, keeper: None, stat: Stat::of(pid).ok()? })
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.resident_pages * *PAGE_SIZE
     }
 
     /// Does nothing if its id has gone to another process.
@@ -63,25 +47,23 @@ impl ProcessUsage {
     /// Between `vfork` and `exec`, when all of its memory is its waiting parent's.
     pub fn borrows_from(&self, parent: &Self) -> bool {
         self.parent == parent.pid
-            && (self.virtual_bytes, self.resident_bytes) == (parent.virtual_bytes, parent.resident_bytes)
+            && (self.virtual_bytes, self.resident_pages) == (parent.virtual_bytes, parent.resident_pages)
             && (parent.state == b'D' || parent.threads > 1)
     }
 
     /// Its share of the memory that no file backs. This is slow, and never above `resident_bytes`.
     pub fn own_bytes(&self) -> u64 {
         let sum = |file: &str, keys: &[&str]| {
-            let text = std::fs::read(format!("/proc/{}/{file}", self.pid)).ok()?;
-            let text = String::from_utf8_lossy(&text);
-            let value = |key: &&str| {
-                text.lines()
-                    .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok())
-            };
-            keys.iter().map(value).sum::<Option<u64>>().map(|kilobytes| kilobytes << 10)
+            let fields = Fields::of(self.pid, file).ok()?;
+            keys.iter()
+                .map(|key| fields.get(key, 10).ok())
+                .sum::<Option<u64>>()
+                .map(|kilobytes| kilobytes << 10)
         };
         // One that is not dumpable hides the first, and gVisor has neither.
-        let exact = sum("smaps_rollup", &["Pss_Anon:", "Pss_Shmem:"]);
-        let unshared = exact.or_else(|| sum("status", &["RssAnon:", "RssShmem:"]));
-        unshared.or_else(|| Self::read(self.pid).map(|now| now.resident_bytes)).unwrap_or(0)
+        let exact = sum("smaps_rollup", &["Pss_Anon", "Pss_Shmem"]);
+        let unshared = exact.or_else(|| sum("status", &["RssAnon", "RssShmem"]));
+        unshared.or_else(|| Self::read(self.pid).map(|now| now.resident_bytes())).unwrap_or(0)
     }
 }
 
@@ -117,13 +99,8 @@ impl Census {
             let mut next = Vec::new();
             for parent in &generation {
                 let keeper = if depth == KEEPER_DEPTH { Some(parent.pid) } else { parent.keeper };
-                next.extend(
-                    children
-                        .remove(&parent.pid)
-                        .into_iter()
-                        .flatten()
-                        .map(|it| ProcessUsage { keeper, ..it }),
-                );
+                let own = children.remove(&parent.pid).unwrap_or_default();
+                next.extend(own.into_iter().map(|it| ProcessUsage { keeper, ..it }));
             }
             members.extend(std::mem::replace(&mut generation, next));
             if generation.is_empty() {

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agentsh_base::stamp::FileStamp;
 use agentsh_broker::Candidate;
 use agentsh_packages::Install;
-use agentsh_packages::resolve::{InputStamp, Resolution};
+use agentsh_packages::resolve::Resolution;
 use agentsh_policy::Rule;
 use parking_lot::Mutex;
 
@@ -63,7 +64,7 @@ impl CheckCache {
         let root = format!("/proc/{}/root", candidate.pid);
         let is_current = |entry: &&Arc<PastCheck>| {
             let seen = |file: &Path| Path::new(&root).join(file.strip_prefix("/").unwrap_or(file));
-            entry.resolution.stamps.iter().all(|(file, stamp)| InputStamp::of(&seen(file)) == *stamp)
+            entry.resolution.stamps.iter().all(|(file, stamp)| FileStamp::of(&seen(file)) == *stamp)
         };
         let is_same = |it: &&Arc<PastCheck>| {
             it.install == *install && it.process.is_some_and(|it| candidate.ancestry.contains(&it))

@@ -4,10 +4,11 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
+use agentsh_base::files::{inode, pin_path};
 use agentsh_base::mounts::{self, MountLine};
 use agentsh_base::path::{is_within, within};
 use agentsh_sys as sys;
@@ -209,10 +210,10 @@ impl Mirror {
         if !FileType::from_raw_mode(stat.st_mode).is_dir() {
             return Ok(None);
         }
-        let path = fs::readlink(format!("/proc/self/fd/{}", file.as_raw_fd()), Vec::new())?;
+        let path = fs::readlink(pin_path(&file), Vec::new())?;
         let flags = (fs::fcntl_getfl(file)? & OFlags::PATH) | OFlags::DIRECTORY;
         let found = open_in(self.root.as_fd(), path.as_bytes(), flags)?;
-        let is_same = fs::fstat(&found).is_ok_and(|it| (it.st_dev, it.st_ino) == (stat.st_dev, stat.st_ino));
+        let is_same = fs::fstat(&found).is_ok_and(|it| inode(&it) == inode(&stat));
         let is_overlaid = self.overlay.iter().any(|overlay| is_within(path.as_bytes(), overlay));
         (is_same || is_overlaid).then_some(Some(found)).ok_or(Errno::NOENT)
     }

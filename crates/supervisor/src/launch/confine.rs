@@ -45,7 +45,9 @@ pub fn confine(
                 }
                 report(control, outcome)
             })?;
-            sender.send(enter()).map_err(|_| io::Error::other("the courier has gone"))?;
+            sender
+                .send(enter())
+                .map_err(|_| io::Error::other("the thread that sends the listener has gone"))?;
             fd_passing.join().map_err(|_| io::Error::other("the listener was not sent"))?
         })?;
     } else {

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 
+use agentsh_base::files::inode;
 use agentsh_broker as broker;
 use agentsh_broker::{Replacement, Reply};
 use agentsh_sys::ptrace::{self, SyscallEntry};
@@ -10,7 +11,6 @@ use rustix::fs::{self, FileType};
 use rustix::io::{Errno, Result};
 
 use super::events::Stop;
-use super::fd_passing::identity;
 use super::held::{CallVerdict, HeldCall, TraceeAccess};
 use super::stopped::Stopped;
 use super::stops::{Tracer, WAIT_FOR_A_PEER};
@@ -71,7 +71,7 @@ impl Tracer {
         arguments[index] = (flags & !(libc::O_CREAT | libc::O_EXCL | libc::O_TRUNC) | libc::O_NOCTTY) as u64;
         stopped.start(&mut self.tools.stops, number, &arguments)?;
         self.reopening
-            .insert(stopped.thread, Reopening { stopped, file, identity: identity(stat), close_on_exec });
+            .insert(stopped.thread, Reopening { stopped, file, identity: inode(&stat), close_on_exec });
         Ok(())
     }
 
@@ -79,7 +79,7 @@ impl Tracer {
         let Reopening { mut stopped, file, identity: expected, close_on_exec } = reopening;
         let (stops, thread) = (&mut self.tools.stops, stopped.thread);
         if let Ok(number) = stopped.outcome() {
-            if procfs::descriptor_stat(thread, number as RawFd).map(identity) == Ok(expected) {
+            if procfs::descriptor_stat(thread, number as RawFd).map(|it| inode(&it)) == Ok(expected) {
                 return stopped.answer(stops, number.cast_signed());
             }
             // That can be honest: a rule redirected it, or the file was just replaced.

@@ -9,6 +9,7 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
+use agentsh_base::files::inode;
 use agentsh_sys as sys;
 use agentsh_sys::memory::{FIXED, Memory};
 use agentsh_sys::{Pid, procfs, ptrace};
@@ -61,10 +62,6 @@ fn bytes(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_ne_bytes()).collect()
 }
 
-pub fn identity(stat: rustix::fs::Stat) -> (u64, u64) {
-    (stat.st_dev, stat.st_ino)
-}
-
 impl FdPassing {
     /// For a thread that has ended, or has just made an exec.
     pub fn forget(&mut self, thread: Pid) {
@@ -109,7 +106,7 @@ impl FdPassing {
         self.processes.insert(thread, process);
         // The program may have closed its end, and have something else under that number.
         let is_intact = |line: &FdSocket| {
-            procfs::descriptor_stat(thread, line.number as RawFd).map(identity) == Ok(line.identity)
+            procfs::descriptor_stat(thread, line.number as RawFd).map(|it| inode(&it)) == Ok(line.identity)
         };
         let line =
             self.lines.remove(&process).filter(is_intact).map_or_else(|| connect(stopped, stops), Ok)?;
@@ -182,7 +179,7 @@ fn connect(stopped: &mut Stopped, stops: &mut Stops) -> Result<FdSocket> {
     let ours = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let sender = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, ours, None)?;
     let (ours, theirs) = net::socketpair(AddressFamily::UNIX, SocketType::DGRAM, ours, None)?;
-    let identity = identity(rustix::fs::fstat(&theirs)?);
+    let identity = inode(&rustix::fs::fstat(&theirs)?);
     let kind = (libc::SOCK_DGRAM | libc::SOCK_CLOEXEC) as u64;
     let door = stopped.make(stops, libc::SYS_socket, &[libc::AF_UNIX as u64, kind, 0])?;
     let received = stopped

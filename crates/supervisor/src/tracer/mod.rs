@@ -15,11 +15,9 @@ mod stopped;
 mod stops;
 mod workers;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
-use std::sync::{Arc, OnceLock};
-use std::thread::Thread;
-use std::time::Duration;
 
 use agentsh_broker as broker;
 use agentsh_broker::Supervised;
@@ -31,8 +29,7 @@ use rustix::io::Errno;
 use self::stops::Tracer;
 use self::workers::Workers;
 use crate::launch::Confined;
-
-const TICK: Duration = Duration::from_millis(4);
+use crate::watchdog::Watchdog;
 
 type TracerTask = Box<dyn FnOnce(&mut Tracer) + Send>;
 
@@ -49,8 +46,7 @@ struct Shared {
     wants_ticks: AtomicBool,
     stopping: AtomicBool,
     has_ended: AtomicBool,
-    watchdog: OnceLock<Thread>,
-    watchdog_asleep: AtomicBool,
+    watchdog: Watchdog,
 }
 
 /// Traces a launcher and all that it starts. When that ends, for whatever reason, they are killed.
@@ -68,8 +64,7 @@ impl Backend {
             wants_ticks: AtomicBool::default(),
             stopping: AtomicBool::default(),
             has_ended: AtomicBool::default(),
-            watchdog: OnceLock::new(),
-            watchdog_asleep: AtomicBool::default(),
+            watchdog: Watchdog::default(),
         });
         let (ready, started) = std::sync::mpsc::sync_channel(1);
         let backend = Self(Arc::clone(&shared));
@@ -83,7 +78,7 @@ impl Backend {
             }
             shared.has_ended.store(true, SeqCst);
             shared.workers.dismiss();
-            shared.rouse_watchdog();
+            shared.watchdog.wake();
         })?;
         started.recv().map_err(std::io::Error::other)??;
         Ok(backend)
@@ -93,7 +88,7 @@ impl Backend {
 impl Drop for Backend {
     fn drop(&mut self) {
         self.0.stopping.store(true, SeqCst);
-        self.0.rouse_watchdog();
+        self.0.watchdog.wake();
     }
 }
 
@@ -121,7 +116,7 @@ impl Shared {
         let shared = Arc::clone(self);
         let watchdog =
             std::thread::Builder::new().name("watchdog".to_owned()).spawn(move || shared.watch())?;
-        self.watchdog.get_or_init(|| watchdog.thread().clone());
+        self.watchdog.thread.get_or_init(|| watchdog.thread().clone());
         Ok(())
     }
 
@@ -131,39 +126,24 @@ impl Shared {
         if self.is_idle.load(SeqCst) {
             sys::signals::wake(self.tracer.load(SeqCst));
         }
-        self.alert_watchdog();
-    }
-
-    fn alert_watchdog(&self) {
-        if self.watchdog_asleep.load(SeqCst) {
-            self.rouse_watchdog();
-        }
-    }
-
-    fn rouse_watchdog(&self) {
-        self.watchdog_asleep.store(false, SeqCst);
-        self.watchdog.get().into_iter().for_each(Thread::unpark);
+        self.watchdog.wake();
     }
 
     fn watch(&self) {
         let mut seen = 0;
         while !self.has_ended.load(SeqCst) {
-            // Set before looking, so that whatever happens afterwards is sure to clear it.
-            self.watchdog_asleep.store(true, SeqCst);
-            let progress = self.progress.load(SeqCst);
-            let moved = std::mem::replace(&mut seen, progress) != progress;
-            let has_chores =
-                self.wants_ticks.load(SeqCst) || self.stopping.load(SeqCst) || !self.tasks.lock().is_empty();
-            let is_judging = progress % 2 == 1;
-            if if is_judging { !moved } else { has_chores } {
-                sys::signals::wake(self.tracer.load(SeqCst));
-            }
-            if moved || is_judging || has_chores {
-                self.watchdog_asleep.store(false, SeqCst);
-                std::thread::park_timeout(TICK);
-            } else {
-                std::thread::park();
-            }
+            self.watchdog.round(|| {
+                let progress = self.progress.load(SeqCst);
+                let moved = std::mem::replace(&mut seen, progress) != progress;
+                let has_chores = self.wants_ticks.load(SeqCst)
+                    || self.stopping.load(SeqCst)
+                    || !self.tasks.lock().is_empty();
+                let is_judging = progress % 2 == 1;
+                if if is_judging { !moved } else { has_chores } {
+                    sys::signals::wake(self.tracer.load(SeqCst));
+                }
+                moved || is_judging || has_chores || self.has_ended.load(SeqCst)
+            });
         }
     }
 }

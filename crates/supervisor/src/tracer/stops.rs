@@ -12,6 +12,7 @@ use agentsh_sys::{Pid, arch, signals};
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
 
+use super::Shared;
 use super::answer::Reopening;
 use super::bpf::{self, BpfAction};
 use super::events::Stop;
@@ -19,8 +20,8 @@ use super::fd_passing::FdPassing;
 use super::held::{CallJob, CallVerdict, HeldCall, TraceeAccess, TracerState};
 use super::restart::Restarts;
 use super::stopped::{ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, Stopped, Stops};
-use super::{Shared, TICK};
 use crate::launch::Confined;
+use crate::watchdog::TICK;
 
 pub const WAIT_FOR_A_PEER: [i64; 6] = [
     libc::SYS_connect,
@@ -232,7 +233,7 @@ impl Tracer {
         // The tracer must never wait for a lock whose holder may be waiting for a task.
         if !may_take_long(&entry) && !self.jobs.iter().any(|job| locks_layout(job.entry.number)) {
             shared.progress.fetch_add(1, SeqCst);
-            shared.alert_watchdog();
+            shared.watchdog.wake();
             let access = TraceeAccess::Tracer(RefCell::new((&mut self.tools, &mut stopped)));
             let verdict = HeldCall::new(thread, entry, access).judge(&shared.session);
             shared.progress.fetch_add(1, SeqCst);
@@ -265,7 +266,7 @@ impl Tracer {
             || self.jobs.iter().any(|job| job.should_give_up());
         self.shared.wants_ticks.store(wants_ticks, SeqCst);
         if wants_ticks {
-            self.shared.alert_watchdog();
+            self.shared.watchdog.wake();
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use agentsh_base::text::is_in;
+
 use crate::learn::HostFacts;
 use crate::learn::names::escape;
 use crate::learn::paths::{AccessKind, Paths};
@@ -61,9 +63,7 @@ pub fn rules(
         let is_word =
             |word: &&str| !word.is_empty() && word.chars().all(|it| it.is_ascii_alphanumeric() || it == '-');
         let words: Option<Vec<&str>> = firsts.into_iter().map(|first| first.filter(is_word)).collect();
-        match words
-            .filter(|_| by_subcommand && WITH_SUBCOMMANDS.split_ascii_whitespace().any(|tool| tool == entry))
-        {
+        match words.filter(|_| by_subcommand && is_in(WITH_SUBCOMMANDS, &entry)) {
             Some(words) => {
                 let rule = YamlRule::named(&format!("allow-{entry}")).list("commands", [entry]);
                 rules.push(rule.list("args_patterns", [format!("^({})( |$)", words.join("|"))]).allow());

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agentsh_base::path::within_str;
+use agentsh_base::text::is_in;
 use agentsh_policy::files::Ops;
 
 use crate::learn::names::{self, MadeName};
@@ -22,10 +23,6 @@ const SHARED: &str = "~ ~/.cache ~/.config ~/.local ~/.local/share ~/.local/stat
 /// Folders that tools fill, wherever in the workspace they are.
 const OUTPUT: &str = "target node_modules dist build coverage htmlcov venv .venv .git .tox .nox .next .gradle \
     .cache .pytest_cache .mypy_cache .ruff_cache .hypothesis";
-
-fn is_among(list: &str, word: &str) -> bool {
-    list.split_ascii_whitespace().any(|listed| listed == word)
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum AccessKind {
@@ -69,7 +66,7 @@ fn is_shared(steps: &[String]) -> bool {
         [_] => true,
         [root, _] if root.is_empty() => true,
         [root, home, _] if root.is_empty() && home == "home" => true,
-        _ => is_temp(steps) || is_among(SHARED, &steps.join("/")),
+        _ => is_temp(steps) || is_in(SHARED, steps.join("/")),
     }
 }
 
@@ -82,7 +79,7 @@ fn is_unit(steps: &[String], access: AccessKind) -> bool {
             ["", "usr"] | ["", "opt", _] | ["", "nix", "store"] | ["", "proc", "self"] | ["", "sys", _, _],
             AccessKind::Read,
         ) => true,
-        ([WORKSPACE, .., last], AccessKind::Write) => is_among(OUTPUT, last),
+        ([WORKSPACE, .., last], AccessKind::Write) => is_in(OUTPUT, last),
         ([HOME, first, ..], _) => first.starts_with('.') && is_shared(above) && !is_shared(steps),
         _ => is_temp(above),
     }

@@ -14,7 +14,7 @@ pub const MAX_ENTRIES: usize = 1_000_000;
 /// A program with more ways to be called than this is not told apart by them.
 const MAX_CALLS: usize = 64;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Use {
     pub ops: Ops,
     /// The session gave it this name.
@@ -24,12 +24,6 @@ pub(crate) struct Use {
     pub is_folder: bool,
     /// A program asked whether it could make files in it.
     pub asked: bool,
-}
-
-impl Default for Use {
-    fn default() -> Self {
-        Self { ops: Ops::empty(), made: false, gone: false, is_folder: false, asked: false }
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,12 +4,8 @@ const WIDTH: usize = 110;
 
 /// Quoted unless YAML is sure to read it as this very text, in a list as well.
 pub fn scalar(text: &str) -> String {
-    let is_word = text.starts_with(|it: char| it.is_ascii_alphabetic() || it == '/')
-        && text.chars().all(|it| it.is_ascii_alphanumeric() || "-_./+".contains(it))
-        && !["y", "n", "yes", "no", "on", "off", "true", "false", "null"]
-            .contains(&text.to_ascii_lowercase().as_str());
     let is_port = text.parse::<u16>().is_ok_and(|port| port.to_string() == text);
-    if is_word || is_port { text.to_owned() } else { serde_json::Value::from(text).to_string() }
+    if is_port { text.to_owned() } else { crate::policy::text::scalar(text) }
 }
 
 /// `text` must be inert. It is wrapped at spaces.

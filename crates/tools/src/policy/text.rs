@@ -8,7 +8,7 @@ use serde_json::Value;
 /// `text` as a YAML scalar, in quotes unless it plainly needs none.
 pub fn scalar(text: &str) -> String {
     let is_plain = text.starts_with(|first: char| first.is_ascii_alphabetic() || first == '/')
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte))
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+".contains(&byte))
         && !["null", "true", "false", "yes", "no", "on", "off", "y", "n"]
             .contains(&text.to_lowercase().as_str());
     if is_plain { text.to_owned() } else { printable_json(&Value::from(text).to_string()) }

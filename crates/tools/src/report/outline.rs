@@ -139,7 +139,7 @@ impl ReportText {
             let remark = match (process.outcome, process.denied) {
                 (Outcome::Allowed, 0) => String::new(),
                 (Outcome::Allowed, count) => format!("  [{count} denied]"),
-                (outcome, _) => format!("  [{}: {}]", outcome.name(), process.rule),
+                (outcome, _) => format!("  [{}: {}]", outcome, process.rule),
             };
             let indent = "  ".repeat(process.level.min(MAX_INDENT) + 1);
             format!("{indent}└ {}{remark}", self.clip(&process.line))
@@ -152,7 +152,7 @@ impl ReportText {
     /// What a step was refused, changed and reached.
     fn effects(&self, work: &CommandRow) -> Vec<String> {
         let denials = work.denials.iter().flat_map(|rule| {
-            let (outcome, name) = (rule.outcome.name(), &rule.rule);
+            let (outcome, name) = (rule.outcome, &rule.rule);
             rule.targets
                 .iter()
                 .map(move |it| format!("{outcome} {} {} (rule={name})", it.operation, it.target))
@@ -245,7 +245,7 @@ pub fn of(report: &Report, level: Verbosity) -> Vec<Block> {
     }
     outline.heading("Denials by rule", &report.denials);
     for denials in &report.denials {
-        let tally = format!("({}: {})", denials.outcome.name(), denials.count);
+        let tally = format!("({}: {})", denials.outcome, denials.count);
         let texts = [&denials.source, &denials.message].map(|text| Cell::Theirs(text.clone()));
         outline.blocks.push(Block::Line(
             [outline.theirs(&denials.rule), ours(tally)].into_iter().chain(texts).collect(),
@@ -277,7 +277,7 @@ pub fn of(report: &Report, level: Verbosity) -> Vec<Block> {
         let columns = &["Times", "Outcome", "Operation", "Target", "Rule"];
         outline.table(columns, &report.actions, ROWS, |outline, it| {
             let theirs = [&it.operation, &it.target, &it.rule].map(|text| outline.theirs(text));
-            [ours(it.count), ours(it.outcome.name())].into_iter().chain(theirs).collect()
+            [ours(it.count), ours(it.outcome)].into_iter().chain(theirs).collect()
         });
     }
     if outline.heading("Changed files", &report.changed) {
@@ -302,7 +302,7 @@ pub fn of(report: &Report, level: Verbosity) -> Vec<Block> {
             vec![
                 ours(format!("+{:.3}", it.at_ms as f64 / 1000.0)),
                 kind,
-                ours(format!("{}{times}", it.outcome.name())),
+                ours(format!("{}{times}", it.outcome)),
                 rule,
                 target,
             ]

@@ -8,11 +8,14 @@ use serde::Serialize;
 
 use crate::report::words::target;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(into = "&'static str")]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde_with::SerializeDisplay, derive_more::Display,
+)]
+#[display(rename_all = "lowercase")]
 pub enum Outcome {
     Denied,
     /// It went ahead under `run --audit`.
+    #[display("would deny")]
     WouldDeny,
     Quarantined,
     Redirected,
@@ -31,23 +34,6 @@ impl Outcome {
             Some("allow") => Self::Allowed,
             Some(_) => Self::Redirected,
         }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Denied => "denied",
-            Self::WouldDeny => "would deny",
-            Self::Quarantined => "quarantined",
-            Self::Redirected => "redirected",
-            Self::Allowed => "allowed",
-            Self::Noted => "noted",
-        }
-    }
-}
-
-impl From<Outcome> for &'static str {
-    fn from(outcome: Outcome) -> Self {
-        outcome.name()
     }
 }
 

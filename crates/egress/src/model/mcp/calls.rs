@@ -8,7 +8,6 @@ use bytes::Bytes;
 use hyper::HeaderMap;
 
 use super::{ToolJudge, model_name};
-use crate::model::content::MAX_BODY;
 use crate::model::frames::Frames;
 use crate::model::json::{self, Edit, Json, JsonNode};
 use crate::observer::AppAction;
@@ -83,10 +82,7 @@ impl BodyFilter for Calls {
         while let Some(frame) = self.frames.next() {
             self.pass(&frame, output)?;
         }
-        if self.frames.held() > MAX_BODY {
-            return Err(io::Error::other("an event of the model's reply is too long"));
-        }
-        Ok(())
+        self.frames.check_length(0)
     }
 
     fn finish(&mut self, output: &mut Vec<u8>, _: Option<&mut HeaderMap>) -> io::Result<()> {

@@ -235,9 +235,7 @@ impl Batch {
                 fs::ioctl_ficlone(places::create(&writer.folder, &partial, OFlags::EXCL)?, from)?;
                 fs::renameat(&writer.folder, &partial, &writer.folder, name)
             };
-            clone().step(KEEP, itself.path).inspect_err(|_| {
-                let _ = fs::unlinkat(&writer.folder, &partial, fs::AtFlags::empty());
-            })
+            places::staging(&writer.folder, &partial, clone).step(KEEP, itself.path)
         })
     }
 }

@@ -302,9 +302,7 @@ impl Batch {
                 fs::renameat(&writer.folder, &partial, &writer.folder, name)?;
                 if must_sync { fs::fdatasync(&writer.journal).and(fs::fsync(&writer.folder)) } else { Ok(()) }
             };
-            copy().step(KEEP, target.path).inspect_err(|_| {
-                let _ = fs::unlinkat(&writer.folder, &partial, AtFlags::empty());
-            })?;
+            places::staging(&writer.folder, &partial, copy).step(KEEP, target.path)?;
             call().map_err(Error::Call)
         })
     }

@@ -117,9 +117,7 @@ impl Section for CommandSection<'_> {
     }
 
     fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<SampleLine>)> {
-        let listed: Vec<_> =
-            rule.words("commands").map(|(node, text)| (node, self.lines(text, rule))).collect();
-        if listed.is_empty() { vec![(rule, self.lines("*", rule))] } else { listed }
+        super::entries_or(rule, ("commands", "*"), |text| self.lines(text, rule))
     }
 
     fn holes(&self, rule: &YamlNode) -> Vec<SampleLine> {

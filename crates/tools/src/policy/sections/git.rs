@@ -51,8 +51,7 @@ impl Section for Pushes {
     }
 
     fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<Self::Shape>)> {
-        let listed: Vec<_> = rule.words("repos").map(|(node, text)| (node, shapes(text))).collect();
-        if listed.is_empty() { vec![(rule, shapes("**"))] } else { listed }
+        super::entries_or(rule, ("repos", "**"), shapes)
     }
 
     fn manners(&self, _: &YamlNode) -> Vec<Self::Manner> {

@@ -156,6 +156,16 @@ pub fn each(policies: &[&Opened<'_>], analysis: &mut impl Analysis) {
     }
 }
 
+/// Each entry under the rule's `key` with its shapes, or else the rule itself with those of `any`.
+fn entries_or<'n, S>(
+    rule: &'n YamlNode,
+    (key, any): (&str, &str),
+    shapes: impl Fn(&str) -> S,
+) -> Vec<(&'n YamlNode, S)> {
+    let listed: Vec<_> = rule.words(key).map(|(node, text)| (node, shapes(text))).collect();
+    if listed.is_empty() { vec![(rule, shapes(any))] } else { listed }
+}
+
 /// Without repeats, in the order of their first appearance.
 pub fn distinct<T: PartialEq>(all: impl IntoIterator<Item = T>) -> Vec<T> {
     /// The search is linear, and no policy needs more.

@@ -246,7 +246,7 @@ impl Section for NetSection {
         let host = to.name.clone().map_or(Host::Address(to.address), Host::Name);
         let is_served = policy.network.services_at(&host, passage.port).next().is_some();
         let rule = Self::ask(to, passage, |query, traffic| {
-            policy.network.judge_traffic(query, traffic, &AnyRegistry).rule
+            policy.network.judge_traffic(query, traffic, &AnyRegistry, &[]).rule
         });
         Some(rule).filter(|rule| rule.refuses() || !is_served)
     }

@@ -89,8 +89,7 @@ impl Section for Routes<'_> {
     }
 
     fn entries<'n>(&self, rule: &'n YamlNode) -> Vec<(&'n YamlNode, Vec<Path>)> {
-        let listed: Vec<_> = rule.words("paths").map(|(node, text)| (node, request_paths(text))).collect();
-        if listed.is_empty() { vec![(rule, request_paths("*"))] } else { listed }
+        super::entries_or(rule, ("paths", "*"), request_paths)
     }
 
     fn manners(&self, _: &YamlNode) -> Vec<String> {
