@@ -109,42 +109,30 @@ fn route(caller: &Caller<'_>, number: i64, relaunched: Option<Relaunched>) -> Re
         libc::SYS_prctl if int[0] == libc::PR_SET_DUMPABLE => processes.stay_readable(),
         libc::SYS_prctl => processes.trial(arg[2], (arg[1] == 1).then_some(int[3])),
 
+        // Later architectures have these only in their `…at` form.
         #[cfg(target_arch = "x86_64")]
-        _ => dispatch_old(caller, number, arg),
+        _ => match number {
+            libc::SYS_open => files.open(path(0), int[1], int[2]),
+            libc::SYS_access => files.access(path(0), int[1]),
+            libc::SYS_creat => files.open(path(0), libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC, int[1]),
+            libc::SYS_mkdir => files.make_directory(path(0), int[1]),
+            libc::SYS_mknod => files.make_node(path(0), int[1]),
+            libc::SYS_rmdir => files.remove(path(0), libc::AT_REMOVEDIR),
+            libc::SYS_unlink => files.remove(path(0), 0),
+            libc::SYS_symlink => files.make_symlink(arg[0], path(1)),
+            libc::SYS_link => files.link(path(0), path(1)),
+            libc::SYS_rename => files.rename(path(0), path(1), 0),
+            libc::SYS_chmod => files.change(path(0), SetAttr::Mode(int[1])),
+            libc::SYS_chown => files.change(path(0), owner(1)),
+            libc::SYS_lchown => files.change(link(0), owner(1)),
+            libc::SYS_utime => files.change(path(0), SetAttr::Times(arg[1], TimeFormat::Seconds)),
+            libc::SYS_utimes => files.change(path(0), SetAttr::Times(arg[1], TimeFormat::Microseconds)),
+            libc::SYS_futimesat => {
+                files.change(at_or_file(0), SetAttr::Times(arg[2], TimeFormat::Microseconds))
+            }
+            _ => Err(processes.blocked_call(number)),
+        },
         #[cfg(not(target_arch = "x86_64"))]
-        _ => Err(processes.blocked_call(number)),
-    }
-}
-
-/// The calls that later architectures have only in their `…at` form.
-#[cfg(target_arch = "x86_64")]
-fn dispatch_old(caller: &Caller<'_>, number: i64, arg: [u64; 6]) -> Result<Reply> {
-    use libc::{AT_REMOVEDIR, O_CREAT, O_TRUNC, O_WRONLY};
-
-    let (files, processes) = (FileBroker::new(caller), ProcessBroker::new(caller));
-    let int = arg.map(|value| value as i32);
-    let path = |index: usize| At::new(AT_FDCWD, arg[index], 0);
-    let at_or_file =
-        if arg[1] == 0 && int[0] != AT_FDCWD { At::descriptor(int[0]) } else { At::new(int[0], arg[1], 0) };
-    let owner = SetAttr::Owner(int[1].cast_unsigned(), int[2].cast_unsigned());
-
-    match number {
-        libc::SYS_open => files.open(path(0), int[1], int[2]),
-        libc::SYS_access => files.access(path(0), int[1]),
-        libc::SYS_creat => files.open(path(0), O_CREAT | O_WRONLY | O_TRUNC, int[1]),
-        libc::SYS_mkdir => files.make_directory(path(0), int[1]),
-        libc::SYS_mknod => files.make_node(path(0), int[1]),
-        libc::SYS_rmdir => files.remove(path(0), AT_REMOVEDIR),
-        libc::SYS_unlink => files.remove(path(0), 0),
-        libc::SYS_symlink => files.make_symlink(arg[0], path(1)),
-        libc::SYS_link => files.link(path(0), path(1)),
-        libc::SYS_rename => files.rename(path(0), path(1), 0),
-        libc::SYS_chmod => files.change(path(0), SetAttr::Mode(int[1])),
-        libc::SYS_chown => files.change(path(0), owner),
-        libc::SYS_lchown => files.change(At::new(AT_FDCWD, arg[0], AT_SYMLINK_NOFOLLOW), owner),
-        libc::SYS_utime => files.change(path(0), SetAttr::Times(arg[1], TimeFormat::Seconds)),
-        libc::SYS_utimes => files.change(path(0), SetAttr::Times(arg[1], TimeFormat::Microseconds)),
-        libc::SYS_futimesat => files.change(at_or_file, SetAttr::Times(arg[2], TimeFormat::Microseconds)),
         _ => Err(processes.blocked_call(number)),
     }
 }

@@ -45,7 +45,7 @@ pub fn manage(PackagesAction::Check(check): PackagesAction) -> Result<i32> {
     let config = Config::load(check.config.clone().or_else(Config::discover).as_deref())?;
     // It tells a file from a name as `--policy` does.
     let name = crate::session::request(Path::new("/"), &check.policy)?.policy;
-    let policy = config.with_policy(&name, Path::new("."), Policy::compile_as)??;
+    let policy = config.with_policy(&name, Path::new("."), vec![], Policy::compile_as)??;
     let subjects = check.subjects.iter().map(|subject| check.packages(subject, &config.packages));
     let report =
         config.packages.check(&policy.packages, &subjects.collect::<Result<Vec<_>>>()?.concat(), Depth::Full);

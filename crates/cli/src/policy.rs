@@ -142,7 +142,7 @@ pub fn open<T>(
     workspace: &Path,
     work: impl FnOnce(&Opened<'_>) -> Result<T>,
 ) -> Result<T> {
-    config.with_policy(&named(policy)?, workspace, |source, context, reading| {
+    config.with_policy(&named(policy)?, workspace, vec![], |source, context, reading| {
         work(&Opened::new(source, context, reading)?)
     })?
 }

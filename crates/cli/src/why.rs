@@ -102,7 +102,7 @@ fn remedies(daemon: &DaemonArgs, args: &WhyArgs, refusals: &[(Event, usize)]) ->
     let added = created.as_ref().and_then(|it| it.fields.get("added_folders")?.as_array());
     let added = added.into_iter().flatten().filter_map(|folder| Some(folder.as_str()?.into())).collect();
     let workspace = Path::new(field("workspace").unwrap_or("."));
-    config.with_policy_in(&named(policy)?, workspace, added, |source, context, reading| {
+    config.with_policy(&named(policy)?, workspace, added, |source, context, reading| {
         let opened = Opened::new(source, context, reading)?;
         Ok(refusals.iter().map(|(event, _)| remedy::find(event, &opened, &oracle(&config))).collect())
     })?

@@ -1,9 +1,10 @@
 //! What a regular expression cannot say about a candidate: checksums, and whether it reads as words.
 
 /// A test of a secret's body, which is what follows its trigger or context.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Check {
     /// Anything but a row of `x`.
+    #[default]
     Filled,
     Random,
     /// Not a stand-in such as `$TOKEN` or `password`.

@@ -1,6 +1,5 @@
 //! The `dlp` section of the config.
 
-use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -167,7 +166,8 @@ pub(crate) fn kind_from(name: &str) -> Arc<str> {
 }
 
 /// A user's regular expression. All that it matches is masked.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("CustomPattern({kind:?})")] // Leaves out the expression, which may spell a secret.
 pub struct CustomPattern {
     kind: Arc<str>,
     expression: Arc<UserRegex>,
@@ -247,12 +247,5 @@ impl CustomPattern {
             (false, Some(end)) => ScanResult::Secret(haystack.at..end),
             (false, None) => ScanResult::Clean,
         }
-    }
-}
-
-/// Leaves out the expression, which may spell a secret.
-impl fmt::Debug for CustomPattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CustomPattern").field("kind", &self.kind).finish_non_exhaustive()
     }
 }

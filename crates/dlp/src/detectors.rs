@@ -16,6 +16,7 @@ const REREAD: usize = 64;
 const GENERIC_KINDS: &str = "api_key authorization aws_session_token azure_sas_signature cookie credit_card email jwt \
     password password_hash phone secret ssn url_password";
 
+#[derive(Default)]
 pub(crate) struct Detector {
     pub kind: &'static str,
     pub triggers: Vec<&'static str>,
@@ -33,6 +34,7 @@ pub(crate) struct Detector {
 }
 
 /// Compiled when first needed, once in a process.
+#[derive(Default)]
 struct LazyRegex {
     source: &'static str,
     compiled: OnceLock<Box<Pattern>>,
@@ -112,20 +114,8 @@ impl LazyRegex {
 
 impl Detector {
     fn new(kind: &'static str, triggers: &'static str, body: &'static str) -> Self {
-        Self {
-            kind,
-            triggers: triggers.split(',').filter(|&trigger| trigger != "*").map(with_spaces).collect(),
-            body: LazyRegex::new(body),
-            context: None,
-            check: Check::Filled,
-            any_case: false,
-            is_for_command_lines: false,
-            in_word: false,
-            in_option: false,
-            keep_last: false,
-            after: Vec::new(),
-            unless: Vec::new(),
-        }
+        let triggers = triggers.split(',').filter(|&trigger| trigger != "*").map(with_spaces).collect();
+        Self { kind, triggers, body: LazyRegex::new(body), ..Self::default() }
     }
 
     fn set(&mut self, option: &'static str) {

@@ -1,7 +1,6 @@
 //! A set of rules, and the scan that applies them to a text.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -33,6 +32,8 @@ pub enum Scope {
     CommandLine,
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Redactor({scope:?})")] // Leaves out the known values.
 pub struct Redactor {
     config: DlpConfig,
     scope: Scope,
@@ -330,12 +331,5 @@ impl Redactor {
             DlpMode::Tokenize => format!("TOK_{:016x}", KEY.hash_one(secret)),
             DlpMode::Redact | DlpMode::Disabled => format!("[REDACTED:{kind}]"),
         }
-    }
-}
-
-/// Leaves out the known values.
-impl fmt::Debug for Redactor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Redactor").field("scope", &self.scope).finish_non_exhaustive()
     }
 }

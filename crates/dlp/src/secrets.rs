@@ -4,7 +4,6 @@
 use std::borrow::Cow;
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,6 +16,8 @@ use crate::shell::Script;
 use crate::stream::Stream;
 
 /// A redactor that learns values as a session goes on.
+#[derive(derive_more::Debug)]
+#[debug("Secrets")] // Leaves out the values.
 pub struct Secrets {
     known: Arc<Mutex<KnownValues>>,
     markers: Arc<Markers>,
@@ -179,12 +180,5 @@ fn as_text<'a>(original: &'a str, changed: Cow<'_, [u8]>) -> Cow<'a, str> {
         Cow::Borrowed(_) => Cow::Borrowed(original),
         // A custom pattern may have matched half a character.
         Cow::Owned(bytes) => Cow::Owned(String::from_utf8_lossy(&bytes).into_owned()),
-    }
-}
-
-/// Leaves out the values.
-impl fmt::Debug for Secrets {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Secrets").finish_non_exhaustive()
     }
 }

@@ -1,7 +1,6 @@
 //! Redaction of bytes that arrive in pieces.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
 use crate::colours::Colours;
@@ -17,6 +16,8 @@ pub const MAX_HELD: usize = 2 * BLOCK;
 const PART: usize = 64 << 10;
 
 /// Gives the same output however the input is cut up, as long as [`Stream::release`] is not called.
+#[derive(derive_more::Debug)]
+#[debug("Stream({} held)", self.held())] // Leaves out the held bytes.
 pub struct Stream {
     redactor: Arc<Redactor>,
     markers: Option<Arc<Markers>>,
@@ -187,15 +188,5 @@ impl Stream {
         for position in of_matches.chain([resume, written, masked]) {
             *position = position.saturating_sub(by);
         }
-    }
-}
-
-/// Leaves out the held bytes.
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream")
-            .field("held", &self.held())
-            .field("found", &self.found)
-            .finish_non_exhaustive()
     }
 }

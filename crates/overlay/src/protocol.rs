@@ -1,6 +1,7 @@
 //! The table from the kernel's requests to the workspace, and from its results to replies.
 
 use std::ffi::OsStr;
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -234,12 +235,10 @@ impl fuser::Filesystem for FuseHandler {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        let made =
-            self.here().make(&self.judge(request), (name(parent, last), Ops::MKDIR), |folder, last| {
-                sys::process::set_umask(umask)?;
-                fs::mkdirat(folder, last, Mode::from_raw_mode(mode))
-            });
-        send_entry(reply, made);
+        let make = |folder: BorrowedFd<'_>, last: &[u8]| {
+            sys::process::set_umask(umask).and_then(|()| fs::mkdirat(folder, last, Mode::from_raw_mode(mode)))
+        };
+        send_entry(reply, self.here().make(&self.judge(request), (name(parent, last), Ops::MKDIR), make));
     }
 
     fn symlink(
@@ -251,11 +250,8 @@ impl fuser::Filesystem for FuseHandler {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        let made =
-            self.here().make(&self.judge(request), (name(parent, last), Ops::SYMLINK), |folder, last| {
-                fs::symlinkat(target, folder, last)
-            });
-        send_entry(reply, made);
+        let make = |folder: BorrowedFd<'_>, last: &[u8]| fs::symlinkat(target, folder, last);
+        send_entry(reply, self.here().make(&self.judge(request), (name(parent, last), Ops::SYMLINK), make));
     }
 
     fn link(&self, request: &Request, id: INodeNo, parent: INodeNo, last: &OsStr, reply: ReplyEntry) {

@@ -38,9 +38,7 @@ pub fn spend_on_globs(bytes: usize) -> Result<(), ValueError> {
 }
 
 pub fn spend_on_expressions(bytes: usize) -> Result<(), ValueError> {
-    SPENT.set(
-        SPENT.get().map(|spent| Spent { expressions: spent.expressions.saturating_add(bytes), ..spent }),
-    );
+    SPENT.set(SPENT.get().map(|it| Spent { expressions: it.expressions.saturating_add(bytes), ..it }));
     check()
 }
 

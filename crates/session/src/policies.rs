@@ -104,17 +104,8 @@ fn compiler(config: &Config) -> impl FnOnce(Source, &Context<'_>, SdkReading) ->
 
 impl Config {
     /// Hands `work` what a session of this user's in `workspace` would be compiled from. It needs no daemon.
+    /// `added_folders` are free of symlinks.
     pub fn with_policy<T>(
-        &self,
-        name: &str,
-        workspace: &Path,
-        work: impl FnOnce(Source, &Context<'_>, SdkReading) -> T,
-    ) -> Result<T, Error> {
-        self.with_policy_in(name, workspace, Vec::new(), work)
-    }
-
-    /// The same, for a session that has more folders. They are free of symlinks.
-    pub fn with_policy_in<T>(
         &self,
         name: &str,
         workspace: &Path,

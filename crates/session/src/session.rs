@@ -26,11 +26,10 @@ use crate::limits::{Census, Limiter};
 use crate::mode::{Mode, Negotiated, SandboxInputs, require_whole};
 use crate::network::{Network, SessionEgress};
 use crate::packages::Packages;
-use crate::{Reloaded, SessionInfo, SessionRequest};
+use crate::{Error, Reloaded, SessionInfo, SessionRequest, project};
 
 use crate::policies::{self, PolicySubject};
 use crate::workspace::{SessionFiles, WorkspaceSpec};
-use crate::{Error, project};
 
 /// What the API calls the workspace, wherever it is.
 pub const VIRTUAL_ROOT: &str = "/workspace";

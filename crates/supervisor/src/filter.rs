@@ -223,6 +223,11 @@ fn compile_for(
     let is_absent = |number: &&i64| !options.has_fanotify || **number != libc::SYS_landlock_restrict_self;
     ABSENT.iter().filter(is_absent).try_for_each(|&number| rules.fail(number, &[], libc::ENOSYS))?;
     ID_CHANGES.iter().filter(|_| options.is_root).try_for_each(|&number| rules.trap(number, &[]))?;
+    for &number in arch::NOTED_WAITS.iter().filter(|_| wiring.has_tracer()) {
+        // A poll with no timeout cannot be interrupted, and event loops make many.
+        let waits = (number == libc::SYS_epoll_pwait).then(|| is_not(3, 0));
+        rules.add(ScmpAction::Trace(0), number, waits.as_slice())?;
+    }
     add_file_rules(&mut rules, policy, options)?;
     add_socket_rules(&mut rules, policy)?;
     add_process_rules(&mut rules, policy, options.scoped)?;
@@ -439,8 +444,6 @@ fn refuse_unknown_calls() -> Vec<u8> {
 /// Neither can follow a link in `/proc` to a file on an unmarked mount. Any flag not listed keeps it trapped.
 fn pass_walks() -> Vec<u8> {
     use rustix::fs::OFlags as O;
-    const IF_SET: u32 = libc::BPF_JMP | libc::BPF_JSET | libc::BPF_K;
-    let low = |argument: u32| std::mem::offset_of!(libc::seccomp_data, args) as u32 + 8 * argument;
     let harmless =
         O::CLOEXEC | O::NOCTTY | O::NONBLOCK | O::LARGEFILE | O::NOATIME | O::DIRECTORY | O::NOFOLLOW;
     assemble(&[
@@ -461,10 +464,8 @@ fn pass_walks() -> Vec<u8> {
 /// Refuses what would unmap, replace or unprotect the tracer's fixed page. Mapping it afresh and
 /// read-only is how the tracer makes it, and leaves nothing but zeroes there.
 fn guard_fixed_page() -> Vec<u8> {
-    const IF_SET: u32 = libc::BPF_JMP | libc::BPF_JSET | libc::BPF_K;
     const IF_AT_LEAST: u32 = libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K;
     const FRESH: i32 = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    let low = |argument: u32| std::mem::offset_of!(libc::seccomp_data, args) as u32 + 8 * argument;
     // Each call, its address, and instructions that skip the five after them if it is harmless.
     let only_with = |argument: u32, flag: i32| vec![(LOAD, 0, 0, low(argument)), (IF_SET, 0, 5, flag as u32)];
     let mapping = vec![
@@ -533,7 +534,13 @@ pub fn past_the_shim<T: Send>(work: impl FnOnce() -> T + Send) -> std::io::Resul
 const LOAD: u32 = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
 const IF_EQUAL: u32 = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
 const IF_ABOVE: u32 = libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K;
+const IF_SET: u32 = libc::BPF_JMP | libc::BPF_JSET | libc::BPF_K;
 const RETURN: u32 = libc::BPF_RET | libc::BPF_K;
+
+/// Where the low half of an argument lies.
+const fn low(argument: u32) -> u32 {
+    std::mem::offset_of!(libc::seccomp_data, args) as u32 + 8 * argument
+}
 
 /// Each instruction is its code, how far to jump if true and if false, and its value.
 fn assemble(instructions: &[(u32, u8, u8, u32)]) -> Vec<u8> {

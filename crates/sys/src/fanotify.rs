@@ -1,6 +1,6 @@
 //! A fanotify group that is asked before a file is opened.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
@@ -90,12 +90,6 @@ impl Group {
         let verdict = if allows { libc::FAN_ALLOW } else { libc::FAN_DENY };
         let response = [file.as_raw_fd().to_ne_bytes(), verdict.to_ne_bytes()];
         rustix::io::write(&self.0, response.as_flattened()).map(drop)
-    }
-}
-
-impl AsFd for Group {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

@@ -1,7 +1,6 @@
 //! The config once it has been checked, with absolute paths.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -136,7 +135,8 @@ pub(super) struct OtlpSettings {
 }
 
 /// It may hold a token, so neither its errors nor its `Debug` repeat it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{}", _0.host().unwrap_or_default())]
 pub(super) struct Url(pub Uri);
 
 impl Url {
@@ -163,12 +163,6 @@ impl FromStr for Url {
                 && has_port == url.port().is_some()
         };
         text.trim().parse().ok().filter(on_the_web).map(Self).ok_or("this is not an http or https URL")
-    }
-}
-
-impl fmt::Debug for Url {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.host().unwrap_or_default())
     }
 }
 

@@ -52,7 +52,7 @@ impl ExecBroker<'_> {
         {
             let agents_own = procfs::descriptor_stat(holder, libc::STDERR_FILENO).ok();
             let stderr = self.descriptor_of(self.call.thread(), libc::STDERR_FILENO).ok().filter(|file| {
-                let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
+                let identity = |stat| agentsh_base::files::inode(&stat);
                 fstat(file).ok().map(identity) != agents_own.map(identity)
             });
             ancestry.enter_step(pid, &program.argv, stderr);

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use agentsh_base::files::inode;
 use agentsh_base::path::join;
 use rustix::fs::{self, AtFlags, Dir, Mode, OFlags, Stat};
 use rustix::io::{Errno, Result};
@@ -18,7 +19,7 @@ pub struct FileName {
 }
 
 fn same(first: &Stat, second: &Stat) -> bool {
-    (first.st_dev, first.st_ino) == (second.st_dev, second.st_ino)
+    inode(first) == inode(second)
 }
 
 /// `None` for a pipe, a socket or a memory file. `root` is the session's, and `pinned` our `/proc/self/fd`.

@@ -26,12 +26,6 @@ pub struct WalkLimits {
     mount: Option<u64>,
 }
 
-impl Default for WalkLimits {
-    fn default() -> Self {
-        Self { flags: ResolveFlags::empty(), root: None, mount: None }
-    }
-}
-
 fn mount_id(file: BorrowedFd<'_>) -> Result<u64> {
     let found = fs::statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID)?;
     let is_known = found.stx_mask & StatxFlags::MNT_ID.bits() != 0;
@@ -39,6 +33,7 @@ fn mount_id(file: BorrowedFd<'_>) -> Result<u64> {
 }
 
 impl WalkLimits {
+    pub const NONE: Self = Self { flags: ResolveFlags::empty(), root: None, mount: None };
     pub(super) fn is_empty(&self) -> bool {
         self.flags.is_empty()
     }

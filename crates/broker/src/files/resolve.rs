@@ -200,7 +200,7 @@ impl FileBroker<'_> {
     }
 
     pub(crate) fn walk(&self, here: Position, path: &[u8], last: Last) -> Result<Place> {
-        self.walk_within(&WalkLimits::default(), here, path, last)
+        self.walk_within(&WalkLimits::NONE, here, path, last)
     }
 
     pub(super) fn walk_within(

@@ -132,7 +132,7 @@ fn generate(daemon: &DaemonArgs, args: &GenerateArgs) -> Result<()> {
     if !record.has_programs() {
         bail!("the log holds no program that {} ran, so there is no policy to write", args.session);
     }
-    if !record.is_complete() {
+    if !record.is_complete {
         gaps.push(
             "an ordinary session does not log the files that it may use, so the file rules are the default \
              policy's; `agentsh policy learn` narrows those too"
@@ -172,7 +172,7 @@ fn check(text: &str, record: &Activity, facts: &HostFacts<'_>, config: &Config) 
     let source =
         Source { label: "the new policy".to_owned(), text: text.as_bytes().to_vec().into(), built_in: true };
     let policy =
-        config.with_policy(presets::DEFAULT, Path::new(record.workspace()), |_, context, _| {
+        config.with_policy(presets::DEFAULT, Path::new(&record.workspace), vec![], |_, context, _| {
             Policy::compile(source, context)
         })??;
     Ok(agentsh_tools::learn::unmet(&policy, record, facts))
@@ -204,10 +204,10 @@ impl Writing {
         let saved = destination.map(|file| file.write(&text)).transpose();
         if self.json {
             let (refused, file) =
-                (record.refused().collect::<Vec<_>>(), self.output.as_ref().filter(|_| saved.is_ok()));
+                (record.refused.iter().collect::<Vec<_>>(), self.output.as_ref().filter(|_| saved.is_ok()));
             crate::print_json(&json!({
                 "format_version": 1, "file": file.map(|file| file.to_string_lossy()), "policy": text,
-                "files_recorded": record.is_complete(), "refused": refused, "unmet": unmet, "warnings": warnings,
+                "files_recorded": record.is_complete, "refused": refused, "unmet": unmet, "warnings": warnings,
             }))?;
             return saved.map(drop);
         }
@@ -221,8 +221,8 @@ impl Writing {
         if unmet.len() > UNMET_LINES {
             say!("warning: and {} more; --json lists them", unmet.len() - UNMET_LINES);
         }
-        if record.refused().len() > 0 && !self.include_blocked {
-            let count = plural(record.refused().len(), "refused operation");
+        if record.refused.iter().len() > 0 && !self.include_blocked {
+            let count = plural(record.refused.iter().len(), "refused operation");
             say!("the policy leaves out {count}; --include-blocked lists them");
         }
         if let Some(file) = &self.output {

@@ -61,7 +61,8 @@ pub fn list(args: &ListArgs) -> Result<()> {
 
 pub fn show(args: &ShowArgs) -> Result<()> {
     let name = super::named(args.policy.as_deref().unwrap_or_default())?;
-    let shown = args.setting.config()?.with_policy(&name, &args.setting.workspace, Policy::explain)??;
+    let shown =
+        args.setting.config()?.with_policy(&name, &args.setting.workspace, vec![], Policy::explain)??;
     if args.style.text { print_text(&shown) } else { print_json(&shown) }
 }
 

@@ -33,6 +33,8 @@ const START_UP_FILES: &str =
 /// A shorter value is a stand-in for a server that wants no key, and is in any file by chance.
 const MIN_KEY_BYTES: usize = 12;
 
+#[derive(derive_more::Debug)]
+#[debug("{summary}")] // It leaves the keys out.
 pub struct AgentRun {
     pub profile: Profile,
     /// The profile's rules, as a policy.
@@ -49,13 +51,6 @@ pub struct AgentRun {
     has_starter: bool,
 }
 
-/// It leaves the keys out.
-impl std::fmt::Debug for AgentRun {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.summary)
-    }
-}
-
 impl Config {
     /// Takes up the profile that `choice` names, or with no choice, that of the agent which `argv` starts.
     pub fn choose_agent(
@@ -67,7 +62,7 @@ impl Config {
     ) -> Result<(), Error> {
         let Some(recognised) = recognise(choice, argv, variables)? else { return Ok(()) };
         self.verify_profile(&recognised.source)?;
-        let run = self.with_policy(presets::DEFAULT, workspace, |_, context, _| {
+        let run = self.with_policy(presets::DEFAULT, workspace, vec![], |_, context, _| {
             AgentRun::new(recognised, argv.to_vec(), variables, context)
         })??;
         self.agent = Some(Arc::new(run));

@@ -24,7 +24,7 @@ const KILL_ROUNDS: usize = 100;
 pub fn start(group: &Group, namespace: BorrowedFd<'_>) -> io::Result<UnixStream> {
     let warden = pidfd_open(getppid().ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
     let (ours, theirs) = UnixStream::pair()?;
-    let numbers = [group.as_fd(), namespace, warden.as_fd(), theirs.as_fd()].map(|it| it.as_raw_fd());
+    let numbers = [group.0.as_fd(), namespace, warden.as_fd(), theirs.as_fd()].map(|it| it.as_raw_fd());
     sys::process::fork(|| {
         // SAFETY: the four are distinct and open, and this process ends before any other owner runs again.
         let kept = unsafe { isolate(numbers) };

@@ -51,7 +51,7 @@ impl Backend {
         backend.threads.push(std::thread::Builder::new().name("mounts".to_owned()).spawn(move || {
             // The pipe has an error to report once the reader has gone.
             let mut watched =
-                [PollFd::new(&wakes, PollFlags::PRI), PollFd::new(&*answers, PollFlags::empty())];
+                [PollFd::new(&wakes, PollFlags::PRI), PollFd::new(&answers.0, PollFlags::empty())];
             while rustix::io::retry_on_intr(|| poll(&mut watched, None)).is_ok()
                 && watched[1].revents().is_empty()
             {
@@ -121,7 +121,7 @@ impl Drop for Backend {
 fn close_later(kept: &Kept, mirror: &Mirror) -> io::Result<()> {
     let (sender, cycle) = UnixStream::pair()?;
     let tables = mirror.tables.lock();
-    let files = [cycle.as_fd(), kept.group.as_fd(), mirror.namespace.as_fd(), tables[1].as_fd()];
+    let files = [cycle.as_fd(), kept.group.0.as_fd(), mirror.namespace.as_fd(), tables[1].as_fd()];
     channel::send(&sender, &(), &files)?;
     files[1..].iter().try_for_each(|&file| agentsh_sys::files::replace(file, mirror.root.as_fd()))?;
     drop(cycle);
@@ -134,7 +134,7 @@ fn close_later(kept: &Kept, mirror: &Mirror) -> io::Result<()> {
 pub fn try_out(group: &Group) -> io::Result<()> {
     let refuse = || {
         poll(
-            &mut [PollFd::new(group, PollFlags::IN)],
+            &mut [PollFd::new(&group.0, PollFlags::IN)],
             Some(&rustix::event::Timespec { tv_sec: 2, tv_nsec: 0 }),
         )?;
         group.events()?.iter().try_for_each(|event| group.answer(event.file.as_fd(), false))

@@ -37,7 +37,7 @@ const STOP: RawFd = -1;
 const FORGET: RawFd = -2;
 
 /// The pipe to the reader. Each message is the number of an event's file, and whether to allow it.
-pub struct ReplyPipe(io::PipeWriter);
+pub struct ReplyPipe(pub io::PipeWriter);
 
 impl ReplyPipe {
     fn send(&self, number: RawFd, allows: bool) {
@@ -52,12 +52,6 @@ impl ReplyPipe {
 
     pub fn stop(&self) {
         self.send(STOP, false);
-    }
-}
-
-impl AsFd for ReplyPipe {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 
@@ -129,7 +123,7 @@ impl EventReader {
             }
             let timeout = time_left.and_then(|left| Timespec::try_from(left).ok());
             let mut watched =
-                [PollFd::new(&self.group, PollFlags::IN), PollFd::new(&self.heard, PollFlags::IN)];
+                [PollFd::new(&self.group.0, PollFlags::IN), PollFd::new(&self.heard, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut watched, timeout.as_ref()))?;
             let [has_events, has_answer] = watched.map(|it| !it.revents().is_empty());
             if has_answer {

@@ -63,7 +63,8 @@ pub fn mount(plan: &MountPlan, warden: &UnixStream) -> Result<Mounts, MountStepE
         return Ok(Mounts { mounted, files: device.into_iter().chain([root]).collect(), holder: None });
     };
     // A closed group allows everything, so it must outlast the session even if the daemon does not.
-    channel::send(warden, &(), &[group.as_fd()]).map_err(step("leave the fanotify group with the warden"))?;
+    channel::send(warden, &(), &[group.0.as_fd()])
+        .map_err(step("leave the fanotify group with the warden"))?;
     let namespace = File::open("/proc/self/ns/mnt").map_err(step("open the mount namespace"))?;
     let table = File::open(mounts::TABLE).map_err(step("open the mount table"))?;
     let overlays = device.iter().flat_map(|_| plan.alias.iter().chain([&plan.path])).map(Vec::as_slice);

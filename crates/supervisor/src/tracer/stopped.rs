@@ -232,12 +232,8 @@ impl Stopped {
         ptrace::resume(self.thread, true, 0)
     }
 
-    pub fn is_parked(&self) -> bool {
-        self.stage == StopPoint::Running
-    }
-
     fn unpark(&mut self, stops: &mut Stops) -> Result<()> {
-        if self.is_parked() {
+        if self.stage == StopPoint::Running {
             ptrace::interrupt(self.thread)?;
             if self.finish(stops) == Err(Errno::SRCH) {
                 return Err(Errno::SRCH);

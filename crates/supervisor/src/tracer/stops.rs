@@ -205,6 +205,10 @@ impl Tracer {
             let _ = HeldCall::new(thread, entry, TraceeAccess::None).judge(&self.shared.session);
             return Err(Errno::NOEXEC);
         }
+        let is_wait = arch::NOTED_WAITS.contains(&entry.number) && !self.shared.session.blocks(entry.number);
+        if is_wait && action == BpfAction::Judge {
+            return self.restarts.note(thread).and_then(|()| stops.release_to_block(thread));
+        }
         let mut stopped = Stopped::new(thread, ptrace::registers(thread)?, stops);
         if stops.is_filtered && stops.is_filter_first.is_none() {
             // This is the launcher's trial. Linux before 5.3 has 32-bit calls and cannot tell them apart.

@@ -33,6 +33,15 @@ pub fn set_exec_arguments(registers: &mut Registers, arguments: [u64; 3]) {
     [registers.regs[3], registers.regs[1], registers.regs[2]] = arguments;
 }
 
+/// The calls that the kernel never restarts. The tracer must see them start to know their first argument.
+pub const NOTED_WAITS: &[i64] = &[
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_io_getevents,
+    libc::SYS_rt_sigtimedwait,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+];
 pub const EPOLL_WAIT: i64 = -1;
 pub const RENAMES: [i64; 2] = [RENAMEAT, libc::SYS_renameat2];
 pub const OLD_DESTRUCTIVE: &[i64] = &[];

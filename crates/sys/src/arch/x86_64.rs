@@ -40,6 +40,8 @@ pub fn set_exec_arguments(registers: &mut Registers, arguments: [u64; 3]) {
     [registers.rdi, registers.rsi, registers.rdx] = arguments;
 }
 
+/// None: a signal leaves a call's arguments in their registers.
+pub const NOTED_WAITS: &[i64] = &[];
 pub const EPOLL_WAIT: i64 = libc::SYS_epoll_wait;
 pub const RENAMES: [i64; 3] = [libc::SYS_rename, RENAMEAT, libc::SYS_renameat2];
 /// Old calls that delete or truncate whatever their arguments.

@@ -65,8 +65,8 @@ fn socket_rules(record: &Activity, paths: &Paths<'_>) -> Vec<YamlRule> {
 
 fn refusals(record: &Activity) -> String {
     let mut text = format!("\n{}", comment("", "Refused in that session, and so not allowed here:"));
-    text.extend(record.refused().take(MAX_REFUSALS).map(|line| format!("#   {line}\n")));
-    let left = record.refused().len().saturating_sub(MAX_REFUSALS);
+    text.extend(record.refused.iter().take(MAX_REFUSALS).map(|line| format!("#   {line}\n")));
+    let left = record.refused.len().saturating_sub(MAX_REFUSALS);
     text.extend((left > 0).then(|| format!("#   and {left} more\n")));
     text
 }

@@ -38,9 +38,10 @@ pub(crate) struct Contact {
 #[derive(Debug, Default)]
 pub struct Activity {
     pub(crate) session: String,
-    pub(crate) workspace: String,
+    pub workspace: String,
     pub(crate) home: String,
-    pub(crate) is_complete: bool,
+    /// Every use of a file was recorded, as only `policy learn` has it.
+    pub is_complete: bool,
     pub(crate) first_command: String,
     pub(crate) commands: usize,
     pub(crate) files: BTreeMap<String, Use>,
@@ -49,27 +50,14 @@ pub struct Activity {
     pub(crate) peers: BTreeSet<Contact>,
     pub(crate) lookups: BTreeSet<String>,
     pub(crate) sockets: BTreeSet<String>,
-    pub(crate) refused: BTreeSet<String>,
+    /// One line for each.
+    pub refused: BTreeSet<String>,
     pub(crate) overflowed: bool,
 }
 
 impl Activity {
-    /// Whether every use of a file was recorded, as only `policy learn` has it.
-    pub fn is_complete(&self) -> bool {
-        self.is_complete
-    }
-
-    pub fn workspace(&self) -> &str {
-        &self.workspace
-    }
-
     pub fn has_programs(&self) -> bool {
         !self.programs.is_empty()
-    }
-
-    /// What was refused, one line each.
-    pub fn refused(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.refused.iter().map(String::as_str)
     }
 
     pub fn add(&mut self, event: &Event) {

@@ -23,6 +23,11 @@ pub struct Restarts {
 }
 
 impl Restarts {
+    /// For a thread at the start of one of [`arch::NOTED_WAITS`].
+    pub fn note(&mut self, thread: Pid) -> Result<()> {
+        ptrace::registers(thread).map(|registers| self.interruptions.note(thread, &registers))
+    }
+
     pub fn forget(&mut self, thread: Pid) {
         self.timed.remove(&thread);
         self.interruptions.forget(thread);

@@ -11,6 +11,8 @@ use crate::tracer::stopped::ERESTARTNOHAND;
 pub struct Interruptions {}
 
 impl Interruptions {
+    pub fn note(&mut self, _: Pid, _: &Registers) {}
+
     pub fn forget(&mut self, _: Pid) {}
 
     /// For a thread about to get a signal, the call that is about to fail with EINTR.
