@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use agentsh_dlp::{Config, CustomPattern, MAX_HELD, Redactor, Scope, Secrets, Stream};
+use agentsh_dlp::{CustomPattern, DlpConfig, MAX_HELD, Redactor, Scope, Secrets, Stream};
 
 const BUSY: &str = r"
 personal_data_in_output: on
@@ -18,7 +18,7 @@ static STANDING: LazyLock<Arc<Redactor>> = LazyLock::new(|| {
     knowing(&config, b"correct/horse battery")
 });
 
-fn knowing(config: &Config, value: &[u8]) -> Arc<Redactor> {
+fn knowing(config: &DlpConfig, value: &[u8]) -> Arc<Redactor> {
     let secrets = Secrets::new(Redactor::new(config, Scope::Output));
     secrets.learn_credential("KNOWN", value);
     secrets.current()
@@ -40,7 +40,7 @@ fn in_pieces(redactor: &Arc<Redactor>, text: &[u8], piece: usize, goes_idle: boo
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (redactor, text) = match bytes.splitn(3, |&byte| byte == 0).collect::<Vec<_>>()[..] {
         [pattern, value, text] => {
-            let mut config = Config::default();
+            let mut config = DlpConfig::default();
             config.custom_patterns.extend(CustomPattern::new("custom", &String::from_utf8_lossy(pattern)));
             (knowing(&config, value), text)
         }
