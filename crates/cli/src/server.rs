@@ -19,7 +19,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{DaemonArgs, ServerArgs};
 
-const START_DEADLINE: Duration = Duration::from_secs(5);
+/// A busy or emulated host can take many seconds.
+const START_DEADLINE: Duration = Duration::from_secs(30);
 const START_POLL: Duration = Duration::from_millis(2);
 
 /// Makes this process fit to supervise: its memory is closed to its user's other processes, and
