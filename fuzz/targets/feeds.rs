@@ -3,24 +3,25 @@
 
 use std::io::BufReader;
 
-use agentsh_egress::feeds::{Format, List};
+use agentsh_egress::feeds::{FeedFormat, FeedList};
 
-fn sorted(list: &List) -> Vec<&[u8]> {
+fn sorted(list: &FeedList) -> Vec<&[u8]> {
     let mut names: Vec<&[u8]> = list.names.iter().collect();
     names.sort_unstable();
     names
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    for format in [Format::Hostfile, Format::DomainList] {
-        let list = List::read(BufReader::with_capacity(7, bytes), format).expect("junk is skipped");
+    for format in [FeedFormat::Hostfile, FeedFormat::DomainList] {
+        let list = FeedList::read(BufReader::with_capacity(7, bytes), format).expect("junk is skipped");
         let names = sorted(&list);
         assert_eq!(names.len(), list.names.len());
         for name in &names {
             let name = str::from_utf8(name).expect("a name is ASCII");
             assert!(name.contains('.') && list.names.covers(name) && list.names.covers(&format!("a.{name}")));
         }
-        let cached = List::read(names.join(&b'\n').as_slice(), Format::DomainList).expect("names load");
+        let cached =
+            FeedList::read(names.join(&b'\n').as_slice(), FeedFormat::DomainList).expect("names load");
         assert_eq!((sorted(&cached), cached.skipped), (names, 0));
     }
 });

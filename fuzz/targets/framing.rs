@@ -3,8 +3,8 @@
 #![no_main]
 
 use agentsh_shell_shim::grpc::Call;
-use agentsh_shell_shim::settings::Settings;
-use agentsh_shell_shim::wire::{Message, field, fields};
+use agentsh_shell_shim::settings::ShimSettings;
+use agentsh_shell_shim::wire::{Encoder, field, fields};
 
 /// The messages, and whether the call is over.
 fn messages(bytes: &[u8], piece: usize) -> (Vec<Vec<u8>>, bool) {
@@ -27,10 +27,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(messages(bytes, piece), whole);
     }
     for found in whole.0.iter().map(Vec::as_slice).chain([bytes]).flat_map(fields) {
-        let mut written = Message::default();
+        let mut written = Encoder::default();
         written.number(0, found.number).bytes(found.tag.max(1), found.bytes);
         assert_eq!(field(&written.0, 0).number, found.number);
         assert_eq!(field(&written.0, found.tag.max(1)).bytes, found.bytes);
     }
-    let _ = Settings::parse(bytes);
+    let _ = ShimSettings::parse(bytes);
 });

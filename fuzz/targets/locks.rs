@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for name in NAMES {
         match agentsh_packages::locks::parse(name, &text) {
             Ok(packages) => assert!(packages.iter().all(|it| !it.to_string().contains(char::is_control))),
-            Err(cause) => assert!(!cause.is_empty()),
+            Err(cause) => assert!(!cause.to_string().is_empty()),
         }
     }
 });

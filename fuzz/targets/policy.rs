@@ -4,8 +4,8 @@
 use agentsh_policy::commands::Invocation;
 use agentsh_policy::files::{Anyone, Ops};
 use agentsh_policy::network::{Query, RegistryHosts};
-use agentsh_policy::packages::{Ecosystem, Fact, Subject};
-use agentsh_policy::signals::Target;
+use agentsh_policy::packages::{Ecosystem, Fact, PackageRef};
+use agentsh_policy::signals::Recipient;
 use agentsh_policy::sockets::{SocketName, SocketOps};
 use agentsh_policy::{Policy, check_syntax};
 
@@ -54,7 +54,7 @@ fn decide(policy: &Policy, word: &str) {
             .decide(&Invocation { typed: program, resolved: program, args: &args, depth: 1 }, true);
     }
     policy.environment.passes(word.as_bytes());
-    policy.signals.decide(15, &Target::default());
-    let subject = Subject { ecosystem: Ecosystem::Npm, name: word, version: Some("1.0.0") };
+    policy.signals.decide(15, &Recipient::default());
+    let subject = PackageRef { ecosystem: Ecosystem::Npm, name: word, version: Some("1.0.0") };
     policy.packages.decide(subject, &Fact::Licence(word.to_owned()));
 }

@@ -5,13 +5,13 @@
 use std::io::BufReader;
 
 use agentsh_egress::git::read;
-use agentsh_policy::git::{Operation, is_ref_name};
+use agentsh_policy::git::{RefOp, is_ref_name};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let whole = read(bytes).ok();
     assert_eq!(read(BufReader::with_capacity(3, bytes)).ok(), whole);
     for command in whole.iter().flat_map(|commands| &commands.list) {
         assert!(is_ref_name(&command.name));
-        assert!(command.operation != Operation::Update || bytes.windows(4).any(|it| it == b"PACK"));
+        assert!(command.operation != RefOp::Update || bytes.windows(4).any(|it| it == b"PACK"));
     }
 });
