@@ -8,7 +8,7 @@
 //!          └─ the command
 //! ```
 //!
-//! With fanotify, the launcher also forks a [holder](crate::fanotify::holder), and a copy of itself forks the keepers.
+//! With fanotify, the launcher also forks a holder, and a copy of itself forks the keepers.
 
 pub mod channel;
 mod confine;
