@@ -4,6 +4,8 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 BUILD := $(or $(CARGO_TARGET_DIR),target)
 TARGET := $(shell uname -m)-unknown-linux-gnu
 RELEASE := $(BUILD)/$(TARGET)/release
+# It saves each process reading 0.7 MB at its start. A static glibc before 2.36 would crash on them.
+PACK_RELOCATIONS := -C link-arg=-Wl,-z,pack-relative-relocs
 RUFF := $(BUILD)/ruff/bin/ruff
 DENY := $(BUILD)/deny/bin/cargo-deny
 ADVISORIES := $(or $(CARGO_HOME),$(HOME)/.cargo)/advisory-dbs
@@ -155,7 +157,8 @@ dist:
 	scripts/install-packages dist
 	LIBSECCOMP_LINK_TYPE=static LIBSECCOMP_LIB_PATH="$${LIBSECCOMP_LIB_PATH:-$$(pkg-config --variable=libdir libseccomp)}" \
 		RUSTFLAGS="-C target-feature=+crt-static -C relocation-model=pie" \
-		cargo build --locked --release --target $(TARGET) --package agentsh
+		cargo rustc --locked --release --target $(TARGET) --package agentsh --bin agentsh -- \
+			$$(dpkg --compare-versions "$$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" lt 2.36 || echo $(PACK_RELOCATIONS))
 	cargo build --locked --release --package agentsh-shell-shim --features program
 	install -D -t dist $(RELEASE)/agentsh $(BUILD)/release/agentsh-shell-shim
 	scripts/package dist dist

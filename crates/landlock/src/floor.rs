@@ -5,6 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use agentsh_base::path::way_to;
 use agentsh_policy::Rule;
 use agentsh_policy::files::{FileRules, Ops};
 use landlock::{
@@ -41,19 +42,17 @@ pub fn floor(version: Version, rules: &FileRules, overlay: Option<BorrowedFd<'_>
 
 /// The trees that hold what `rules` allow or ask about, less those that an earlier rule refuses whole.
 fn grants(rules: &FileRules) -> Vec<(Vec<u8>, Ops)> {
-    let mut granted: Vec<(Vec<u8>, Ops)> = Vec::new();
-    let mut refused: Vec<(Vec<u8>, Ops)> = Vec::new();
+    let (mut granted, mut settled) = (Vec::new(), rustc_hash::FxHashMap::<Vec<u8>, Ops>::default());
     let may_permit = |rule: &Rule| rule.permits() || rule.asks();
     let by_default = Ops::all().iter().filter(|&op| may_permit(rules.default_for(op))).collect();
     let reaches = rules.reaches().map(|reach| (reach.root, reach.ops, may_permit(reach.rule), reach.whole));
     for (root, ops, permits, whole) in reaches.chain([(b"/".to_vec(), by_default, true, true)]) {
         if permits {
-            let above = |(tree, _): &&(Vec<u8>, Ops)| agentsh_base::path::is_within(&root, tree);
-            let left =
-                refused.iter().chain(&granted).filter(above).fold(ops, |left, &(_, settled)| left - settled);
-            granted.extend((!left.is_empty()).then_some((root, left)));
-        } else if whole {
-            refused.push((root, ops));
+            let left = way_to(&root).filter_map(|tree| settled.get(tree)).fold(ops, |left, &it| left - it);
+            granted.extend((!left.is_empty()).then(|| (root.clone(), left)));
+        }
+        if permits || whole {
+            *settled.entry(root).or_insert(Ops::empty()) |= ops;
         }
     }
     granted
