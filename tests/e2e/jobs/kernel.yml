@@ -14,7 +14,7 @@
 - name: hold a key in ssh-agent
   job: eval "$(ssh-agent -s)" > /dev/null; ssh-keygen -qt ed25519 -N '' -f /tmp/key; ssh-add -q /tmp/key; ssh-add -l | wc -l; kill $SSH_AGENT_PID
 - name: list processes
-  job: ps aux > /dev/null; pgrep -c -x nothing || psql --version
+  job: ps aux > /dev/null; lsns > /dev/null; pgrep -c -x nothing || psql --version
 - name: find who listens on a port
   job: python3 -m http.server -b 127.0.0.1 8126 >/dev/null 2>&1 & until ss -ltnp | grep -o "pid=$!" >/dev/null; do sleep 0.05; done; kill $!; wait; echo found
 - name: end a process by its name

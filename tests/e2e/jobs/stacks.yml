@@ -88,7 +88,7 @@
   job: echo > Gemfile; b=$(ls /usr/bin/bundle* | head -1); $b install --local >/dev/null 2>&1; $b exec ruby -e 'p 1'
 - name: compile and pack a jar
   slow: true
-  job: echo 'class A { public static void main(String[] a) { System.out.println(1); } }' > A.java; javac A.java; jar cfe a.jar A A.class; java -jar a.jar
+  job: echo 'class A { public static void main(String[] a) { System.out.println(1); } }' > A.java; javac A.java; jar cfe a.jar A A.class; java -jar a.jar; jps >/dev/null
 - name: run a PostgreSQL of one's own
   slow: true
   only: user

@@ -17,6 +17,16 @@
   job: script -qec 'test -t 1 && echo terminal' /dev/null
 - name: drive a program in tmux
   job: tmux -L t new -d 'echo ready > up; sleep 9'; until test -s up; do sleep 0.05; done; tmux -L t kill-server; cat up
+- name: start tmux where an earlier one has left its socket
+  before: tmux new -d; tmux kill-server; while pgrep -u "$(id -u)" tmux >/dev/null; do sleep 0.05; done
+  job: tmux new -d 'echo ready > up; sleep 9'; until test -s up; do sleep 0.05; done; tmux kill-server; cat up
+- name: find out that no server has an abstract name
+  job: python3 -c 'import socket; print(socket.socket(socket.AF_UNIX).connect_ex("\0nobody"))'
+- name: type into the user's own tmux
+  before: tmux new -d 'sleep 9'
+  job: tmux send-keys id Enter
+  after: tmux kill-server
+  guard: default-deny-unix
 - name: look around the machine
   job: uname -s; id -un; nproc; command -v git; df . >/dev/null; free >/dev/null; getent passwd root; head -1 /etc/os-release
 - name: query JSON

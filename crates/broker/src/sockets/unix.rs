@@ -3,13 +3,14 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use agentsh_base::path::basename;
 use agentsh_policy::files::Ops;
 use agentsh_policy::sockets::{SocketName, SocketOps};
 use agentsh_sys as sys;
 use agentsh_sys::procfs::{self, Fields};
 use rustix::fs::{self, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
-use rustix::net::SocketAddrUnix;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 
 use super::{Destination, Socket, SocketBroker, family_of};
 use crate::caller::Act;
@@ -64,12 +65,29 @@ impl Bound {
         else {
             return false;
         };
-        let table = procfs::read_at(CWD, "/proc/net/unix").unwrap_or_default();
         let inode_of = |line: &[u8]| {
             procfs::number(line.split(|&byte| byte == b' ').filter(|field| !field.is_empty()).nth(6)?)
         };
-        table.split(|&byte| byte == b'\n').any(|line| inode_of(line) == Some(binding.socket))
+        is_listed(|line| inode_of(line) == Some(binding.socket)) == Ok(true)
     }
+}
+
+/// Whether the kernel's table of unix sockets has such a line.
+fn is_listed(wanted: impl Fn(&[u8]) -> bool) -> Result<bool> {
+    Ok(procfs::read_at(CWD, "/proc/net/unix")?.split(|&byte| byte == b'\n').any(wanted))
+}
+
+/// Whether no socket has this name any more. The table lacks those of other network namespaces, so a file is
+/// also tried with a datagram socket, whose `connect` reaches no server.
+fn is_unbound(name: SocketName<'_>, file: Option<&Node>) -> bool {
+    let tried = |file: &Node| {
+        let probe = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+        rustix::net::connect(probe, &SocketAddrUnix::new(pin_path(&file.pin))?)
+    };
+    let (SocketName::Path(name) | SocketName::Abstract(name)) = name;
+    let ending: Vec<u8> = basename(name).iter().map(|&byte| if byte == 0 { b'@' } else { byte }).collect();
+    file.is_none_or(|file| tried(file) == Err(Errno::CONNREFUSED))
+        && is_listed(|line| line.ends_with(&ending)) == Ok(false)
 }
 
 fn parse(address: &[u8]) -> Result<SocketName<'_>> {
@@ -95,11 +113,13 @@ fn shown(name: SocketName<'_>) -> Vec<u8> {
 }
 
 impl SocketBroker<'_> {
-    fn judge_socket(&self, name: SocketName<'_>, op: SocketOps, in_session: bool) -> Result<()> {
-        self.enforce(
-            Act::new(Subject::UnixSocket, op.name(), &shown(name)),
-            self.session.policy.sockets.decide(name, op, in_session),
-        )
+    fn judge_name(&self, name: SocketName<'_>, file: Option<&Node>, op: SocketOps, own: bool) -> Result<()> {
+        let rule = self.session.policy.sockets.decide(name, op, own);
+        // A server such as tmux starts only once it has learnt that the socket of an earlier one is dead.
+        if rule.is_default() && rule.refuses() && is_unbound(name, file) {
+            return Err(Errno::CONNREFUSED);
+        }
+        self.enforce(Act::new(Subject::UnixSocket, op.name(), &shown(name)), rule)
     }
 
     pub(super) fn unix_destination(&self, address: Vec<u8>, op: SocketOps) -> Result<Destination> {
@@ -107,7 +127,7 @@ impl SocketBroker<'_> {
             SocketName::Abstract(SESSION_API_NAME) => return Ok(Destination::OurApi),
             name @ SocketName::Abstract(bytes) => {
                 let in_session = self.session.sockets.bound.lock().has_abstract(bytes);
-                self.judge_socket(name, op, in_session)?;
+                self.judge_name(name, None, op, in_session)?;
                 return Ok(Destination::as_given(address));
             }
             SocketName::Path(path) => path,
@@ -131,7 +151,7 @@ impl SocketBroker<'_> {
                 "A session cannot reach another agentsh daemon.",
             ));
         }
-        self.judge_socket(SocketName::Path(&place.path), op, in_session)?;
+        self.judge_name(SocketName::Path(&place.path), Some(&node), op, in_session)?;
         Ok(Destination::Address {
             address: path_address(pin_path(&node.pin).as_bytes()),
             _pin: Some(node.pin),
@@ -161,7 +181,7 @@ impl SocketBroker<'_> {
                 return Err(self.refuse(act, "self-protection", "This name marks a daemon's port."));
             }
             name @ SocketName::Abstract(_) => {
-                self.judge_socket(name, SocketOps::BIND, true)?;
+                self.judge_name(name, None, SocketOps::BIND, true)?;
                 sys::sockets::bind(socket.file.as_fd(), address)?;
                 // Given no name, the kernel has picked one.
                 let bound = SocketAddrUnix::try_from(rustix::net::getsockname(&socket.file)?)?;
@@ -183,7 +203,7 @@ impl SocketBroker<'_> {
         if place.node.is_some() {
             return Err(Errno::ADDRINUSE);
         }
-        self.judge_socket(SocketName::Path(&place.path), SocketOps::BIND, true)?;
+        self.judge_name(SocketName::Path(&place.path), None, SocketOps::BIND, true)?;
         self.files.judge(&place, Ops::MKNOD)?;
         let bind = |path: &[u8]| {
             self.files.with_umask(|| sys::sockets::bind(socket.file.as_fd(), &path_address(path)))
@@ -226,6 +246,6 @@ impl SocketBroker<'_> {
         let bound = self.session.sockets.bound.lock();
         // A socket that we did not bind was handed in from outside.
         let binding = bound.0.iter().find(|binding| binding.socket == inode);
-        binding.map_or(Ok(()), |binding| self.judge_socket(binding.name(), SocketOps::LISTEN, true))
+        binding.map_or(Ok(()), |binding| self.judge_name(binding.name(), None, SocketOps::LISTEN, true))
     }
 }

@@ -41,6 +41,9 @@ fn allowed_places(record: &Record<'_>, policy: &Policy, session_id: &str) -> Opt
         }
         Subject::File => ("write in", trees(policy, Ops::MKFILE)),
         Subject::Network | Subject::Dns => ("connect to", policy.network.destinations()),
+        Subject::UnixSocket if record.operation == "connect" => {
+            return Some(" It leads out of the session. Use your own server, such as `tmux -L NAME`.".into());
+        }
         _ => return None,
     };
     let mut named: Vec<String> = places.iter().take(MAX_PLACES).map(|place| printable(place)).collect();

@@ -7,8 +7,10 @@ use super::explanation::USER_CHANGERS;
 use agentsh_base::text::lossy;
 
 /// They look into every process, and list it just as well without.
-const PROCESS_LISTERS: [&str; 11] =
-    ["btop", "fuser", "htop", "lsof", "netstat", "pgrep", "pidof", "ps", "pstree", "ss", "top"];
+const PROCESS_LISTERS: [&str; 15] = [
+    "btop", "fuser", "htop", "jcmd", "jps", "killall", "lsns", "lsof", "netstat", "pgrep", "pidof", "ps",
+    "pstree", "ss", "top",
+];
 const BROWSERS: [&str; 5] =
     ["chrome", "chrome-headless-shell", "chrome_crashpad_handler", "chromium", "headless_shell"];
 /// What Chromium calls by itself, whatever page it shows.
