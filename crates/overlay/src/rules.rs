@@ -7,7 +7,7 @@ use std::sync::Arc;
 use agentsh_base::path::join;
 use agentsh_policy::files::{Actor, FileTarget, Kind, Move, Ops, Unjudged};
 use agentsh_policy::{Decision, Rule};
-use agentsh_quarantine::{Batch, Intent, Renamed, Token};
+use agentsh_quarantine::{Batch, Error, Intent, Renamed, Token};
 use rustix::fs::{AtFlags, FileType, Gid, Stat, Uid, chownat, statat};
 use rustix::io::{Errno, Result};
 
@@ -200,18 +200,12 @@ impl<'a> Judge<'a> {
     ) -> Result<bool> {
         let path = self.real(path);
         let Some(rule) = self.keeper(&path, stat) else { return Ok(false) };
-        match keep(&self.batch(), &path) {
-            Ok(None) => {}
-            Ok(Some(token)) => {
-                self.requester().report(op.name(), (&path).into(), rule, Some(&token.to_string()))
-            }
-            Err(error) => {
-                if !matches!(error, agentsh_quarantine::Error::Call(_)) {
-                    self.requester().report(op.name(), (&path).into(), &rule.failed_to_keep(&error), None);
-                }
-                return Err(error.errno());
-            }
-        }
+        let report = |rule: &Rule, token: Option<&str>| {
+            self.requester().report(op.name(), (&path).into(), rule, token)
+        };
+        let kept = keep(&self.batch(), &path);
+        kept.as_ref().err().and_then(Error::of_trash).inspect(|it| report(&rule.failed_to_keep(it), None));
+        kept?.inspect(|token| report(rule, Some(&token.to_string())));
         Ok(true)
     }
 }

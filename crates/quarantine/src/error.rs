@@ -42,6 +42,11 @@ fn describe(paths: &[Vec<u8>]) -> String {
 }
 
 impl Error {
+    /// `None` if the caller's own call failed, as it would have with no trash.
+    pub fn of_trash(&self) -> Option<&Self> {
+        (!matches!(self, Self::Call(_))).then_some(self)
+    }
+
     pub fn errno(&self) -> Errno {
         match self {
             Self::Call(cause) | Self::Io { cause, .. } => *cause,

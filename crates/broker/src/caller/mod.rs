@@ -58,18 +58,8 @@ pub struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     pub fn new(session: &'a Supervised, call: &'a dyn Call) -> Self {
-        Self {
-            session,
-            call,
-            change: OnceCell::new(),
-            approvals: CallApprovals::default(),
-            limits: OnceCell::new(),
-            process: OnceCell::new(),
-            program: OnceCell::new(),
-            ancestry: OnceCell::new(),
-            grant: OnceCell::new(),
-            live: OnceCell::new(),
-        }
+        let (change, approvals, limits, process, program, ancestry, grant, live) = Default::default();
+        Self { session, call, change, approvals, limits, process, program, ancestry, grant, live }
     }
 
     /// For an inquiry, which is about some other program than ours.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use agentsh_policy::Rule;
 use agentsh_policy::files::{Kind, Ops};
-use agentsh_quarantine::{Batch, DirEntryRef, Intent, Renamed, TRASH_PREFIX, Token};
+use agentsh_quarantine::{Batch, DirEntryRef, Error, Intent, Renamed, TRASH_PREFIX, Token};
 use agentsh_sys as sys;
 use rustix::fs::{self, AtFlags, FileType, OFlags, RenameFlags, Stat};
 use rustix::io::{Errno, Result};
@@ -105,18 +105,11 @@ impl FileBroker<'_> {
         if (Ops::UNLINK | Ops::RMDIR | Ops::RENAME).contains(op) {
             self.may_remove(place, node)?;
         }
-        match as_session(|| keep(&self.session.batches.of(&process.label()), &node.stat)) {
-            Ok(None) => {}
-            Ok(Some(token)) => {
-                process.report(op.name(), (&place.path).into(), rule, Some(&token.to_string()))
-            }
-            Err(error) => {
-                if !matches!(error, agentsh_quarantine::Error::Call(_)) {
-                    process.report(op.name(), (&place.path).into(), &rule.failed_to_keep(&error), None);
-                }
-                return Err(error.errno());
-            }
-        }
+        let report =
+            |rule: &Rule, token: Option<&str>| process.report(op.name(), (&place.path).into(), rule, token);
+        let kept = as_session(|| keep(&self.session.batches.of(&process.label()), &node.stat));
+        kept.as_ref().err().and_then(Error::of_trash).inspect(|it| report(&rule.failed_to_keep(it), None));
+        kept?.inspect(|token| report(rule, Some(&token.to_string())));
         Ok(true)
     }
 
