@@ -106,6 +106,9 @@ file_rules:
       - "~/.{oh-my-zsh,oh-my-bash,bash_it,zprezto,zim,zinit,zsh,zfunc,zshrc.d,bash_completion,bash_completion.d}/**"
       - "~/.{vscode*,cursor*,windsurf*}/{bin,cli,extensions,data/Machine}/**"
       - "~/.{gdbinit,lldbinit,psqlrc,sqliterc,irbrc,pryrc,Rprofile,lessfilter,lesskey,hgrc,direnvrc,docker/cli-plugins}/**"
+      - "~/.{curlrc,wgetrc,mailcap,ripgreprc,terraformrc,bazelrc,tigrc,muttrc,nanorc,jjconfig.toml,mongoshrc.js,duckdbrc}"
+      - "~/.{Renviron,ghci,iex.exs,erlang,ocamlinit,octaverc,tclshrc,perldb,rspec,mkshrc,xonshrc}"
+      - "${CONFIG_HOMES}/{curlrc,bat,jj,lazygit,tig}/**"
       - "~/.{julia/config,gradle/init.gradle*,mavenrc,node_modules,node_libraries,sbt/*/plugins/*.sbt}/**"
       - "${CONFIG_HOMES}/{nvim,vim,emacs,helix,zed,tmux,zsh,bash,nushell,powershell,direnv,gdb,starship.toml}/**"
       - "{~/.huskyrc,${CONFIG_HOMES}/husky/**}"
@@ -129,7 +132,7 @@ file_rules:
 
 tests:
   - name: nothing is left for a shell, an editor or a service manager
-    create: [~/.local/share/systemd/user/example.service, ~/.config/nvim/plugin/example.lua, ~/.vimrc]
+    create: [~/.local/share/systemd/user/example.service, ~/.config/nvim/plugin/example.lua, ~/.vimrc, ~/.wgetrc]
     expect: deny
   - name: nor for Python
     create: ~/.local/lib/python3.13/site-packages/usercustomize.py

@@ -67,12 +67,18 @@ file_rules:
     message: *credentials
 
   - name: deny-hidden-home
-    paths: ["{~,/root,/home/*}/.*/**"]
+    paths:
+      - "{~,/root,/home/*}/.*/**"
+      # Each snap has a home folder of its own. Ubuntu's Firefox keeps its passwords there.
+      - "~/snap/*/{common,[0-9]*,x[0-9]*}/**"
+      # The laptop's own home folder, as WSL and the virtual machines of macOS mount it.
+      - "{/mnt/?,/mnt/mac,}/Users/*/{.*,AppData,Library}/**"
     except:
       # The workspace, if it lies in a hidden folder; and a project's own entries, if the home folder is the workspace.
       - "${WORK_TREES}/**"
       - "${HOME_WORKSPACE}/.{git,github,gitlab*,husky,devcontainer,vscode/*.json,next,tox,nox,*_cache}/**"
       - "${HOME_WORKSPACE}/.{*ignore,eslintrc*,prettierrc*,babelrc,env.example}"
+      - "{/mnt/?,/mnt/mac,}/Users/*/{AppData/Local/Temp,Library/{CloudStorage,Mobile Documents}}/**"
       # Folders that programs keep folders of their own in.
       - "~/.{config,local,local/share,local/state}"
       # Toolchains and caches.
@@ -87,6 +93,7 @@ file_rules:
       - "~/.{composer/{vendor,cache},config/{composer/vendor,go/telemetry,nvm,yarn/global},terraform.d/plugin-cache}/**"
       - "~/.local/share/{uv,pipx,pnpm,mise,fnm,virtualenv,virtualenvs,pypoetry,pdm,hatch,gem,mamba,coursier,NuGet}/**"
       - "~/.local/{state/{pnpm,mise,fnm_multishells},share/{claude,jupyter/kernels,man,fonts,mime,bash-completion}}/**"
+      - "~/snap/*/*/.local/{bin,share/{uv/python,uv/tools,pipx,pnpm,mise,fnm}}/**"
       - "~/.{vscode-server,cursor-server}/{bin,cli/servers,extensions}/**"
       # Harmless settings.
       - "~/.{bashrc,bash_profile,bash_login,bash_logout,bash_aliases,bash_completion,bashrc.d/**,profile,inputrc}"
@@ -108,6 +115,18 @@ tests:
   - name: hidden files in the home folder are closed, also inside toolchains
     read: [~/.s3cfg, ~/.bash_history, ~/.config/any/key, ~/.npmrc, ~/.m2/settings.xml, ~/.cache/huggingface/token]
     expect: deny
+  - name: so are the homes of snaps, and that of the laptop around a virtual machine
+    read:
+      - ~/snap/firefox/common/.mozilla/firefox/a.default/logins.json
+      - ~/snap/chromium/common/chromium/Default/Cookies
+      - /mnt/c/Users/me/.ssh/id_ed25519
+      - /mnt/c/Users/me/AppData/Roaming/gcloud/credentials.db
+      - /Users/me/.aws/credentials
+      - /Users/me/Library/Keychains/login.keychain-db
+    expect: deny
+  - name: projects there are open
+    read: [~/snap/snapcraft.yaml, /mnt/c/Users/me/app/.gitignore, /Users/me/Library/CloudStorage/Drive/app/main.py]
+    expect: allow
   - name: toolchains and harmless settings are open
     read: [~/.cargo/bin/cargo, ~/.nvm/nvm.sh, ~/.gitconfig, ~/.bashrc]
     expect: allow

@@ -54,6 +54,8 @@ pub(crate) fn is_secret(name: &[u8], value: Option<&[u8]>) -> bool {
                 value.split(|byte| b"/=".contains(byte)).any(is_opaque) || words.contains(&"SEED")
             })
         }
+        // The keys of unlocked password managers, and logins that may be short.
+        ["BW" | "OP", "SESSION", ..] | ["REDISCLI", "AUTH"] | ["NPM", "CONFIG", .., "AUTH"] => true,
         [.., before, "KEY" | "KEYS" | "TOKEN"] if is_in(OTHER_MEANINGS, before) => false,
         // Build tools put these in the page that they make.
         [.., "KEY"] if words.contains(&"PUBLIC") => false,

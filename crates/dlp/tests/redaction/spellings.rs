@@ -63,6 +63,16 @@ fn a_password_is_masked_however_it_is_spelt() {
         "- name: DB_PASSWORD\n  value: \"§\"",
         "ENV DB_PASSWORD §",
         "requirepass §",
+        "storePassword \"§\"",
+        "smtp.login('me', '§')",
+        "requests.get(url, auth=(\"me\", \"§\"))",
+        "DB_DSN=app:§@tcp(db:3306)/app",
+        "sql.Open(\"mysql\", \"app:§@/app\")",
+        "htpasswd -bc users me §",
+        "htpasswd -nbB me §",
+        "aws configure set aws_secret_access_key §",
+        "npm config set //mirror.example.test/:_authToken §",
+        "git config --global github.token §",
         "CREATE USER app IDENTIFIED BY '§';",
         "ALTER ROLE app WITH PASSWORD '§';",
         "psk=\"§\"",
@@ -88,6 +98,10 @@ fn keys_of_frameworks_and_vendors_are_masked() {
     let cases = [
         ("SECRET_KEY = '§'", format!("django-insecure-{django}")),
         ("SECRET_KEY = \"§\"", django.clone()),
+        ("ENV API_SECRET §", base62(rng, 32)),
+        ("set -x API_TOKEN §", base62(rng, 32)),
+        ("$env:API_TOKEN = \"§\"", base62(rng, 32)),
+        ("#define API_KEY \"§\"", base62(rng, 32)),
         ("SECRET_KEY=§", format!("a{django}")),
         ("SECRET_KEY = os.environ.get('SECRET_KEY', '§')", django.clone()),
         ("define('AUTH_SALT',   '§');", format!("{} |<{django}", base62(rng, 9))),
@@ -138,6 +152,8 @@ fn code_and_commands_that_only_speak_of_passwords_are_left_alone() {
         DB_PASSWORD=$SECRET DB_PASSWORD=os.environ[\"A\"] POSTGRES_PASSWORD_FILE=/run/secrets/db1 ?password=secret&next=1
         curl -u \"$LOGIN\" -u me:$TOKEN -u user:password; docker run -u 1000:1000 -p 8080:80; date -u +%H:%M
         mysql -p shop --port=3306; mkdir -p build2; the password should be changed, and the machine login too
+        smtp.login('me', password); ENV API_TOKEN $API_TOKEN; htpasswd -c users admin1; npm config set token $NPM_TOKEN
+        dsn = \"postgres:5432\"; git config user.signingkey 3AA5C34371567BD2; #define HASH_KEY HASH_DEFAULT_KEY_LENGTH
         localhost:5432:5432 <password>${env.PASSWORD}</password> SECRET_KEY = 'change-me-before-you-deploy'\n";
     assert_eq!(shown(&mut Stream::new(standard()), ordinary), ordinary);
 }

@@ -64,6 +64,12 @@ fn a_secret_is_told_by_its_name_in_any_case() {
         let filtered = policy.environment.filter(words(&format!("{name}=a1b2c3d4e5f6g7h8i9"))).unwrap();
         assert_eq!((filtered.visible.len(), filtered.secrets), (0, vec![name.to_owned()]));
     }
+    for name in ["BW_SESSION", "OP_SESSION_work", "REDISCLI_AUTH", "npm_config__auth"] {
+        assert_eq!(
+            visible(&policy, &format!("{name}=sunshine XDG_SESSION=plasma")),
+            words("XDG_SESSION=plasma")
+        );
+    }
     for entry in harmless.split_whitespace() {
         assert_eq!(visible(&policy, entry), words(entry), "{entry}");
     }
