@@ -16,7 +16,18 @@ file_rules:
       - "{/run,/var/run}/secrets/**"
       - "/etc/{ssh/ssh_host_*_key,ssl/private/**}"
     decision: deny
-    message: Credentials stay out of the session. Ask the user to run the step that needs them.
+    message: &credentials Credentials stay out of the session. Ask the user to run the step that needs them.
+
+  # The machine's logins, and those that a user keeps outside the home folder.
+  - name: deny-credentials
+    paths:
+      - "/{tmp/krb5cc*,etc/krb5.keytab}"
+      - "/run/{credentials/**,user/*/containers/auth.json,containers/*/auth.json}"
+      - "/etc/{{wireguard,wpa_supplicant,kubernetes}/*.conf,NetworkManager/system-connections/*,rancher/*/{k3s,rke2}.yaml}"
+    operations: [open]
+    unless: own
+    decision: deny
+    message: *credentials
 
   - name: deny-shadow
     paths: ["/etc/{shadow,gshadow}{,-}", /etc/security/opasswd]
@@ -104,6 +115,9 @@ env_policy:
 tests:
   - name: credentials stay out of the session
     read: [~/.ssh/id_ed25519, ~/.aws/credentials, ~/.netrc, ~/.config/gh/hosts.yml, /etc/shadow, /proc/1/environ]
+    expect: deny
+  - name: so do the machine's own
+    read: [/tmp/krb5cc_1000, /run/user/1000/containers/auth.json, /etc/wireguard/wg0.conf, /etc/rancher/k3s/k3s.yaml]
     expect: deny
   - name: .env files cannot be read
     read: [/workspace/.env, /workspace/api/.env.local, /workspace/.envrc, /workspace/prod.env]
