@@ -62,16 +62,17 @@ pub fn serve(daemon: &DaemonArgs, args: ServerArgs) -> Result<()> {
             say!("warning: {}", notice.text);
         }
         engine.warnings().iter().for_each(|warning| say!("warning: {warning}"));
+        // Every warning comes before the socket, since `detach` reads none after it.
+        for address in engine.config.api.addresses()? {
+            if !address.at.ip().to_canonical().is_loopback() {
+                say!("warning: keys and commands cross the network to {} unencrypted", address.at);
+            }
+        }
         engine.watch_shim(crate::shim::lost);
         let (server, listener) = (Server::new(Arc::clone(&engine)), Listener::bind(claim, &engine)?);
         std::env::set_current_dir("/")?;
         say!("listening at {}", listener.path().display());
-        for address in listener.addresses() {
-            say!("listening at http://{address}");
-            if !address.ip().to_canonical().is_loopback() {
-                say!("warning: keys and commands cross the network to {address} unencrypted");
-            }
-        }
+        listener.addresses().for_each(|address| say!("listening at http://{address}"));
         if let Some(error) = &listener.shortfall {
             say!("{error}; the API is served on the socket alone");
         }
