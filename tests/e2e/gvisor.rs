@@ -108,3 +108,30 @@ fn git_pip_npm_and_gcc_work() {
     assert_eq!(ran.ok().stdout, "mine\ntwo\none\n5\nhello\nhello\n", "{ran:#?}");
     assert!(!ran.stderr.contains("denied"), "{ran:#?}");
 }
+
+#[test]
+fn a_process_goes_on_when_continued_right_after_its_stop_and_not_before() {
+    let script = r#"timeout 100 agentsh run -- sh -c '
+        for round in $(seq 40); do sleep 0.1 & sleep 0.05; kill -STOP $!; kill -CONT $!; wait; done
+        (sleep 1; echo second) & kill -CONT $!; kill -STOP $!; sleep 2; echo first; kill -CONT $!; wait'"#;
+    in_gvisor(script).prints("first\nsecond");
+}
+
+#[test]
+fn work_that_is_paused_for_its_cpu_limit_is_not_hung_up_on() {
+    let script = r#"echo '{version: 1, name: slow, extends: agent-default, resource_limits: {cpu_quota_percent: 40}}' >/tmp/slow.yml
+        for round in 1 2 3 4; do
+            timeout 100 agentsh run --policy /tmp/slow.yml -- sh -c 'for job in 1 2 3 4; do seq 10 | xargs -n1 true & done; wait'
+        done; echo done"#;
+    in_gvisor(script).prints("done");
+}
+
+#[test]
+fn every_command_with_too_many_processes_ends() {
+    let script = r#"echo '{version: 1, name: few, extends: agent-default, resource_limits: {pids_max: 10}}' >/tmp/few.yml
+        agentsh server --detach; session=$(agentsh session create --policy /tmp/few.yml | grep -om1 'session-[0-9a-f-]*')
+        for round in $(seq 20); do
+            timeout --foreground 30 agentsh exec $session -- sh -c 'for i in $(seq 30); do sleep 20 & done; wait' || echo $?
+        done 2>&1 | sort -u"#;
+    in_gvisor(script).prints("137\nagentsh: the session reached its limit pids_max: 10");
+}

@@ -308,6 +308,7 @@ impl Sandbox {
         let is_unwatched = !self.session.wiring.intercepts();
         let judge = is_unwatched.then(|| announced::listen(Arc::clone(&self.session))).transpose()?;
         let files: Vec<_> = files.iter().copied().chain(judge.as_ref().map(AsFd::as_fd)).collect();
+        let spawn = Spawn { is_traced: self.session.wiring.has_tracer(), ..spawn };
         let frame = channel::encode(&Instruction::Spawn(Box::new(spawn)))?;
         let stream = &mut running.stream;
         let sent =

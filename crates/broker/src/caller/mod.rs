@@ -116,8 +116,9 @@ impl<'a> Caller<'a> {
 
     /// Says why, when the kernel keeps us from looking at the caller.
     pub fn inspected<T>(&self, outcome: Result<T>) -> Result<T> {
+        let is_dying = || procfs::Stat::of(self.call.thread()).is_ok_and(|stat| stat.virtual_bytes == 0);
         outcome.map_err(|errno| match errno {
-            Errno::PERM | Errno::ACCESS | Errno::NOSYS => self.refuse(
+            Errno::PERM | Errno::ACCESS | Errno::NOSYS if !is_dying() => self.refuse(
                 Act::new(Subject::Syscall, "inspect", format!("process {}", self.call.thread()).as_bytes()),
                 "cannot-inspect",
                 "This host does not let agentsh look into the process, so its call cannot be judged. \

@@ -144,8 +144,9 @@ pub struct Lineage {
     pub traced: crate::lineage::traced::Traced,
     keepers: Mutex<FxHashMap<Pid, Arc<Command>>>,
     depths: Mutex<ExecDepths>,
-    /// For each living process, its keeper and when it started. Empty unless a tracer keeps it.
-    roll: Mutex<FxHashMap<Pid, (Pid, u64)>>,
+    /// For each living process: its keeper, when it started, and whether a SIGCONT is on its way to it.
+    /// Empty unless a tracer keeps it.
+    roll: Mutex<FxHashMap<Pid, (Pid, u64, bool)>>,
     outgoing: tokio::sync::Notify,
 }
 
@@ -211,11 +212,11 @@ impl Lineage {
 
     fn keeper_of_orphan(&self, pid: Pid, parent: Pid) -> Option<Pid> {
         let roll = self.roll.lock();
-        roll.get(&pid).filter(|_| !roll.contains_key(&parent)).map(|&(keeper, _)| keeper)
+        roll.get(&pid).filter(|_| !roll.contains_key(&parent)).map(|entry| entry.0)
     }
 
     pub fn roll(&self) -> Vec<(Pid, Pid)> {
-        self.roll.lock().iter().map(|(&pid, &(keeper, _))| (pid, keeper)).collect()
+        self.roll.lock().iter().map(|(&pid, entry)| (pid, entry.0)).collect()
     }
 
     pub fn is_enrolled(&self, pid: Pid) -> bool {
@@ -226,8 +227,13 @@ impl Lineage {
     pub fn enrol(&self, pid: Pid, stat: &Stat) -> bool {
         let own = self.keepers.lock().contains_key(&stat.parent).then_some(stat.parent);
         let mut roll = self.roll.lock();
-        let keeper = own.or_else(|| roll.get(&stat.parent).map(|&(keeper, _)| keeper));
-        keeper.map(|keeper| roll.insert(pid, (keeper, stat.started))).is_some()
+        let keeper = own.or_else(|| roll.get(&stat.parent).map(|entry| entry.0));
+        keeper.map(|keeper| roll.insert(pid, (keeper, stat.started, false))).is_some()
+    }
+
+    /// Notes whether a SIGCONT is on its way to a process on the roll, and returns whether one was.
+    pub fn set_continuing(&self, pid: Pid, is_continuing: bool) -> bool {
+        self.roll.lock().get_mut(&pid).is_some_and(|entry| std::mem::replace(&mut entry.2, is_continuing))
     }
 
     /// Takes a process off the roll, or with `None`, all.

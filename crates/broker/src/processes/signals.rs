@@ -178,6 +178,9 @@ impl ProcessBroker<'_> {
             self.may_signal(target.pid.cast_signed(), signal)?;
         }
         if target.in_session && !spills && verdict.rule.decision == agentsh_policy::Decision::Allow {
+            if (libc::SIGCONT..=libc::SIGTTOU).contains(&signal) {
+                self.session.lineage.set_continuing(target.pid.cast_signed(), signal == libc::SIGCONT);
+            }
             return Ok(Delivery::AsAsked);
         }
         let shown =

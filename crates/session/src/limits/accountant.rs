@@ -2,6 +2,8 @@
 //!
 //! Resource limits would not do. `RLIMIT_NPROC` counts all of a user's processes and none of root's,
 //! and `RLIMIT_AS` stops runtimes that only reserve addresses.
+//!
+//! gVisor loses a SIGCONT that comes while a tracer is being told of the SIGSTOP, so it is repeated.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -55,6 +57,7 @@ impl Accountant {
             throttle: limit(Controller::Cpu).map(Throttle::new),
             report: Box::new(report),
             doomed: None,
+            stopped: HashSet::new(),
         };
         let shared = Arc::<UsageShared>::default();
         let accountant = Self(Arc::clone(&shared));
@@ -108,6 +111,8 @@ struct UsageTotals {
     report: Box<dyn Fn(Controller, u64) + Send>,
     /// Killed for memory, and perhaps still giving it back.
     doomed: Option<i32>,
+    /// The process groups of commands that had too many processes, until they are empty.
+    stopped: HashSet<Pid>,
 }
 
 impl UsageTotals {
@@ -118,7 +123,10 @@ impl UsageTotals {
         let members: Vec<&ProcessUsage> = all.iter().filter(|it| it.keeper.is_some()).collect();
         self.hold_memory(&members);
         let took = began.elapsed();
+        self.stopped.retain(|group| all.iter().any(|it| it.group == group.as_raw_pid()));
         self.hold_processes(&members);
+        // The keeper, or a process that the census missed, would hold the command's pipes for good.
+        self.stopped.iter().for_each(|&group| _ = kill_process_group(group, Signal::CONT));
         if let Some(throttle) = &mut self.throttle {
             throttle.apply(all.iter().map(|it| it.ticks).sum(), &members);
         }
@@ -158,14 +166,13 @@ impl UsageTotals {
 
         let deadline = Instant::now() + KILL_DEADLINE;
         let mut left: Vec<ProcessUsage> = members.iter().map(|&it| it.clone()).collect();
-        let mut stopped = HashSet::new();
         loop {
             left.retain(|it| it.keeper == Some(keeper) && (it.state != b'Z' || it.threads > 1));
             // No fork slips past a signal to a group. The keeper leads their session, so no stranger
             // is in one, but it may be itself.
             for group in left.iter().filter_map(|it| Pid::from_raw(it.group)).collect::<HashSet<_>>() {
                 let _ = kill_process_group(group, Signal::STOP);
-                stopped.insert(group);
+                self.stopped.insert(group);
             }
             left.iter().for_each(|it| it.signal(Signal::KILL));
             if left.is_empty() || Instant::now() > deadline {
@@ -173,10 +180,6 @@ impl UsageTotals {
             }
             std::thread::sleep(Duration::from_millis(1));
             left = self.census.take();
-        }
-        // A process that the census missed would hold the command's pipes for good if it stayed stopped.
-        for group in stopped {
-            let _ = kill_process_group(group, Signal::CONT);
         }
     }
 }
@@ -189,7 +192,8 @@ struct Throttle {
     last: (Instant, u64),
     /// CPU seconds.
     debt: f64,
-    held: Vec<ProcessUsage>,
+    /// Each with whether it has been told to go on.
+    held: Vec<(ProcessUsage, bool)>,
 }
 
 impl Throttle {
@@ -208,12 +212,14 @@ impl Throttle {
             // Parents stop first and go on last, so that a shell does not see its job stopped.
             for &process in members.iter().filter(|it| !b"TtZ".contains(&it.state)) {
                 process.signal(Signal::STOP);
-                if !self.held.iter().any(|it| it.pid == process.pid) {
-                    self.held.push(process.clone());
-                }
+                self.held.retain(|(it, _)| it.pid != process.pid);
+                self.held.push((process.clone(), false));
             }
         } else {
-            self.held.drain(..).rev().for_each(|it| it.signal(Signal::CONT));
+            let is_traced_stop = |pid| members.iter().any(|it| it.pid == pid && it.state == b't');
+            self.held
+                .retain_mut(|(it, was_told)| !std::mem::replace(was_told, true) || is_traced_stop(it.pid));
+            self.held.iter().rev().for_each(|(it, _)| it.signal(Signal::CONT));
         }
     }
 }

@@ -114,6 +114,17 @@ fn start(
     outcome.map_err(failed(false))
 }
 
+/// The process group that the command joins: 0 for one of its own, or none to stay in ours.
+fn group_for(spawn: &Spawn) -> Result<Option<Pid>, Errno> {
+    if spawn.own_group || spawn.terminal.is_some() {
+        return Ok(Some(0));
+    }
+    // Ours is orphaned, and gVisor hangs up on such a group whenever a member ends while another is
+    // stopped. So under a tracer a child makes another, which lasts until we reap that child.
+    let make = || sys::process::vfork(&mut || process::setpgid(None, None).is_err().into());
+    spawn.is_traced.then(make).transpose()
+}
+
 /// All that the child needs, made beforehand so that it only has to make system calls.
 struct ExecPlan<'a> {
     spawn: &'a Spawn,
@@ -124,6 +135,7 @@ struct ExecPlan<'a> {
     environment: Strings,
     files: Vec<OwnedFd>,
     terminal: Option<&'a OwnedFd>,
+    group: Option<Pid>,
     judge: Option<UnixStream>,
 }
 
@@ -148,6 +160,7 @@ impl<'a> ExecPlan<'a> {
             environment: Strings::new(spawn.environment.iter().map(Vec::as_slice))?,
             files: files.into_iter().map(raise).collect::<Result<_, _>>()?,
             terminal,
+            group: group_for(spawn)?,
             judge: judge.map(raise).transpose()?.map(UnixStream::from),
         })
     }
@@ -155,9 +168,7 @@ impl<'a> ExecPlan<'a> {
     /// Becomes the command, or returns why not.
     fn enter(&self) -> Result<Errno, Errno> {
         let spawn = self.spawn;
-        if spawn.own_group || self.terminal.is_some() {
-            process::setpgid(None, None)?;
-        }
+        self.group.map(|group| process::setpgid(None, process::Pid::from_raw(group))).transpose()?;
         if let Some(terminal) = self.terminal.filter(|_| spawn.terminal.is_some_and(|it| it.foreground)) {
             tcsetpgrp(terminal, process::getpid())?;
         }

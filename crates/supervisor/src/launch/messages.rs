@@ -112,6 +112,7 @@ pub struct Spawn {
     pub blocked_signals: u64,
     /// It leads a process group of its own.
     pub own_group: bool,
+    pub is_traced: bool,
     /// The number that each accompanying descriptor gets.
     pub descriptors: Vec<i32>,
     /// If set, one more descriptor follows those: the controlling terminal.

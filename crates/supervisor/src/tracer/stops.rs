@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use agentsh_broker as broker;
-use agentsh_sys::procfs::Stat;
+use agentsh_sys::procfs::{Fields, Stat};
 use agentsh_sys::ptrace::{self, SyscallEntry};
 use agentsh_sys::{Pid, arch, signals};
 use rustc_hash::FxHashMap;
@@ -135,8 +135,15 @@ impl Tracer {
                 return Ok(());
             }
             Stop::Exec => return self.after_exec(thread, None),
+            // gVisor lets a stop go ahead although a SIGCONT came while we were being told of it.
+            Stop::Job if self.shared.session.lineage.set_continuing(thread, false) => {
+                return ptrace::listen(thread).and_then(|()| signals::send(thread, libc::SIGCONT));
+            }
             Stop::Job => return ptrace::listen(thread),
             Stop::Signal(signal) => {
+                if let Some(Ok(status)) = (signal == libc::SIGCONT).then(|| Fields::status(thread)) {
+                    self.shared.session.lineage.set_continuing(status.pid("Tgid")?, false);
+                }
                 // A 32-bit thread has no registers that we know, and is ended at its first call.
                 let _ = self.restarts.arrange(thread, signal);
                 return self.tools.stops.resume(thread, signal);
