@@ -16,11 +16,8 @@ pub fn from_arguments(arguments: &Arguments) -> Result<String, Error> {
         None => {
             let made_up = format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1);
             let span = arguments.text("span_id")?.unwrap_or(&made_up);
-            format!(
-                "00-{}-{span}-{}",
-                arguments.required("trace_id")?,
-                arguments.text("trace_flags")?.unwrap_or("01")
-            )
+            let (trace, flags) = (arguments.required("trace_id")?, arguments.text("trace_flags")?);
+            format!("00-{trace}-{span}-{}", flags.unwrap_or("01"))
         }
     };
     normalize(&given).ok_or_else(|| {

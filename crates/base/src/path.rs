@@ -24,10 +24,8 @@ pub fn owned(bytes: &[u8]) -> PathBuf {
 
 /// The folder and the name. The folder of a bare name is empty.
 pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    match path.iter().rposition(|&byte| byte == b'/') {
-        Some(at) => (&path[..at.max(1)], &path[at + 1..]),
-        None => (b"", path),
-    }
+    let Some(at) = path.iter().rposition(|&byte| byte == b'/') else { return (b"", path) };
+    (&path[..at.max(1)], &path[at + 1..])
 }
 
 pub fn parent(path: &[u8]) -> &[u8] {

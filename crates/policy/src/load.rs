@@ -321,10 +321,8 @@ fn check(layer: &Layer) -> Result<(), LoadError> {
         return Err(layer.error(line, "a system policy cannot set `defaults`; write a rule instead"));
     }
     let Defaults { file, network, command } = defaults.value;
-    match [file, network, command].into_iter().flatten().find(|default| !PLAIN.contains(&default.0)) {
-        Some(odd) => Err(layer.error(line, format!("`{}` cannot be a default", odd.0.as_str()))),
-        None => Ok(()),
-    }
+    let odd = [file, network, command].into_iter().flatten().find(|default| !PLAIN.contains(&default.0));
+    odd.map_or(Ok(()), |odd| Err(layer.error(line, format!("`{}` cannot be a default", odd.0.as_str()))))
 }
 
 /// The decisions that every section takes.

@@ -43,10 +43,8 @@ pub fn state_dir(uid: u32, home: Option<&Path>) -> PathBuf {
         });
         allowed && fs::statvfs(home).is_ok_and(|mount| !mount.f_flag.contains(fs::StatVfsMountFlags::RDONLY))
     };
-    match home.map(Path::to_owned).or_else(|| account_home(uid)).filter(is_writable) {
-        Some(home) => home.join(".local/state/agentsh"),
-        None => temporary_dir(uid).join("state"),
-    }
+    let home = home.map(Path::to_owned).or_else(|| account_home(uid)).filter(is_writable);
+    home.map_or_else(|| temporary_dir(uid).join("state"), |home| home.join(".local/state/agentsh"))
 }
 
 pub(crate) fn can_write(folder: impl AsFd) -> bool {

@@ -240,7 +240,7 @@ impl Session {
             real_paths,
             review: request.review,
         };
-        let packages = Packages::new(around, &live, &mut notices)?;
+        let packages = Packages::new(around, &live, &mut notices);
         let mut limits = Limiter::new(policy.limits.within(config.limits), config.uses_cgroups, &mut notices);
         require_whole(&notices, config)?;
         let terms = SandboxInputs {

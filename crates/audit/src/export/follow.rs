@@ -256,12 +256,9 @@ impl Follower {
     }
 
     fn still_holds(&self, cursor: &Cursor) -> Result<bool, Error> {
-        Ok(match self.store.after(cursor.sequence - 1, 1)?.first() {
-            None => cursor.sequence == 0,
-            Some(found) => {
-                found.sequence > cursor.sequence || cursor.id.is_empty() || Cursor::of(found).id == cursor.id
-            }
-        })
+        let events = self.store.after(cursor.sequence - 1, 1)?;
+        let Some(found) = events.first() else { return Ok(cursor.sequence == 0) };
+        Ok(found.sequence > cursor.sequence || cursor.id.is_empty() || Cursor::of(found).id == cursor.id)
     }
 
     /// Straight into the store, so that a gap is on record before the cursor moves past it.

@@ -222,14 +222,11 @@ impl<'a> FileBroker<'a> {
         let Some(length) = length.filter(|_| !guarded.is_empty()) else { return Ok(()) };
         let old = self.content_at(place, Some(node))?;
         // Cut anywhere else, the content would have to stay as it is from this look until the cut.
-        match length {
-            0 => self.judge_content(&guarded.guards, (&old, b""), (op, (&place.path).into())),
-            _ => {
-                let found =
-                    guarded.guards.iter().map(|it| it.saying("This file can only be cut to nothing."));
-                self.enforce_all(op, (&place.path).into(), found)
-            }
+        if length == 0 {
+            return self.judge_content(&guarded.guards, (&old, b""), (op, (&place.path).into()));
         }
+        let found = guarded.guards.iter().map(|it| it.saying("This file can only be cut to nothing."));
+        self.enforce_all(op, (&place.path).into(), found)
     }
 
     pub(super) fn guard_removal(&self, place: &Place, op: Ops) -> Result<()> {

@@ -69,10 +69,8 @@ fn resolve_existing(path: &Path) -> PathBuf {
 
 /// The real path of a folder that the user has named, or of the current one.
 fn real_folder(named: Option<&Path>) -> Result<PathBuf> {
-    match named {
-        Some(named) => named.canonicalize().or_else(|_| Ok(resolve_existing(&plain(named)?))),
-        None => current_folder(),
-    }
+    let Some(named) = named else { return current_folder() };
+    named.canonicalize().or_else(|_| Ok(resolve_existing(&plain(named)?)))
 }
 
 fn shown(path: &Path) -> String {

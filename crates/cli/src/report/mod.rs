@@ -126,8 +126,5 @@ pub fn show(daemon: &DaemonArgs, args: &ReportArgs) -> Result<()> {
             serde_json::to_string_pretty(&report)? + "\n"
         }
     };
-    match destination {
-        Some(file) => file.write(&text),
-        None => crate::print(text.trim_end()),
-    }
+    destination.map_or_else(|| crate::print(text.trim_end()), |file| file.write(&text))
 }

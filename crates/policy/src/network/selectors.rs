@@ -120,10 +120,7 @@ impl Host {
     /// Reads a name or an address, with or without brackets.
     pub fn parse(text: &str) -> Option<Self> {
         let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-        match bare.parse() {
-            Ok(address) => Some(Self::Address(destination(address))),
-            Err(_) => normalize(text).map(Self::Name),
-        }
+        bare.parse().ok().map(destination).map(Self::Address).or_else(|| normalize(text).map(Self::Name))
     }
 }
 

@@ -101,7 +101,7 @@ impl Engine {
         };
         let lost = register().inspect_err(|_| session.end())?;
         let session = Arc::new(session);
-        session.packages.attach(&self, &session);
+        session.packages.attach(&session);
         self.shared.sessions.lock().push(Running {
             session: Arc::clone(&session),
             engine: Arc::clone(&self),

@@ -20,8 +20,6 @@ use tokio::runtime::Handle;
 use self::cache::CheckCache;
 use self::check::InstallCheck;
 use self::resolver::Pass;
-use crate::Error;
-use crate::engine::Engine;
 use crate::session::{DaemonContext, Session};
 
 /// How soon a check notices that its process has gone.
@@ -45,11 +43,7 @@ fn broken(why: &str) -> Vetted {
 }
 
 impl Packages {
-    pub fn new(
-        around: &DaemonContext<'_>,
-        live: &LivePolicy,
-        notices: &mut Vec<Notice>,
-    ) -> Result<Self, Error> {
+    pub fn new(around: &DaemonContext<'_>, live: &LivePolicy, notices: &mut Vec<Notice>) -> Self {
         let (checker, policy) = (Arc::clone(&around.config.packages), Arc::clone(&live.read()));
         let mut idle = |rule: &Rule, why: &str| {
             let text = format!("{}: rule {}: {why}", rule.origin, rule.name);
@@ -61,18 +55,14 @@ impl Packages {
                 idle(&first.rule, "the config turns package checks off, so no package rule applies");
             }
             Some(_) => checker.idle_rules(&policy.packages).into_iter().for_each(|(rule, provider)| {
-                idle(
-                    rule,
-                    &format!(
-                        "what only the provider {provider} reports is not checked, since that is not in use"
-                    ),
-                );
+                let unchecked = format!("what only the provider {provider} reports");
+                idle(rule, &format!("{unchecked} is not checked, since that is not in use"));
             }),
             None => {}
         }
         notices.extend(checker.config.lost_list().map(Notice::gap));
         let (session, resolvers, memory) = Default::default();
-        Ok(Self(Arc::new(Gate { checker, live: Arc::clone(live), session, resolvers, memory })))
+        Self(Arc::new(Gate { checker, live: Arc::clone(live), session, resolvers, memory }))
     }
 
     pub fn vetter(&self) -> Option<Arc<dyn Vetter>> {
@@ -80,7 +70,7 @@ impl Packages {
     }
 
     /// Called in the runtime's context, before the session's first command.
-    pub fn attach(&self, _: &Arc<Engine>, session: &Arc<Session>) {
+    pub fn attach(&self, session: &Arc<Session>) {
         self.0.session.get_or_init(|| (Arc::downgrade(session), Handle::current()));
     }
 }
