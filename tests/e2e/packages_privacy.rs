@@ -52,6 +52,8 @@ fn only_what_comes_from_the_built_in_registry_is_told() {
     way.machine.write("/etc/agentsh/config.yml", &default_config("cache_ttl: 0s,"));
     for (settings, command, told) in [
         ("", "npm ci", "stealer payroll"),
+        ("globalconfig=/etc/npmrc", "npm ci", "stealer payroll"),
+        ("globalconfig=/opt/npmrc", "npm ci", ""),
         ("@corp:registry=http://127.0.0.1:8080/corp/", "npm ci", "stealer"),
         ("//127.0.0.1:8080/:_authToken=made-up", "npm ci", "stealer"),
         ("registry=http://127.0.0.1:8080/npm/", "npm ci", ""),

@@ -20,15 +20,30 @@ fn npm_is_checked_under_its_aliases_and_abbreviations() {
     }
     way.outside(r#"echo '{"dependencies": {"carrier": "1"}, "scripts": {"test": "true"}}' > package.json"#)
         .ok();
-    for command in ["npm u", "npm upd", "npm dedu", "npm unheard-of"] {
+    for command in ["npm upd", "npm dedu", "npm unheard-of"] {
         stopped(&way, command, MALWARE);
     }
+    // Older versions have no such alias, and their dry run fails.
+    let is_known = way.outside("npm u --help").stdout.contains("Update packages");
+    stopped(&way, "npm u", if is_known { MALWARE } else { UNCHECKED });
     way.inside("npm -s tes && npm -s rum test").prints("");
 
     way.outside("echo {} > package.json; npm install -g relapsed@1").ok();
     scripts_run(&way);
     stopped(&way, "npm update -g", CRITICAL);
     installs(&way, "npm link greet", "greet");
+}
+
+#[test]
+fn a_client_that_is_allowed_only_under_its_links_name_can_make_its_dry_run() {
+    let policy = r#"extends: agent-default
+command_rules:
+  - {name: listed, commands: [npm, node, env, sh, bash], decision: allow}
+  - {name: unlisted, commands: ["*"], decision: deny}"#;
+    let way = online(policy, &config(""), Entry::Run, User::Dev);
+    way.inside("id").refused("unlisted");
+    stopped(&way, "npm install carrier", MALWARE);
+    installs(&way, "/usr/bin/npm install greet", "greet");
 }
 
 #[test]

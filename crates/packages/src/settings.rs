@@ -134,6 +134,8 @@ impl ClientSettings {
             texts.extend(text);
         }
         let lines = texts.iter().flat_map(|text| text.split(['\n', '\r'])).map(str::trim);
+        // Debian's npm ships with this line, and that file has been read.
+        let lines = lines.filter(|line| *line != "globalconfig=/etc/npmrc");
         let mut settings =
             Self { is_whole, is_built_in: is_whole, options: options.len(), ..Self::default() };
         settings.has_login = texts.iter().any(|text| text.contains(LOGIN_LEFT_OUT));

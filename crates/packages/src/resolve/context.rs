@@ -258,7 +258,10 @@ impl<'a> ResolveCtx<'a> {
                 .or_else(|| self.find_program(install.client()))
                 .or(beside(program))
                 .unwrap_or(install.client().into()),
-            None => os(program).into(),
+            // A policy may allow it only under a link's name, as `npm` for `npm-cli.js`.
+            None => (beside(&launch[0]).into_iter().chain(self.find_program(install.client())))
+                .find(|link| link.canonicalize().is_ok_and(|target| target == os(program)))
+                .unwrap_or(os(program).into()),
         });
         if install.implied_verb.is_none() {
             command.arg0(if launch[0].contains(&b'/') {
