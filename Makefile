@@ -9,6 +9,8 @@ PACK_RELOCATIONS := -C link-arg=-Wl,-z,pack-relative-relocs
 RUFF := $(BUILD)/ruff/bin/ruff
 DENY := $(BUILD)/deny/bin/cargo-deny
 ADVISORIES := $(or $(CARGO_HOME),$(HOME)/.cargo)/advisory-dbs
+# Debian 12 and Ubuntu 24.04 have Node 18.
+HAS_NODE_20 := dpkg --compare-versions "$$(node --print process.versions.node)" ge 20
 
 .PHONY: build demo test soak fuzz test-thorough test-agents test-browser test-clients test-jobs test-fs test-cgroup2 test-git-install test-aarch64 test-bare-root test-collector lint docs api-docs check-fuzz deny advisories dist dist-debug bench bench-parts clean
 
@@ -21,13 +23,14 @@ demo: build
 	scripts/demo $(BUILD)/debug/agentsh
 
 # The licence notices are read from a few crates that no build downloads, and the tests have no network.
-# Many tests wait for a timeout, so two more run at a time than there are cores. TESTS goes to `cargo test`.
+# Many tests wait for a timeout, so two more run at a time than there are cores. TESTS chooses some by name.
 test:
 	scripts/install-packages test
 	scripts/install-sdks
 	scripts/install-agents
 	cargo fetch --locked --target $(TARGET)
-	RUST_TEST_THREADS=$$(($$(nproc) + 2)) scripts/offline cargo test --locked $(TESTS)
+	RUST_TEST_THREADS=$$(($$(nproc) + 2)) scripts/offline cargo test --locked -- $(TESTS) $$($(HAS_NODE_20) || echo --skip gemini_cli)
+	@$(HAS_NODE_20) || echo "Gemini CLI was NOT tested: it needs Node 20 or later."
 
 # `test` gives each case three of the six pairs of entry point and user. This gives it all, and more work.
 test-thorough:
