@@ -41,6 +41,8 @@ fn replays(way: &Way, job: &str, output: &str, clean: &str) -> String {
         under(way, "--policy /tmp/job.yml", job).ok().shows(output);
         assert_eq!(refusals(way), [] as [serde_json::Value; 0]);
     }
+    let by_malloc = ": < /sys/devices/system/cpu/online; : < /proc/sys/vm/overcommit_memory";
+    under(way, "--policy /tmp/job.yml", by_malloc).prints("");
     for (script, rule) in [
         (": < ~/notes/a", "default-deny-files"),
         (": > ~/notes/b", "default-deny-files"),

@@ -13,6 +13,8 @@ pub const WORKSPACE: &str = "/workspace";
 const HOME: &str = "~";
 const TMPDIR: &str = "${TMPDIR:-/tmp}";
 const TEMP: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", TMPDIR];
+/// glibc's `malloc` reads these in one run and not the next, as the timing of threads decides.
+const MALLOC_READS: [&str; 2] = ["/proc/sys/vm/overcommit_memory", "/sys/devices/system/cpu/online"];
 
 /// Folders that many programs share, or whose files other programs run. None is granted whole for
 /// having many entries in use, and nor is a folder directly under the root or under `/home`.
@@ -107,9 +109,8 @@ impl<'a> Paths<'a> {
     }
 
     fn split<'p>(&self, path: &'p str) -> (&'static str, &'p str) {
-        let anchored =
-            self.anchors.iter().find_map(|&(word, folder)| Some((word, within_str(path, folder)?)));
-        anchored.unwrap_or(("", path.trim_end_matches('/')))
+        let found = self.anchors.iter().find_map(|&(word, folder)| Some((word, within_str(path, folder)?)));
+        found.unwrap_or(("", path.trim_end_matches('/')))
     }
 
     /// The one pattern for `path`, before crowded folders are collapsed.
@@ -125,8 +126,7 @@ impl<'a> Paths<'a> {
                 steps.truncate(if anchor == WORKSPACE { 1 } else { 4 });
                 return PathGrant::tree(&[steps, vec!["**".to_owned(), name.to_owned()]].concat());
             }
-            let used =
-                path.get(..end).and_then(|above| self.record.files.get(above)).copied().unwrap_or_default();
+            let used = path.get(..end).and_then(|it| self.record.files.get(it)).copied().unwrap_or_default();
             steps.push(step(&steps, name, used));
             // To have listed a folder is not to have read what is in it.
             let is_entered = end < path.len() || (used.is_folder && access == AccessKind::Write);
@@ -145,8 +145,8 @@ impl<'a> Paths<'a> {
         };
         let writes = collapse(all(AccessKind::Write, !Ops::READ), threshold);
         let is_written = |grant: &PathGrant| is_covered(grant, &writes) || writes.contains(grant);
-        let reads = all(AccessKind::Read, Ops::READ).into_iter().filter(|grant| !is_written(grant)).collect();
-        let mut reads = collapse(reads, threshold);
+        let reads = MALLOC_READS.iter().map(|it| self.exactly(it)).chain(all(AccessKind::Read, Ops::READ));
+        let mut reads = collapse(reads.filter(|grant| !is_written(grant)).collect(), threshold);
         // A session is told that it may write in a folder if any rule that grants names that folder.
         for (path, _) in self.record.files.iter().filter(|(_, used)| used.asked) {
             let folder = self.exactly(path);
