@@ -67,6 +67,11 @@ fn only_what_comes_from_the_built_in_registry_is_told() {
             ["stealer", "payroll", "inner"].into_iter().filter(|it| asked.contains(it)).collect();
         assert_eq!(heard.join(" "), told, "{settings} {command}");
     }
+
+    way.outside("echo globalconfig=/etc/npmrc > .npmrc").ok();
+    way.machine.write("/etc/npmrc", "registry=http://127.0.0.1:8080/npm/");
+    way.inside("npm ci --offline").refused(MALWARE);
+    assert_eq!(requests(&way, "asked"), "");
 }
 
 #[test]

@@ -113,6 +113,14 @@ fn crowded_folders_collapse_but_shared_ones_do_not() {
 }
 
 #[test]
+fn the_files_that_malloc_reads_do_not_crowd_their_folder() {
+    let steps = ["a", "b", "c", "d"].map(|name| format!("read /proc/sys/vm/{name}"));
+    let (_, policy) = learn("/srv/app", &steps.each_ref().map(String::as_str));
+    assert!(may(&policy, Ops::OPEN, "/proc/sys/vm/overcommit_memory"));
+    assert!(!may(&policy, Ops::OPEN, "/proc/sys/vm/other"));
+}
+
+#[test]
 fn no_grant_shadows_a_guard() {
     let (_, policy) =
         learn("/srv/app", &["read /home/u/.ivy2/plugin", "write /home/u/.nvm/log", "read /srv/app/a"]);

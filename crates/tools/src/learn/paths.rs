@@ -145,8 +145,9 @@ impl<'a> Paths<'a> {
         };
         let writes = collapse(all(AccessKind::Write, !Ops::READ), threshold);
         let is_written = |grant: &PathGrant| is_covered(grant, &writes) || writes.contains(grant);
-        let reads = MALLOC_READS.iter().map(|it| self.exactly(it)).chain(all(AccessKind::Read, Ops::READ));
-        let mut reads = collapse(reads.filter(|grant| !is_written(grant)).collect(), threshold);
+        let reads = all(AccessKind::Read, Ops::READ).into_iter().filter(|grant| !is_written(grant)).collect();
+        let mut reads = collapse(reads, threshold);
+        reads.extend(MALLOC_READS.map(|path| self.exactly(path)));
         // A session is told that it may write in a folder if any rule that grants names that folder.
         for (path, _) in self.record.files.iter().filter(|(_, used)| used.asked) {
             let folder = self.exactly(path);
